@@ -1,0 +1,44 @@
+"""Run a notebook cell in a supervised kernel, and learn why it crashed, froze or went NaN.
+
+`%load_ext colabguard`, then put `%%guarded` on the first line of a cell.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from colabguard.model.errors import CannotCross, CellFailed, GuardError
+from colabguard.model.process import this_process as _process
+from colabguard.model.report import Report
+
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
+
+__all__ = ["CannotCross", "CellFailed", "GuardError", "Report", "last_report", "step"]
+__version__ = "0.1.0"
+
+
+def last_report() -> Report | None:
+    """The report of the last guarded cell of this notebook, or None before the first."""
+    return _process.last_report
+
+
+def step(**metrics: object) -> None:
+    """Mark a step by hand, and add a point to the curve of each metric. Harmless outside a guard."""
+    if _process.on_step is not None:
+        _process.on_step(metrics)
+
+
+def load_ipython_extension(shell: InteractiveShell) -> None:
+    # A profile that loads the extension is read by the child too, which must not start its own.
+    if not _process.is_child:
+        from colabguard.notebook.magics import load
+
+        load(shell)
+
+
+def unload_ipython_extension(shell: InteractiveShell) -> None:
+    if not _process.is_child:
+        from colabguard.notebook.magics import unload
+
+        unload(shell)

@@ -1,0 +1,1 @@
+"""Child process: run the cell, record ops and steps, write snapshots."""

@@ -1,0 +1,141 @@
+"""Child process: notice the first parameter or buffer that stops being finite."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import weakref
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from colabguard.transfer.adapters import device
+from colabguard.transfer.site import Site
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+class Hit(NamedTuple):
+    tensor: torch.Tensor
+    name: str
+    value: str
+    arrived: Literal["batch", "forward", "gradient", "update"]
+
+
+def _checkable(tensor: Any) -> bool:
+    return (
+        type(tensor) in _PLAIN
+        and (tensor.is_floating_point() or tensor.is_complex())
+        and tensor.element_size() > 1
+        and tensor.layout is torch.strided
+        and not (tensor.is_meta or tensor.is_nested)
+    )
+
+
+def _nonfinite(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    groups: dict[torch.device, list[torch.Tensor]] = {}
+    for tensor in tensors:
+        groups.setdefault(tensor.device, []).append(tensor)
+    found = []
+    with torch.no_grad():
+        for where, group in groups.items():
+            if where.type == "cpu":
+                totals = [abs(tensor.sum().item()) for tensor in group]
+            else:
+                totals = torch.stack(torch._foreach_norm(group)).tolist()
+            # A total can overflow, so each hit is confirmed.
+            suspects = (tensor for tensor, total in zip(group, totals, strict=True) if not math.isfinite(total))
+            found += [tensor for tensor in suspects if not tensor.isfinite().all()]
+    return found
+
+
+def _is_ruined(tensor: torch.Tensor) -> bool:
+    """Masks hold -inf on purpose."""
+    return bool(tensor.isnan().any() or (tensor.is_floating_point() and tensor.isposinf().any()))
+
+
+class FiniteCheck:
+    def __init__(self, site: Site) -> None:
+        self._site = site
+        self.modules: dict[int, weakref.ref[Any]] = {}
+        self._parameters: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+        self._buffers: list[tuple[weakref.ref[Any], str]] = []  # by name: a buffer may be replaced
+        self._optimizers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._exempt: set[int] = set()
+        self._inputs: deque[torch.Tensor] = deque(maxlen=16)
+
+    def note_inputs(self, args: Any, kwargs: Any) -> None:
+        if torch.is_grad_enabled():
+            for value in (*args, *kwargs.values()):
+                if type(value) is torch.Tensor and value.grad_fn is None:
+                    self._inputs.append(value)
+
+    def watch_module(self, root: Any) -> None:
+        if device.is_capturing():
+            return
+        with contextlib.suppress(Exception):  # under vmap or export, values cannot be read
+            for module in root.modules():
+                if (key := id(module)) not in self.modules:
+                    self.modules[key] = weakref.ref(module, lambda _, key=key: self.modules.pop(key, None))  # type: ignore[misc]
+                    self._watch(p for p in module._parameters.values() if p is not None and p.requires_grad)
+                    for name, buffer in module._buffers.items():
+                        if not _checkable(buffer) or not _nonfinite([buffer]):
+                            self._buffers.append((self.modules[key], name))
+
+    def watch_optimizer(self, optimizer: Any) -> None:
+        count = sum(len(group["params"]) for group in optimizer.param_groups)
+        if self._optimizers.get(optimizer) != count and not device.is_capturing():
+            self._optimizers[optimizer] = count
+            self._watch(parameter for group in optimizer.param_groups for parameter in group["params"])
+
+    def watch_variables(self) -> None:
+        """For a loop that updates its tensors by hand."""
+        values = list(self._site.namespace.values())
+        found = [item for value in values for item in (value[:64] if type(value) is list else (value,))]
+        found += [p for value in values if isinstance(value, torch.nn.ParameterDict) for p in value.values()]
+        self._watch(value for value in found if type(value) in _PLAIN and value.requires_grad and value.is_leaf)
+
+    def _watch(self, tensors: Iterable[torch.Tensor]) -> None:
+        fresh = [t for t in tensors if id(t) not in self._parameters and id(t) not in self._exempt and _checkable(t)]
+        self._exempt.update(map(id, _nonfinite(fresh)))
+        self._parameters.update((id(tensor), tensor) for tensor in fresh if id(tensor) not in self._exempt)
+
+    def check(self, loss: float | None, batch: Iterable[Any]) -> Hit | None:
+        """`batch` holds the loop's own variables, which are looked at only after a hit."""
+        buffers = [module._buffers.get(name) for ref, name in self._buffers if (module := ref()) is not None]
+        tensors = [*filter(_checkable, buffers), *self._parameters.values()]
+        inputs, self._inputs = self._inputs, deque(maxlen=16)
+        for tensor in _nonfinite(tensors):
+            is_parameter = id(tensor) in self._parameters
+            if not is_parameter and not _is_ruined(tensor):
+                continue
+            bad_loss = loss is not None and not math.isfinite(loss)
+            if any(_checkable(value) and _is_ruined(value) for value in (*inputs, *(batch if bad_loss else ()))):
+                arrived: Any = "batch"
+            elif bad_loss or not is_parameter:
+                arrived = "forward"
+            else:
+                gradient = tensor.grad if tensor.grad is None or not tensor.grad.is_sparse else tensor.grad._values()
+                arrived = "gradient" if gradient is not None and _nonfinite([gradient]) else "update"
+            return Hit(tensor, self._name(tensor), "NaN" if tensor.isnan().any() else "infinite", arrived)
+        return None
+
+    def optimizers_are_finite(self) -> bool:
+        states = [state for optimizer in self._optimizers for state in optimizer.state.values()]
+        values = [value for state in states if isinstance(state, dict) for value in state.values()]
+        return not _nonfinite(list(filter(_checkable, values)))
+
+    def _name(self, tensor: torch.Tensor) -> str:
+        return next((name for name, held in self._named() if held is tensor), f"a parameter of shape {list(tensor.shape)}")
+
+    def _named(self) -> Iterator[tuple[str, Any]]:
+        variables = self._site.variables()
+        modules = [(name, value) for name, value in variables.items() if issubclass(type(value), torch.nn.Module)]
+        modules.sort(key=lambda entry: -len(list(entry[1].modules())))
+        modules += [(type(module).__name__, module) for ref in list(self.modules.values()) if (module := ref()) is not None]
+        for prefix, module in modules:
+            yield from module.named_parameters(prefix)
+            yield from module.named_buffers(prefix)
+        yield from variables.items()

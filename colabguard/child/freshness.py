@@ -1,0 +1,48 @@
+"""Child process: has anything that this child imported changed on disk since?"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+import sys
+import time
+
+from colabguard.transfer.code import OURS, is_local_file
+from colabguard.transfer.stamps import Stamps, on_disk
+
+
+class Freshness:
+    def __init__(self) -> None:
+        self._started = self._checked = time.time_ns()
+        self._stamps = Stamps()
+
+    def note_imports(self) -> None:
+        self._stamps.update()
+
+    def is_stale(self, notebook: dict[str, int]) -> bool:
+        """An edit that the notebook has not reloaded does not count: it runs the old code too."""
+        for name, stamp in self._stamps.update().items():
+            if stamp != on_disk(sys.modules[name]) and stamp != notebook.get(name):
+                return True
+        importlib.invalidate_caches()
+        since, self._checked = self._checked, time.time_ns() - 10**7
+        if not any(_changed(folder, since) for folder in sys.path if folder.endswith("-packages")):
+            return False
+        files = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
+        installed = [file for file in files if isinstance(file, str) and file.startswith("/") and not is_local_file(file)]
+        return any(_changed(file, self._started, True) for file in installed if not file.startswith(OURS))
+
+    def notes(self, notebook: dict[str, int]) -> list[str]:
+        return [
+            f"`{name}` was edited after the notebook imported it, and the guarded cell ran the edited file. "
+            f"Reload it to have the notebook do the same."
+            for name, stamp in self._stamps.update().items()
+            if notebook.get(name, stamp) != stamp
+        ]
+
+
+def _changed(path: str, since: int, if_missing: bool = False) -> bool:
+    with contextlib.suppress(OSError):
+        return os.stat(path).st_ctime_ns > since
+    return if_missing

@@ -1,0 +1,176 @@
+"""Child process and its Python subprocesses: make every way of dying leave a stack behind."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import faulthandler
+import functools
+import multiprocessing.process
+import multiprocessing.spawn
+import os
+import resource
+import signal
+import sys
+import threading
+from pathlib import Path
+from typing import Any, NoReturn
+
+from colabguard.child import build
+from colabguard.rundir.childdir import DUMP_SIGNAL, ChildDir
+from colabguard.rundir.dumps import MAIN, OURS
+
+_PR_SET_PDEATHSIG = 1
+_dump = -1
+_folder: ChildDir | None = None
+_child = 0
+
+
+def protect(folder: ChildDir) -> None:
+    global _child
+    _child = os.getpid()
+    libc = ctypes.CDLL(None)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
+    if sys.platform == "linux":
+        libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)  # in case the keeper itself is killed
+        with contextlib.suppress(OSError):
+            Path("/proc/self/oom_score_adj").write_text("1000")
+    with contextlib.suppress(build.Unavailable, OSError):
+        native = ctypes.CDLL(str(build.last_words(folder.path)))
+        native.colabguard_last_words(os.open(folder.native_stack, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600))
+    _start_dumping(folder.path)
+    # C's exit(), as libgomp calls it, now raises the dump signal first. This needs no compiler.
+    libc["__cxa_atexit"](libc["raise"], ctypes.c_void_p(DUMP_SIGNAL), None)
+    os.register_at_fork(after_in_child=functools.partial(_start_dumping, folder.path))
+    _patch_exit()
+    _patch_threads()
+    _patch_subprocesses(folder)
+
+
+def _start_dumping(path: Path) -> None:
+    global _dump, _folder
+    _folder, inherited = ChildDir(path), _dump
+    try:
+        _dump = os.open(_folder.dump(os.getpid()), os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND, 0o600)
+    except OSError:
+        _dump = os.open(os.devnull, os.O_WRONLY)
+    _write(f"#thread {threading.get_ident()} {MAIN}")
+    rearm()
+    if inherited >= 0:
+        os.close(inherited)
+
+
+def rearm() -> None:
+    faulthandler.enable(_dump, all_threads=True)
+    faulthandler.register(DUMP_SIGNAL, _dump, all_threads=True)
+
+
+def _write(line: str) -> None:
+    with contextlib.suppress(OSError):
+        os.write(_dump, line.replace("\n", " ").encode(errors="replace") + b"\n")
+
+
+def label(text: str) -> None:
+    _write(f"#label {text}")
+
+
+def start_run(own_threads: set[threading.Thread]) -> None:
+    """Forget the stacks of earlier cells, and of the subprocesses that have ended."""
+    assert _folder is not None
+    os.ftruncate(_dump, 0)
+    for thread in threading.enumerate():
+        name = MAIN if thread is threading.main_thread() else OURS if thread in own_threads else thread.name
+        _write(f"#thread {thread.ident} {name}")
+    for path in _folder.dumps.iterdir():
+        try:
+            os.kill(int(path.name), 0)
+        except (OSError, ValueError):
+            path.unlink(missing_ok=True)
+    rearm()  # an earlier cell may have pointed faulthandler elsewhere
+
+
+def dump_stacks() -> None:
+    faulthandler.dump_traceback(_dump, all_threads=True)
+
+
+def _patch_exit() -> None:
+    real = os._exit
+
+    @functools.wraps(real)
+    def _exit(status: int) -> NoReturn:
+        if status or os.getpid() == _child:
+            dump_stacks()
+        elif _folder:
+            _folder.dump(os.getpid()).unlink(missing_ok=True)  # a worker per epoch would pile these up
+        real(status)
+
+    _exit.__module__ = "os"
+    os._exit = _exit
+
+
+def _patch_threads() -> None:
+    """faulthandler knows threads only by number."""
+    real = threading.Thread.start
+
+    @functools.wraps(real)
+    def start(self: threading.Thread) -> None:
+        real(self)
+        with contextlib.suppress(OSError):
+            if os.fstat(_dump).st_size < 1 << 18:
+                _write(f"#thread {self.ident} {self.name}")
+
+    threading.Thread.start = start  # type: ignore[method-assign]
+
+
+class _StartDumping:
+    """Unpickled by a spawned process, before it runs its target."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def __reduce__(self) -> Any:
+        return start_in_spawned, (self._path,)
+
+
+def start_in_spawned(path: Path) -> None:
+    _start_dumping(path)
+    _patch_run()
+
+
+def _patch_subprocesses(folder: ChildDir) -> None:
+    real = multiprocessing.spawn.get_preparation_data
+
+    @functools.wraps(real)
+    def get_preparation_data(name: str) -> dict[str, Any]:
+        return {**real(name), "colabguard": _StartDumping(folder.path)}
+
+    multiprocessing.spawn.get_preparation_data = get_preparation_data
+    _patch_run()
+
+
+def _patch_run() -> None:
+    process: Any = multiprocessing.process.BaseProcess
+    real = process._bootstrap
+
+    @functools.wraps(real)
+    def _bootstrap(self: Any, *args: Any, **kwargs: Any) -> Any:
+        loads_data = getattr(getattr(self, "_target", None), "__name__", "") == "_worker_loop"
+        label("DataLoader worker" if loads_data else self.name)
+        if loads_data:
+            _outrank_worker_handlers()
+        return real(self, *args, **kwargs)
+
+    process._bootstrap = _bootstrap
+
+
+def _outrank_worker_handlers() -> None:
+    """A DataLoader worker replaces faulthandler with handlers that print one fixed line."""
+    module: Any = sys.modules["torch.utils.data._utils.signal_handling"]
+    real = module._set_worker_signal_handlers
+
+    def install() -> None:
+        faulthandler.disable()
+        real()
+        rearm()
+
+    module._set_worker_signal_handlers = install

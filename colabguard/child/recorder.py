@@ -1,0 +1,55 @@
+"""Child process: the native recorder, which sees every op on every thread and changes nothing."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import sys
+from typing import Any
+
+import torch
+
+from colabguard.rundir import ring
+
+_EXACT = (torch.Tensor, torch.nn.Parameter)
+
+
+class NativeRecorder:
+    def __init__(self, path: str, memory: mmap.mmap) -> None:
+        self._memory = memory
+        # PyDLL keeps the GIL: the calls are too short to be worth releasing it.
+        library = ctypes.PyDLL(path)
+        library.colabguard_ring_size.restype = ctypes.c_size_t
+        if library.colabguard_ring_size() != ring.SIZE:
+            raise OSError("the native recorder disagrees with the ring's format")
+        pointer = ctypes.c_void_p
+        self._enter, self.exit, self.enable = library.colabguard_enter, library.colabguard_exit, library.colabguard_enable
+        self._enter.argtypes = [pointer, ctypes.c_char_p, pointer, pointer, pointer, pointer]
+        self.exit.argtypes, self.enable.argtypes = [pointer], [ctypes.c_bool]
+        self._enter.restype = self.exit.restype = self.enable.restype = None
+        library.colabguard_start(pointer(ctypes.addressof(ctypes.c_char.from_buffer(memory))))
+
+    def enter(self, module: Any, inputs: tuple[Any, ...]) -> None:
+        """Pair with `exit(id(module))`."""
+        found = [value._cdata for value in inputs if type(value) in _EXACT]
+        self._enter(id(module), type(module).__name__.encode(), *(*found, 0, 0, 0, 0)[:4])
+
+    def start_cell(self) -> None:
+        self.enable(True)
+
+    def end_cell(self) -> None:
+        """Our own work on the variables is none of the cell's."""
+        self.enable(False)
+
+    def before_backward(self, roots: Any) -> None:
+        pass
+
+
+def trial() -> None:
+    """Run in a throwaway process: a build that disagrees with torch crashes here, not in a cell."""
+    memory = mmap.mmap(-1, ring.SIZE)
+    memory.write(ring.MAGIC)
+    recorder = NativeRecorder(sys.argv[1], memory)
+    torch.mm(torch.ones(2, 3, requires_grad=True), torch.ones(3, 5)).sum().backward()
+    recorder.end_cell()
+    assert any(op.name == "aten::mm" and op.shapes == [[2, 3], [3, 5]] for op in ring.recent(memory))

@@ -1,0 +1,206 @@
+"""Child process: serve one request after another. Each begins and ends with an empty namespace."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import gc
+import importlib.util
+import os
+import pickle
+import platform
+import signal
+import sys
+import threading
+import traceback
+from pathlib import Path
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+from colabguard.child import frames, holders, last_words, output, raised
+from colabguard.child.freshness import Freshness
+from colabguard.child.shell import Execution, Halt, Shell
+from colabguard.child.watched import WatchedCell, board_meter
+from colabguard.model.codec import decode
+from colabguard.model.errors import GuardError, describe
+from colabguard.model.request import Ending, Request
+from colabguard.model.units import MIB
+from colabguard.rundir import ring
+from colabguard.rundir.board import INTERRUPTS, Board
+from colabguard.rundir.channel import Sender
+from colabguard.rundir.childdir import SURVEY_SIGNAL, ChildDir, map_file
+from colabguard.transfer import ambient
+from colabguard.transfer.adapters import device
+from colabguard.transfer.names import assigned_attributes, parse
+from colabguard.transfer.receive import Received, import_quietly
+from colabguard.transfer.send import Header
+from colabguard.transfer.site import Site
+
+if TYPE_CHECKING:
+    from colabguard.child.torch_hooks import TorchHooks
+
+
+class Runner:
+    def __init__(self, kernel: Any, folder: ChildDir, sender: Sender) -> None:
+        self._kernel, self._folder, self._sender = kernel, folder, sender
+        self._shell, self._freshness = Shell(kernel), Freshness()
+        self._site = Site(kernel.shell.user_ns, kernel.shell.user_ns_hidden)
+        self._empty = dict(self._site.namespace)
+        self._ring, self._board = map_file(folder.ring), Board(map_file(folder.board))
+        self._hooks: TorchHooks | None = None
+        self._received: Received | None = None
+        self._own_threads: set[threading.Thread] = set()
+        self._pid = os.getpid()
+        signal.signal(SURVEY_SIGNAL, self._survey)
+
+    def warm(self, stream: Any, ident: Any, message: Any) -> None:
+        signal.signal(signal.SIGINT, _ignore)
+        self._sender.event("started")
+        with output.muted():
+            ambient.apply(pickle.loads(message["buffers"][0]), ambient.EARLY, whole=True)
+            self._attach_to_torch()
+            import_quietly(message["content"]["imports"])
+        self._own_threads = set(threading.enumerate())
+        gc.collect()
+        gc.freeze()  # later collections skip all that the imports made
+        self._sender.event("warm", self._versions())
+
+    def _attach_to_torch(self) -> None:
+        if self._hooks is None and importlib.util.find_spec("torch"):
+            # If torch cannot be imported, a cell that needs it fails with the reason.
+            with contextlib.suppress(ImportError, OSError):
+                from colabguard.child.torch_hooks import TorchHooks
+
+                self._hooks = TorchHooks(self._ring, self._folder.path)
+                ambient.capture()  # imports our adapters now, rather than in the first cell
+
+    def _versions(self) -> dict[str, str]:
+        found = {"Python": platform.python_version()}
+        if self._hooks:
+            found |= {"torch": str(sys.modules["torch"].__version__), **device.versions()}
+            found["recorder"] = self._hooks.limitation or "native"
+        return found
+
+    async def run(self, stream: Any, ident: Any, message: Any) -> None:
+        signal.signal(signal.SIGINT, _ignore)
+        try:
+            await self._run(decode(Request, message["content"]), pickle.loads(message["buffers"][0]))
+        except GuardError as error:
+            self._sender.event("refused", str(error))
+        except BaseException as error:
+            self._sender.event("fault", [describe(error), traceback.format_exc()[-4000:]])
+        self._release()
+        self._sender.event("done")
+        self._freshness.note_imports()
+        gc.collect()
+
+    async def _run(self, request: Request, header: Header) -> None:
+        sender, board = self._sender, self._board
+        ambient.apply(header.ambient, ambient.EARLY, whole=True)
+        if self._freshness.is_stale(request.stamps):
+            sender.event("stale")
+            return
+        self._clear_namespace()
+        board.clear()
+        ring.forget_history(self._ring)
+        last_words.start_run(self._own_threads)
+        board.phase = "send"
+        sender.event("accepted")
+        for token in self._site.kept.keys() - set(request.live_tokens):
+            del self._site.kept[token]
+        frames.register(request.sources, self._kernel.shell)
+        with output.muted():
+            self._attach_to_torch()
+            import_quietly(request.imports)
+            self._received = Received(self._site, Path(request.inputs), header, board_meter(board))
+        cell = WatchedCell(request, self._received, board, sender, self._hooks)
+        replay = None
+        if request.replay:
+            from colabguard.child.replay.tracer import Tracer
+
+            replay = Tracer(cell, request.replay)
+        program = cell.prepare()
+        threads = set(threading.enumerate())
+        sender.event("running", self._versions())
+        with cell.watching(), replay or contextlib.nullcontext():
+            signal.signal(signal.SIGINT, self._interrupt)
+            board.phase = "run"
+            try:
+                execution = await self._shell.execute(request.cell, program, request.allow_stdin)
+            finally:
+                signal.signal(signal.SIGINT, _ignore)
+        if os.getpid() != self._pid:  # a bare os.fork() in the cell ran on to here
+            os._exit(0)
+        self._conclude(request, cell, execution, threads)
+
+    def _conclude(self, request: Request, cell: WatchedCell, execution: Execution, threads: set[threading.Thread]) -> None:
+        assert self._received is not None
+        error, sender = execution.error, self._sender
+        if error is None:
+            with contextlib.suppress(Halt):
+                cell.steps.listeners.clear()
+                cell.steps.close_group()
+        device_error = device.failure()
+        summary = None
+        if error is not None and not isinstance(error, Halt):
+            summary = raised.summarise(error, execution.traceback, self._ring, device_error is None)
+        notes = [*self._freshness.notes(request.stamps), *(cell.snapshots.notes if cell.snapshots else ())]
+        started = [thread.name for thread in set(threading.enumerate()) - threads if _runs_users_code(thread)]
+        if started:
+            notes.append(f"Thread {started[0]!r} still runs in the child; what it changes now does not come back.")
+        sender.event("versions", self._versions())
+        sender.event("notes", notes)
+        sender.event("payloads", execution.payloads)
+        sender.event("ending", dataclasses.asdict(Ending(summary, cell.nonfinite, device_error)))
+        if device_error:
+            # Freeing a tensor of a dead context may abort. The notebook replaces this child.
+            while True:
+                signal.pause()
+        if request.changes and not (cell.nonfinite and request.options.nan == "stop"):
+            self._board.phase = "return"
+            extra = {"error": error, "results": execution.results or None}
+            assignments = assigned_attributes(parse(request.cell.program))
+            size = self._received.write_changes(Path(request.changes), assignments, extra, board_meter(self._board))
+            # Else the notebook can go ahead while this process tidies up.
+            if size < 64 * MIB and not device.in_use():
+                sender.event("changes")
+
+    def _release(self) -> None:
+        """An idle child holds no copies."""
+        received, self._received = self._received, None
+        self._shell.forget()
+        if received:
+            received.release()
+        if not any(map(_runs_users_code, set(threading.enumerate()) - self._own_threads)):
+            self._clear_namespace()
+        if device.in_use():
+            gc.collect()
+            device.release()
+
+    def _clear_namespace(self) -> None:
+        namespace = self._site.namespace
+        for name in [name for name in namespace if not self._site.is_own(name)]:
+            del namespace[name]
+        namespace.update(self._empty)
+
+    def _interrupt(self, number: int, frame: FrameType | None) -> None:
+        if os.getpid() == self._pid:
+            self._board.words[INTERRUPTS] += 1
+        raise KeyboardInterrupt
+
+    def _survey(self, number: int, frame: FrameType | None) -> None:
+        """The supervisor is about to kill this process for its memory."""
+        with contextlib.suppress(Exception):
+            sent = {id(value) for value in self._received.places.values() if hasattr(type(value), "nbytes")} if self._received else set()
+            self._sender.event("holders", holders.survey(frame, sent))
+        while True:
+            signal.pause()
+
+
+def _ignore(number: int, frame: FrameType | None) -> None:
+    """Not SIG_IGN, which subprocesses would inherit."""
+
+
+def _runs_users_code(thread: threading.Thread) -> bool:
+    frame = sys._current_frames().get(thread.ident or 0)
+    return thread is not threading.main_thread() and frame is not None and any(map(frames.is_users, frames.outward(frame)))

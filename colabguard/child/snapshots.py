@@ -1,0 +1,119 @@
+"""Child process: when to take snapshots, and which to keep."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from colabguard.child.loops import Loops
+from colabguard.child.steps import Steps
+from colabguard.model.errors import describe
+from colabguard.model.options import Options
+from colabguard.model.report import Step
+from colabguard.model.units import MIB, size_text
+from colabguard.rundir import snapshots
+from colabguard.rundir.board import SNAPSHOT_TIME, Board
+from colabguard.transfer.buffers import Meter
+from colabguard.transfer.receive import Received
+from colabguard.transfer.snapshot import Snapshotter
+from colabguard.transfer.store import Store
+
+_REST = 60  # times a snapshot's cost, between two of them: that keeps the total under 2%
+_SHORTEST_REST = 2.0
+
+
+class _Schedule:
+    def __init__(self, options: Options, first_cost: float) -> None:
+        self._cadence, self._count = options.snapshots, 0
+        self.taken(0, first_cost)
+
+    def taken(self, count: int, cost: float) -> None:
+        self._count = count
+        self._time = time.monotonic() + (self._cadence.seconds or max(_SHORTEST_REST, _REST * cost))
+
+    def is_due(self, count: int) -> bool:
+        if count < self._count:  # the count started again, at the first optimizer step
+            self._count = 0
+        if every := self._cadence.steps:
+            return count // every > self._count // every
+        return count > self._count and time.monotonic() >= self._time
+
+
+class Snapshots:
+    def __init__(
+        self, folder: Path, options: Options, received: Received, steps: Steps, loops: Loops, board: Board
+    ) -> None:
+        self._folder, self._options, self._steps, self._loops, self._board = folder, options, steps, loops, board
+        self._received, self._snapshotter = received, Snapshotter(received)
+        self._store, self._serials = Store(folder / snapshots.STORE), itertools.count(1)
+        self._kept: list[snapshots.Snapshot] = []
+        baseline = received.baseline
+        guess = 0.02 + 1e-5 * len(baseline.objects) + min(1.0, sum(s.size for s in baseline.inbox.spans) / (500 * MIB))
+        self._any, self._resumable = _Schedule(options, guess), _Schedule(options, guess)
+        self._steps_in_pass, self._long_passes = 0, False
+        self.is_healthy: Callable[[], bool] = lambda: True
+        self.quietly: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+        self.meter: Callable[[], Meter] = Meter
+        self.notes: dict[str, None] = {}
+
+    def after_step(self) -> None:
+        """Wait for the end of the cell's pass if one is near: only there can the cell be resumed."""
+        self._steps_in_pass += 1
+        self._long_passes |= self._steps_in_pass > 1
+        if (self._long_passes or not self._steps.loops) and self._any.is_due(self._steps.count):
+            self._take(None)
+
+    def at_boundary(self) -> None:
+        self._long_passes, self._steps_in_pass = self._steps_in_pass > 1 or (self._long_passes and not self._steps_in_pass), 0
+        if self._resumable.is_due(self._steps.count):
+            self._take(self._loops.position())
+
+    def resumed(self) -> None:
+        for schedule in (self._any, self._resumable):
+            schedule.taken(self._steps.count, 0.0)
+
+    def _take(self, route: Any) -> None:
+        started, self._board.phase = time.monotonic(), "snapshot"
+        try:
+            with self.quietly():
+                if self.is_healthy():
+                    self._write(route)
+        except Exception as error:  # a full disk must not stop training
+            self.notes[f"A snapshot could not be written ({describe(error)})."] = None
+        finally:
+            with contextlib.suppress(OSError):
+                snapshots.keep_only(self._folder, self._kept)
+            self._board.phase = "run"
+        cost = time.monotonic() - started
+        self._any.taken(self._steps.count, cost)
+        if route or not self._long_passes:
+            self._resumable.taken(self._steps.count, cost)
+
+    def _write(self, route: Any) -> None:
+        partial = self._folder / "partial"
+        partial.mkdir(parents=True, mode=0o700)
+        variables = self._received.site.variables()
+        last, count = self._steps.last, self._steps.count
+        step = last if last.count == count else Step(count)
+        extra = {
+            "route": route,
+            "step": step,
+            "kind": self._steps.kind,
+            "iterators": [name for name, value in variables.items() if issubclass(type(value), Iterator)],
+        }
+        names, stored, memory = self._snapshotter.write(partial, self._store, extra, self.meter())
+        python = "{}.{}".format(*sys.version_info)
+        info = snapshots.SnapshotInfo(step, bool(route), python, names=names, stored=sorted(stored), memory=memory)
+        size = snapshots.disk_use(partial) + sum((self._store.folder / name).stat().st_size for name in stored)
+        if size > self._options.disk_limit:
+            raise OSError(f"it takes {size_text(size)}, more than ColabGuard.disk_limit")
+        kept = [snapshots.commit(partial, next(self._serials), info), *self._kept]
+        # The one before is kept in case this one is damaged; else the newest that can be resumed.
+        spare = next((old for old in kept[1:] if old.info.resumable), None) if not route else None
+        self._kept = [kept[0], *([spare] if spare else kept[1:2])][: 2 if 2 * size <= self._options.disk_limit else 1]
+        self._board.words[SNAPSHOT_TIME] = int(time.time() * 1000)

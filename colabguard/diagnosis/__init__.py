@@ -1,0 +1,1 @@
+"""Pure: Evidence in, Report out."""

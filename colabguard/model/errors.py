@@ -1,0 +1,27 @@
+"""The exceptions that colabguard raises. Each shows as its message, without our frames."""
+
+from __future__ import annotations
+
+
+class GuardError(Exception):
+    """colabguard could not do what was asked. This is never the verdict on a cell."""
+
+    def _render_traceback_(self) -> list[str]:
+        return [f"\x1b[0;31m{type(self).__name__}\x1b[0m: {self}"]
+
+
+class CannotCross(GuardError):
+    """Something cannot be moved between the notebook and the child."""
+
+
+class CellFailed(Exception):
+    """The guarded cell ended without a Python exception of its own. The report says how."""
+
+    _render_traceback_ = GuardError._render_traceback_
+
+
+def describe(error: BaseException) -> str:
+    """One line for an error of any kind, for use inside a message."""
+    if isinstance(error, GuardError):
+        return str(error)
+    return f"{type(error).__name__}: {error}".splitlines()[0][:300]

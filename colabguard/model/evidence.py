@@ -1,0 +1,116 @@
+"""Everything that was seen of one run, before any judgement. It holds no pickles."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from colabguard.model.options import Options
+from colabguard.model.report import Frame, Op, Phase, Step
+from colabguard.model.request import Ending
+
+Stop = Literal["timeout", "step-timeout", "interrupt", "max-memory", "machine-memory"]
+
+
+@dataclass(frozen=True)
+class Thread:
+    name: str
+    frames: list[Frame]
+    main: bool = False
+    current: bool = False  # it received the signal
+
+
+@dataclass(frozen=True)
+class Subprocess:
+    pid: int
+    label: str = "subprocess"
+    frames: list[Frame] = field(default_factory=list)
+    fatal: str | None = None  # the signal that it died of, by its own account
+    alive: bool = True
+    cpu: float = 0.0
+    native_frames: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Hotspot:
+    """The share of a stall that one op took."""
+
+    op: Op
+    node: Op | None
+    share: float
+
+
+@dataclass(frozen=True)
+class Stall:
+    """What the child did since its last step, as seen from outside."""
+
+    seconds: float
+    quiet: float  # seconds since an op last started
+    cpu: float  # cores in use, lately
+    ops: int = 0
+    nodes: int = 0
+    stepping: bool = False  # steps still finish at their usual pace
+    moving: bool = False  # the Python stack changed between looks
+    waits_on: str | None = None
+    hotspots: list[Hotspot] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Memory:
+    used: int = 0
+    limit: int | None = None
+    per_step: float | None = None
+    per_second: float | None = None
+    oom_killed: bool = False
+    holders: list[str] = field(default_factory=list)
+    shm_free: int | None = None  # the least seen during the run
+    shm_total: int | None = None
+
+
+@dataclass(frozen=True)
+class Progress:
+    """A run so far, for the live view."""
+
+    seconds: float
+    phase: Phase
+    good_steps: int = 0
+    last_step: Step | None = None
+    rate: float | None = None
+    curves: dict[str, list[list[float]]] = field(default_factory=dict)
+    memory: int = 0
+    device_memory: int = 0
+    snapshot_age: float | None = None
+    moved: int = 0
+    to_move: int = 0
+    notice: str | None = None
+
+
+@dataclass
+class Evidence:
+    run: str = ""
+    options: Options = field(default_factory=Options)
+    phase: Phase = "run"
+    seconds: float = 0.0
+    ending: Ending | None = None
+    returncode: int | None = None  # set if the child died by itself
+    stop: Stop | None = None  # set if the supervisor killed it
+    lost: bool = False
+    variables_kept: bool = False
+    good_steps: int = 0
+    last_step: Step | None = None
+    curves: dict[str, list[list[float]]] = field(default_factory=dict)
+    line: Frame | None = None  # the cell's last statement to start
+    threads: list[Thread] = field(default_factory=list)
+    subprocesses: list[Subprocess] = field(default_factory=list)
+    native_frames: list[str] = field(default_factory=list)
+    running: list[Op] = field(default_factory=list)
+    recent: list[Op] = field(default_factory=list)
+    native_output: str = ""
+    output: str = ""
+    asserts: dict[str, int] = field(default_factory=dict)  # one line of each kind, and its count
+    stall: Stall | None = None
+    memory: Memory = field(default_factory=Memory)
+    versions: dict[str, str] = field(default_factory=dict)
+    snapshot: Step | None = None
+    resumable: bool = False
+    notes: list[str] = field(default_factory=list)

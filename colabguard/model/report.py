@@ -1,0 +1,132 @@
+"""The report of one run: the single value that text, HTML, the widget and the repro all read."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+REPORT_VERSION = 1
+
+Kind = Literal[
+    "ok", "exception", "interrupted", "crash", "exit", "cuda",
+    "memory", "hang", "slow", "worker", "nonfinite", "lost",
+]  # fmt: skip
+Phase = Literal["start", "send", "run", "snapshot", "return"]
+
+
+@dataclass(frozen=True)
+class Frame:
+    file: str
+    line: int
+    function: str
+    source: str = ""
+    library: bool = False
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}, line {self.line}"
+
+
+@dataclass(frozen=True)
+class Op:
+    """A module call, an operator or a backward node, with its tensor inputs."""
+
+    name: str
+    shapes: list[list[int]] = field(default_factory=list)
+    dtypes: list[str] = field(default_factory=list)
+    devices: list[str] = field(default_factory=list)
+    role: Literal["op", "node", "module"] = "op"
+    sequence: int = -1  # autograd's number, shared by a forward op and its backward node
+
+    @property
+    def has_empty_input(self) -> bool:
+        return any(0 in shape for shape in self.shapes)
+
+    def __str__(self) -> str:
+        inputs = (
+            f"{dtype}{shape}" + ("" if device == "cpu" else f" on {device}")
+            for shape, dtype, device in zip(self.shapes, self.dtypes, self.devices, strict=False)
+        )
+        return f"{self.name}({', '.join(inputs)})" if self.shapes else self.name
+
+
+@dataclass(frozen=True)
+class Step:
+    """A step that ended healthy. `count` is how many had, this one included."""
+
+    count: int
+    seconds: float = 0.0
+    variables: dict[str, float] = field(default_factory=dict)
+    metrics: dict[str, float | None] = field(default_factory=dict)  # None: not finite
+
+    def __str__(self) -> str:
+        variables = [f"{name} = {_number(value)}" for name, value in self.variables.items()]
+        return ", ".join(variables + [f"{name} {_number(value)}" for name, value in self.metrics.items()])
+
+
+def _number(value: float | None) -> str:
+    if value is None:
+        return "not finite"
+    return str(value) if isinstance(value, int) else f"{value:.4g}"
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Where other threads or processes were. Equal stacks are merged under one title."""
+
+    title: str
+    frames: list[Frame]
+
+
+@dataclass(frozen=True)
+class Report:
+    """What happened to one guarded cell. `to_dict()` is the stable interface: see docs/reports.md."""
+
+    kind: Kind
+    headline: str = ""
+    version: int = REPORT_VERSION
+    run: str = ""
+    phase: Phase = "run"
+    seconds: float = 0.0
+    signal: str | None = None
+    exit_code: int | None = None
+    good_steps: int = 0
+    last_step: Step | None = None
+    curves: dict[str, list[list[float]]] = field(default_factory=dict)
+    # Seen.
+    errors: list[str] = field(default_factory=list)
+    observations: list[str] = field(default_factory=list)
+    stack: list[Frame] = field(default_factory=list)
+    other_stacks: list[Stack] = field(default_factory=list)
+    native_frames: list[str] = field(default_factory=list)
+    running: list[Op] = field(default_factory=list)
+    recent: list[Op] = field(default_factory=list)
+    output: list[str] = field(default_factory=list)
+    versions: dict[str, str] = field(default_factory=dict)
+    # Inferred.
+    cause: str | None = None
+    explanation: str | None = None
+    advice: str | None = None
+    origin: Frame | None = None
+    replay: list[str] = field(default_factory=list)
+    # Afterwards.
+    variables_kept: bool = False
+    snapshot: Step | None = None
+    resumable: bool = False
+    notes: list[str] = field(default_factory=list)
+    text: str = field(default="", compare=False)  # all of the above as it was shown; not stored
+
+    def to_dict(self) -> dict[str, Any]:
+        return {key: value for key, value in dataclasses.asdict(self).items() if key != "text"}
+
+    def __str__(self) -> str:
+        return self.text or self.headline
+
+    def __repr__(self) -> str:
+        return f"<Report {self.run}: {self.headline}>"
+
+
+def innermost_own(frames: list[Frame]) -> Frame | None:
+    """The deepest frame that the user wrote."""
+    return next((frame for frame in reversed(frames) if not frame.library), None)

@@ -1,0 +1,103 @@
+"""What the notebook asks of the child, and what the child answers. Both travel as JSON."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from colabguard.model.options import Options
+from colabguard.model.report import Frame, Op
+
+
+@dataclass(frozen=True)
+class Source:
+    """The text behind a file name that exists only in the notebook's `linecache`."""
+
+    text: str
+    cell: int | None = None
+    offset: int = 0  # lines that the editor shows above the text
+
+
+@dataclass(frozen=True)
+class Cell:
+    """`python` is what runs. `program` is the Python inside any `%%time` around it."""
+
+    filename: str
+    number: int
+    python: str
+    program: str
+
+
+@dataclass(frozen=True)
+class Replay:
+    """Run again up to `step`, then look closely in the way that `goal` names."""
+
+    step: int
+    goal: Literal["nonfinite", "nodes", "cpu", "capture"]
+    own_snapshot: bool = False  # `resume` names a snapshot of the run that is replayed
+    folder: str = ""  # where "capture" puts the inputs that it saves
+    at: Frame | None = None  # the line whose calls it saves
+    module: Op | None = None  # the module whose call it saves
+    backward: bool = False
+    nonfinite: bool = False
+    secrets: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Request:
+    cell: Cell
+    options: Options
+    inputs: str
+    changes: str | None = None  # None: the results are not wanted
+    snapshots: str | None = None
+    resume: str | None = None
+    replay: Replay | None = None
+    sources: dict[str, Source] = field(default_factory=dict)
+    imports: list[str] = field(default_factory=list)
+    stamps: dict[str, int] = field(default_factory=dict)
+    live_tokens: list[str] = field(default_factory=list)
+    allow_stdin: bool = False
+
+
+@dataclass(frozen=True)
+class Raised:
+    """The exception that ended a cell."""
+
+    name: str
+    module: str
+    message: str
+    traceback: list[str]
+    stack: list[Frame] = field(default_factory=list)
+    running: list[Op] = field(default_factory=list)
+    chain: list[str] = field(default_factory=list)  # the exceptions that led to it
+    culprit: str | None = None  # the value at fault: "y[11] is 5, but ..."
+
+
+@dataclass(frozen=True)
+class NonFinite:
+    """The first parameter or buffer that stopped being finite."""
+
+    tensor: str
+    value: str
+    arrived: Literal["batch", "forward", "gradient", "update"]
+    step: str
+    good_steps: int
+    stack: list[Frame] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Something that a replay established."""
+
+    text: str
+    origin: Frame | None = None
+    cause: str | None = None
+
+
+@dataclass(frozen=True)
+class Ending:
+    """How the cell's code ended, in a child that lived to tell."""
+
+    raised: Raised | None = None
+    nonfinite: NonFinite | None = None
+    device_error: str | None = None

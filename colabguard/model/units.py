@@ -1,0 +1,35 @@
+"""Sizes, durations and counts, as people write them."""
+
+from __future__ import annotations
+
+import re
+
+MIB = 1 << 20
+GIB = 1 << 30
+
+
+def parse_size(text: str) -> int:
+    """`2GB`, `2G` and `2GiB` all mean 2 * 2**30, as they do to Docker and to `free`."""
+    found = re.fullmatch(r"(\d+(?:\.\d+)?|\.\d+)\s*(?:([kmgt])i?)?b?", text.strip().lower())
+    size = int(float(found[1]) * 1024 ** " kmgt".index(found[2] or " ")) if found else 0
+    if size < MIB:
+        raise ValueError(f"{text!r} is not a size of 1MB or more, such as 500MB or 8GB")
+    return size
+
+
+def size_text(size: float) -> str:
+    for unit, scale in (("GB", GIB), ("MB", MIB), ("kB", 1024)):
+        if size >= scale:
+            return f"{size / scale:.{1 if size < 100 * scale else 0}f} {unit}"
+    return f"{size:.0f} bytes"
+
+
+def duration_text(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
+    minutes = int(seconds // 60)
+    return f"{minutes} min" if minutes < 120 else f"{minutes // 60} h {minutes % 60} min"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,1 @@
+"""Notebook process: the magics, the output relay and the widget."""

@@ -1,0 +1,1 @@
+"""Pure: a Report, or the progress of a run, as text, HTML or Markdown."""

@@ -1,0 +1,1 @@
+"""Both processes: the files of a run and of a child, and their formats."""

@@ -1,0 +1,72 @@
+"""The board: a few counters and the latest steps, in a file that both processes map.
+
+The child stores single words, which cannot tear. Steps carry a checksum, because they can.
+"""
+
+from __future__ import annotations
+
+import json
+import struct
+import typing
+import zlib
+
+from colabguard.model.codec import decode
+from colabguard.model.report import Phase, Step
+from colabguard.rundir.ring import Buffer
+
+MAGIC = b"CGBOARD\x01"
+PHASES: tuple[Phase, ...] = typing.get_args(Phase)
+# Indexes of 8-byte words. Word 0 is the magic.
+PHASE, LINE, GOOD_STEPS, ENTRIES, INTERRUPTS, MOVED, TO_MOVE, SNAPSHOT_TIME, DEVICE_MEMORY = range(1, 10)
+_WORDS, _SLOTS, _SLOT_SIZE = 16, 256, 1024
+_ENTRY = struct.Struct("<IH")
+SIZE = _WORDS * 8 + _SLOTS * _SLOT_SIZE
+
+
+class Board:
+    def __init__(self, buffer: Buffer) -> None:
+        if len(buffer) < SIZE or buffer[: len(MAGIC)] != MAGIC:
+            buffer = bytes(SIZE)
+        self._bytes = memoryview(buffer)
+        self.words = self._bytes[: _WORDS * 8].cast("q")
+
+    @property
+    def phase(self) -> Phase:
+        return PHASES[self.words[PHASE] % len(PHASES)]
+
+    @phase.setter
+    def phase(self, phase: Phase) -> None:
+        self.words[PHASE] = PHASES.index(phase)
+
+    def clear(self) -> None:
+        self._bytes[8 : _WORDS * 8] = bytes((_WORDS - 1) * 8)
+
+    def post(self, step: Step) -> None:
+        fields = dict(vars(step))
+        while len(payload := json.dumps(fields).encode()) > _SLOT_SIZE - _ENTRY.size:
+            crowded = "metrics" if fields["metrics"] else "variables"
+            fields[crowded] = dict(list(fields[crowded].items())[:-1])
+        entry = _ENTRY.pack(zlib.crc32(payload), len(payload)) + payload
+        at = _slot(self.words[ENTRIES])
+        self._bytes[at : at + len(entry)] = entry
+        self.words[ENTRIES] += 1
+
+    def steps(self, since: int = 0, most: int = _SLOTS) -> list[Step]:
+        """At most about `most` of the entries from number `since` on, the last one among them."""
+        end = self.words[ENTRIES]
+        numbers = range(max(since, end - _SLOTS + 1, 0), end)
+        sample = numbers[:: -(len(numbers) // most + 1)][::-1]
+        return [step for step in map(self._read, sample) if step is not None]
+
+    def _read(self, number: int) -> Step | None:
+        checksum, size = _ENTRY.unpack_from(self._bytes, _slot(number))
+        start = _slot(number) + _ENTRY.size
+        payload = bytes(self._bytes[start : start + size])
+        try:
+            return decode(Step, json.loads(payload)) if zlib.crc32(payload) == checksum else None
+        except (ValueError, RecursionError):
+            return None
+
+
+def _slot(number: int) -> int:
+    return _WORDS * 8 + number % _SLOTS * _SLOT_SIZE

@@ -1,0 +1,48 @@
+"""The private folder of one child: its sockets, its ring and board, and its last words."""
+
+from __future__ import annotations
+
+import mmap
+import signal
+from pathlib import Path
+
+from colabguard.rundir import board, ring
+
+# Ignored by default, so a process that has replaced our handler by `exec` survives it.
+DUMP_SIGNAL = signal.SIGURG
+SURVEY_SIGNAL = getattr(signal, "SIGRTMIN", signal.SIGUSR2 - 5) + 5
+
+
+class ChildDir:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.connection = path / "connection.json"
+        self.ring = path / "ring"
+        self.board = path / "board"
+        self.native_stack = path / "native"
+        self.dumps = path / "dumps"
+
+    def create(self) -> None:
+        self.dumps.mkdir(parents=True, mode=0o700)
+        # Written in full now: on a full disk, a store into a sparse mapping is a SIGBUS.
+        self.ring.write_bytes(ring.MAGIC.ljust(ring.SIZE, b"\0"))
+        self.board.write_bytes(board.MAGIC.ljust(board.SIZE, b"\0"))
+
+    def dump(self, pid: int) -> Path:
+        """Where the child, or a Python process that it started, writes its stacks."""
+        return self.dumps / str(pid)
+
+
+def map_file(path: Path) -> mmap.mmap:
+    with path.open("r+b") as file:
+        return mmap.mmap(file.fileno(), 0)
+
+
+def read_tail(path: Path, limit: int = 1 << 20) -> str:
+    """The end of a text file that may be missing, damaged or huge."""
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, file.seek(0, 2) - limit))
+            return file.read(limit).decode(errors="replace")
+    except OSError:
+        return ""

@@ -1,0 +1,71 @@
+"""Read the stacks that faulthandler and our signal handler wrote, however cut short."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+
+from colabguard.model.evidence import Thread
+from colabguard.model.report import Frame
+
+_THREAD = re.compile(r"(Current thread|Thread) 0x([0-9a-f]{1,16})\b")
+_FRAME = re.compile(r'  File "(.*)", line (\d{1,9}|\?\?\?) in (.*)')
+_NAME = re.compile(r"#thread (\d{1,20}) (.*)")
+_ESCAPE = re.compile(r"\\(x[0-9a-f]{2}|u[0-9a-f]{4}|U000[0-9a-f]{5})")
+_NATIVE = re.compile(r"([^(]*)\(([^+)]*)[^)]*\) ?\[(0x[0-9a-f]+)\]")
+_FATAL = {
+    "Segmentation fault": "SIGSEGV",
+    "Bus error": "SIGBUS",
+    "Aborted": "SIGABRT",
+    "Floating": "SIGFPE",
+    "Illegal instruction": "SIGILL",
+}
+MAIN, OURS = "the main thread", "(ours)"
+_LONGEST_LINE = 2000
+
+
+@dataclass
+class Dump:
+    """The last complete or partial dump in a file, and what the process said of itself."""
+
+    threads: list[Thread] = field(default_factory=list)
+    fatal: str | None = None
+    label: str = "subprocess"
+
+
+def parse_dump(text: str) -> Dump:
+    dump, names, seen = Dump(), {}, set()
+    frames: list[Frame] = []
+    for line in text.split("\n"):
+        line = line[:_LONGEST_LINE]
+        if line.startswith("#label "):
+            dump.label = line.removeprefix("#label ")
+        elif named := _NAME.fullmatch(line):
+            names[int(named[1])] = named[2]
+        elif line.startswith("Fatal Python error: "):
+            dump.fatal = next((name for words, name in _FATAL.items() if words in line), dump.fatal)
+            dump.threads, seen = [], set()
+        elif header := _THREAD.match(line):
+            ident, frames = int(header[2], 16), []
+            if ident in seen:
+                dump.threads, seen = [], set()
+            seen.add(ident)
+            name = names.get(ident, f"thread {ident:#x}")
+            if name != OURS:
+                dump.threads.append(Thread(name, frames, name == MAIN, header[1] != "Thread"))
+        elif (found := _FRAME.fullmatch(line)) and len(frames) < 200:
+            number = 0 if found[2] == "???" else int(found[2])
+            frames.insert(0, Frame(_unescape(found[1]), number, _unescape(found[3])))
+    return dump
+
+
+def _unescape(text: str) -> str:
+    return _ESCAPE.sub(lambda found: chr(int(found[1][1:], 16)), text).encode(errors="replace").decode()
+
+
+def parse_native(text: str) -> tuple[int | None, list[tuple[str, str]]]:
+    """The id of the thread that failed, and its (library, symbol) frames, innermost first."""
+    head, *lines = text.split("\n")
+    thread = int(head) if head.isascii() and head.isdigit() and len(head) < 12 else None
+    found = [match for line in lines[:200] if (match := _NATIVE.match(line[:_LONGEST_LINE]))]
+    return thread, [(match[1].rpartition("/")[2], match[2]) for match in found]

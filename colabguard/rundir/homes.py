@@ -1,0 +1,48 @@
+"""Where colabguard keeps things, and how a notebook's leftovers are recognised.
+
+The keeper runs this file without the package, so it imports only the standard library.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import zipfile
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from pathlib import Path
+
+SCRATCH_PREFIX = "colabguard-"
+CURRENT_RUN = "current-run"  # in a child's folder: a link to the run that it is working on
+LAST_SEEN = "last-seen.zip"  # in a run's folder: the ring and the board
+
+
+def cache_folder() -> Path:
+    from pathlib import Path
+
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "colabguard"
+
+
+def save_last_seen(child: str) -> None:
+    """Copy what a child was doing to its run's folder, which outlives the notebook."""
+    link = os.path.join(child, CURRENT_RUN)
+    partial = os.path.join(link, f"{LAST_SEEN}.{os.getpid()}")
+    try:
+        with zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+            for name in ("ring", "board"):
+                archive.write(os.path.join(child, name), name)
+        os.replace(partial, os.path.join(link, LAST_SEEN))
+    except OSError:
+        with contextlib.suppress(OSError):
+            os.unlink(partial)
+
+
+def clear_scratch(scratch: str) -> None:
+    """Remove the private folder of a notebook that has died, saving its evidence first."""
+    with contextlib.suppress(OSError):
+        for name in os.listdir(scratch):
+            if os.path.islink(os.path.join(scratch, name, CURRENT_RUN)):
+                save_last_seen(os.path.join(scratch, name))
+    shutil.rmtree(scratch, ignore_errors=True)

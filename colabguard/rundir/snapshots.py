@@ -1,0 +1,89 @@
+"""The snapshots of one run. Each is a folder that gets its name only once it is complete."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import shutil
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import xxhash
+
+from colabguard.model.report import Step
+from colabguard.rundir.documents import read_document
+
+SNAPSHOT_VERSION = 1
+STORE = "store"
+_INFO = "snapshot.json"
+
+
+@dataclass(frozen=True)
+class SnapshotInfo:
+    step: Step
+    resumable: bool
+    python: str
+    version: int = SNAPSHOT_VERSION
+    names: list[str] = field(default_factory=list)
+    stored: list[str] = field(default_factory=list)  # files in the run's store
+    memory: list[int] = field(default_factory=list)  # numbers of the storages and arrays in it
+    checksums: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    folder: Path
+    info: SnapshotInfo
+
+    def is_intact(self) -> bool:
+        try:
+            return _checksums(self.folder) == self.info.checksums
+        except OSError:
+            return False
+
+
+def _checksums(folder: Path) -> dict[str, str]:
+    found = {}
+    for path in sorted(folder.iterdir()):
+        if path.name != _INFO and not path.name.startswith("."):
+            state = xxhash.xxh3_128()
+            with path.open("rb") as file:
+                while data := file.read(1 << 22):
+                    state.update(data)
+            found[path.name] = state.hexdigest()
+    return found
+
+
+def commit(partial: Path, serial: int, info: SnapshotInfo) -> Snapshot:
+    info = dataclasses.replace(info, checksums=_checksums(partial))
+    (partial / _INFO).write_text(json.dumps(dataclasses.asdict(info)))
+    return Snapshot(partial.rename(partial.with_name(f"{serial:08d}")), info)
+
+
+def read_snapshots(folder: Path) -> tuple[list[Snapshot], list[str]]:
+    """The readable snapshots, newest first, and what is wrong with the others."""
+    found, problems = [], []
+    for path in sorted(folder.glob("[0-9]*"), reverse=True):
+        try:
+            found.append(Snapshot(path, read_document(path / _INFO, SnapshotInfo, SNAPSHOT_VERSION)))
+        except ValueError as error:
+            problems.append(f"snapshot {path.name} {error}")
+    return found, problems
+
+
+def keep_only(folder: Path, keep: list[Snapshot]) -> None:
+    """Also clears away what a killed writer left."""
+    stored = {name for snapshot in keep for name in snapshot.info.stored}
+    for path in folder.glob("*"):
+        if path.name != STORE and all(path != snapshot.folder for snapshot in keep):
+            shutil.rmtree(path, ignore_errors=True)
+    for path in (folder / STORE).glob("*"):
+        if path.name not in stored:
+            path.unlink(missing_ok=True)
+
+
+def disk_use(folder: Path) -> int:
+    try:
+        return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+    except OSError:
+        return 0

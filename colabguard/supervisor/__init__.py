@@ -1,0 +1,1 @@
+"""Notebook process, no UI: start, watch and stop the child, and collect evidence."""

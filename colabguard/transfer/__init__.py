@@ -1,0 +1,1 @@
+"""Both processes: variables out to the child, and changes back into the same objects."""

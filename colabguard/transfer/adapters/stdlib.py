@@ -1,0 +1,175 @@
+"""The standard library's objects that pickle wrongly, or not at all."""
+
+from __future__ import annotations
+
+import csv
+import gc
+import itertools
+import logging
+import sys
+import threading
+import weakref
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from colabguard.transfer.code import lookup
+from colabguard.transfer.facets import ATTRIBUTES, Attributes, Edge
+from colabguard.transfer.handling import BOUND, Handling
+from colabguard.transfer.instances import STATE, Summary, fill, native_base, raw
+from colabguard.transfer.writer import reduce_absent
+
+if TYPE_CHECKING:
+    from colabguard.transfer.writer import Writer
+
+
+def shared_or_copied(module: str, name: str) -> Handling:
+    """For a type of which one instance is the library's own, such as the global random generator."""
+
+    def reduce(writer: Writer, obj: Any) -> Any:
+        return (lookup, (module, name)) if obj is getattr(sys.modules[module], name) else obj.__reduce_ex__(4)
+
+    return Handling(reduce, (STATE,))
+
+
+def new_reference(cls: Any, target: object) -> Any:
+    return cls(set() if target is None else target)  # the set dies at once, as the target had
+
+
+def new_proxy(target: object) -> Any:
+    return weakref.proxy(set() if target is None else target)
+
+
+def _reduce_proxy(writer: Writer, proxy: Any) -> Any:
+    try:
+        return new_proxy, (proxy.__repr__.__self__,)
+    except ReferenceError:
+        return new_proxy, (None,)
+
+
+class WeakItems(Summary):
+    def read(self, obj: Any) -> Any:
+        return list(obj) if isinstance(obj, weakref.WeakSet) else list(obj.items())
+
+    def apply(self, obj: Any, content: Any) -> None:
+        obj.clear()
+        obj.update(content)
+
+    def edges(self, obj: Any, view: Any) -> Iterable[Edge]:
+        return ((None, item) for item in self.read(obj))
+
+
+class ThreadLocal(Summary):
+    def read(self, obj: Any) -> Any:
+        return dict(vars(obj))
+
+    def apply(self, obj: Any, content: Any) -> None:
+        vars(obj).clear()
+        vars(obj).update(content)
+
+
+def summarised(facet: Summary) -> Handling:
+    return Handling(lambda writer, obj: (type(obj), (), [(facet, facet.read(obj))], None, None, fill), (facet,))
+
+
+def _count_arguments(count: Any) -> tuple[int, ...]:
+    return tuple(map(int, repr(count).removeprefix("count(").removesuffix(")").split(",")))
+
+
+class Count(Summary):
+    def read(self, obj: Any) -> Any:
+        return _count_arguments(obj)
+
+    def apply(self, obj: Any, content: Any) -> None:
+        start, step, *_ = (*_count_arguments(obj), 1)
+        for _ in range((content[0] - start) // step):
+            next(obj)
+
+
+def _reduce_finalizer(writer: Writer, finalizer: Any) -> Any:
+    """The notebook's copy does the cleaning up: a temporary folder must outlive the child's."""
+    if writer.direction == "back" and (duty := finalizer.detach()):
+        return new_finalizer, duty
+    return object.__new__, (weakref.finalize,)
+
+
+def new_finalizer(target: object, function: Any, args: Any, kwargs: Any) -> Any:
+    return weakref.finalize(target, function, *args, **kwargs)
+
+
+def _exception(cls: type) -> Handling:
+    """Pickle would call the class with `args`, which fails for most that define `__init__`."""
+    base = native_base(cls)
+
+    def reduce(writer: Writer, error: BaseException) -> Any:
+        _, args, *state = base.__reduce__(error) if base.__module__ == "builtins" else (None, error.args)
+        fields = {name: value for name, value in dict(*state).items() if name not in (*vars(error), "obj")}
+        return new_exception, (cls, args, fields), [(ATTRIBUTES, dict(vars(error)))], None, None, fill
+
+    return Handling(reduce, (ATTRIBUTES,), fragile=True)
+
+
+def new_exception(cls: Any, args: tuple[Any, ...], fields: dict[str, Any]) -> BaseException:
+    base: Any = native_base(cls)
+    error: BaseException = base.__new__(cls, *args)
+    base.__init__(error, *args)
+    for name, value in fields.items():
+        object.__setattr__(error, name, value)
+    return error
+
+
+class _FreshLock:
+    def __reduce__(self) -> Any:
+        return threading.RLock, ()
+
+
+class HandlerAttributes(Attributes):
+    def local(self, obj: Any) -> dict[str, Any]:
+        return {"lock": _FreshLock()}
+
+
+def _reduce_csv_writer(writer: Writer, obj: Any) -> Any:
+    write = next(held for held in gc.get_referents(obj) if hasattr(held, "__self__"))
+    names = ("delimiter", "doublequote", "escapechar", "lineterminator", "quotechar", "quoting")
+    return new_csv_writer, (write.__self__, {name: getattr(obj.dialect, name) for name in names})
+
+
+def new_csv_writer(file: Any, dialect: dict[str, Any]) -> Any:
+    return csv.writer(file, **dialect)
+
+
+# Written in Python, so they would pickle, but a copy is cut off from what it controls.
+_BOUND = (
+    "threading.Thread", "threading.Event", "threading.Condition", "threading.Semaphore", "threading.Barrier",
+    "queue.Queue", "subprocess.Popen", "socket.socket", "asyncio.events.AbstractEventLoop",
+    "concurrent.futures._base.Executor", "concurrent.futures._base.Future",
+    "multiprocessing.process.BaseProcess", "multiprocessing.connection._ConnectionBase",
+    "multiprocessing.managers.BaseManager", "multiprocessing.managers.BaseProxy",
+    "builtins.traceback", "builtins.frame",
+)  # fmt: skip
+HANDLINGS: dict[str, Any] = {
+    **dict.fromkeys(_BOUND, BOUND),
+    "colabguard.transfer.absent.Absent": Handling(reduce_absent),
+    "colabguard.transfer.adapters.stdlib._FreshLock": Handling(),
+    "builtins.BaseException": _exception,
+    "random.Random": shared_or_copied("random", "_inst"),
+    "os._Environ": Handling(lambda writer, obj: (lookup, ("os", "environ"))),
+    "matplotlib.RcParams": shared_or_copied("matplotlib", "rcParams"),
+    "datetime.date": Handling(),
+    "itertools.count": Handling(lambda writer, obj: (itertools.count, _count_arguments(obj)), (Count(),)),
+    "_thread._local": summarised(ThreadLocal()),
+    "weakref.ReferenceType": Handling(lambda writer, ref: (new_reference, (weakref.ref, ref()))),
+    "weakref.WeakMethod": Handling(lambda writer, ref: (weakref.WeakMethod, (ref(),))),
+    "weakref.ProxyType": Handling(_reduce_proxy),
+    "weakref.CallableProxyType": Handling(_reduce_proxy),
+    "weakref.WeakKeyDictionary": summarised(WeakItems()),
+    "weakref.WeakValueDictionary": summarised(WeakItems()),
+    "_weakrefset.WeakSet": summarised(WeakItems()),
+    "weakref.finalize": Handling(_reduce_finalizer),
+    "logging.Logger": Handling(
+        lambda writer, logger: (logging.getLogger, () if logger is logging.root else (logger.name,))
+    ),
+    "logging.Handler": lambda cls: raw(cls, HandlerAttributes()),
+    "_csv.writer": Handling(_reduce_csv_writer),
+}
+for _old, _new in (("weakref", "ReferenceType"), ("weakproxy", "ProxyType"), ("weakcallableproxy", "CallableProxyType")):
+    HANDLINGS[f"builtins.{_old}"] = HANDLINGS[f"weakref.{_new}"]  # their names before Python 3.11

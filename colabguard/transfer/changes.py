@@ -1,0 +1,78 @@
+"""In the notebook: decode all that a cell changed, and only then patch the notebook's own objects."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from colabguard.model.errors import describe
+from colabguard.transfer import ambient, paths, places
+from colabguard.transfer.absent import kind_of
+from colabguard.transfer.buffers import Inbox, Meter
+from colabguard.transfer.facets import Patch
+from colabguard.transfer.memory import Memory
+from colabguard.transfer.reader import Reader
+from colabguard.transfer.send import OBJECTS, Sent
+from colabguard.transfer.site import Site, bulk_work
+
+
+@dataclass
+class Changes:
+    bound: dict[Any, Any] = field(default_factory=dict)
+    deleted: list[str] = field(default_factory=list)
+    patches: list[Patch] = field(default_factory=list)
+    extra: Any = None
+    settings: ambient.Values = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    def apply(self, site: Site) -> None:
+        with bulk_work():
+            failed = []
+            for target, facet, content in sorted(self.patches, key=lambda patch: patch.facet.order):
+                try:
+                    facet.apply(target, content)
+                except Exception as error:
+                    failed.append((target, describe(error)))
+            for name in self.deleted:
+                site.namespace.pop(name, None)
+            for place, value in self.bound.items():
+                places.write(site, place, value)
+        ambient.apply(self.settings, ambient.LATE)
+        found = paths.find(site, site.variables(), {id(target) for target, _ in failed}) if failed else {}
+        for target, why in failed:
+            name = f"`{found[id(target)]}`" if id(target) in found else kind_of(target).capitalize()
+            self.notes.append(f"{name} changed in the guarded cell, but could not be updated here ({why}).")
+
+    def inverse(self, site: Site, skip: Collection[int]) -> Changes:
+        """What would take these changes back, less the memory of the objects whose ids are in `skip`."""
+        patches = [
+            Patch(target, facet, facet.backup(target))
+            for target, facet, _ in self.patches
+            if not (isinstance(facet, Memory) and id(target) in skip)
+        ]
+        names = [name for name in (*self.bound, *self.deleted) if name in site.namespace]
+        return Changes({name: site.namespace[name] for name in names}, patches=patches)
+
+
+def read_changes(site: Site, sent: Sent, folder: Path, meter: Meter) -> Changes:
+    """If this raises, the notebook is as it was."""
+    early, settings, left, notes = pickle.loads((folder / "summary").read_bytes())
+    before = ambient.capture(early)
+    ambient.apply(early, ambient.EARLY)  # what comes back may be imported from a new `sys.path`
+    with bulk_work(), (folder / OBJECTS).open("rb") as file:
+        reader = Reader(file, site, Inbox(folder, lazy=False, meter=meter), sent.object)
+        try:
+            bound, deleted, patches, extra = reader.read()
+        except BaseException:
+            ambient.apply(before, ambient.EARLY, whole=True)
+            raise
+        finally:
+            reader.unbind()
+    for placeholder in reader.absent:
+        if placeholder._token in left:
+            placeholder._what = left[placeholder._token]
+            placeholder._names = frozenset(sent.names | {name for name in bound if isinstance(name, str)})
+    return Changes(bound, deleted, patches, extra, settings, notes + reader.failures)

@@ -1,0 +1,280 @@
+"""Functions, classes and modules: by name if the other process can import them, else by value.
+
+A function that crosses by value keeps its file name and its shared closure cells, and its globals
+are the other side's live namespace. Stock cloudpickle gives it a frozen copy of them.
+"""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import enum
+import functools
+import importlib
+import importlib.util
+import marshal
+import os
+import site
+import sys
+import sysconfig
+import types
+from collections.abc import Collection, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from cloudpickle.cloudpickle import _BUILTIN_TYPE_NAMES, _builtin_type, _dynamic_class_reduce
+
+from colabguard.transfer.facets import ATTRIBUTES, CONTENTS, Edge, Facet
+from colabguard.transfer.handling import Handling
+from colabguard.transfer.names import scan
+from colabguard.transfer.reader import current_reader
+
+if TYPE_CHECKING:
+    from colabguard.transfer.writer import Writer
+
+OURS = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
+_INSTALLED = (OURS, *(os.path.join(path, "") for path in (sysconfig.get_path("stdlib"), *site.getsitepackages())))
+_FUNCTION = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__", "__code__")
+_NOT_CLASS_STATE = {"__dict__", "__weakref__", "_abc_impl", "__slotnames__", "__annotate_func__"}
+
+
+def is_local(module: object) -> bool:
+    """Is this the user's own file, which may be edited, as opposed to an installed package?"""
+    path = vars(module).get("__file__") if isinstance(module, types.ModuleType) else None
+    return isinstance(path, str) and is_local_file(path)
+
+
+def is_local_file(path: str) -> bool:
+    return path.startswith("/") and not path.startswith(_INSTALLED) and "-packages/" not in path
+
+
+def _resolve(owner: object, name: str) -> Any:
+    return functools.reduce(getattr, name.split("."), owner)
+
+
+def is_importable(obj: Any) -> bool:
+    module = sys.modules.get(obj.__module__) if obj.__module__ != "__main__" else None
+    try:
+        return module is not None and _resolve(module, obj.__qualname__) is obj
+    except AttributeError:
+        return False
+
+
+def lookup(module: str | types.ModuleType, name: str) -> Any:
+    found = _resolve(importlib.import_module(module) if isinstance(module, str) else module, name)
+    current_reader().unwatched.add(id(found))
+    return found
+
+
+def by_name(obj: object, name: str) -> Any:
+    """Reduce an object that asked to be pickled as a global."""
+    module = getattr(obj, "__module__", None)
+    if module == "__main__":
+        raise TypeError("it pickles by name")
+    return (lookup, (module, name)) if isinstance(module, str) and module in sys.modules else name
+
+
+def _by_reference(writer: Writer, obj: Any) -> Any:
+    module = sys.modules[obj.__module__]
+    return (lookup, (module, obj.__qualname__)) if is_local(module) else NotImplemented
+
+
+def _reduce_module(writer: Writer, module: types.ModuleType) -> Any:
+    name = module.__name__
+    if sys.modules.get(name) is not module:
+        name = next((key for key, value in list(sys.modules.items()) if value is module), name)
+    writer.modules.append(module)
+    path = vars(module).get("__file__") if is_local(module) else None
+    if name not in sys.modules and path is None:
+        state = {key: value for key, value in vars(module).items() if key != "__builtins__"}
+        return types.ModuleType, (name,), state
+    return load_module, (name, path)
+
+
+def load_module(name: str, path: str | None) -> types.ModuleType:
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError:
+        spec = importlib.util.spec_from_file_location(name, path) if path else None
+        if spec is None or spec.loader is None:
+            raise
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _reduce_function(writer: Writer, function: types.FunctionType) -> Any:
+    if is_importable(function):
+        return _by_reference(writer, function)
+    if "_torchdynamo_orig_callable" in vars(function):
+        from colabguard.transfer.adapters.torch import reduce_compiled
+
+        if reduced := reduce_compiled(function):
+            return reduced
+    scope: Any = function.__globals__
+    used, own = scan(function.__code__), {}
+    if scope is writer.site.namespace:
+        own = writer.globals_for(used)
+    elif getattr(module := sys.modules.get(scope.get("__name__")), "__dict__", None) is scope:
+        scope = module
+    else:  # made by exec, as a namedtuple's __new__ is
+        own = {name: scope[name] for name in used.read if name in scope}
+        scope = writer.scopes.setdefault(id(scope), {"__name__": scope.get("__name__")})
+    state = own, dict(vars(function)), function.__annotations__, FUNCTION.content(function)
+    return new_function, (function.__code__, scope, function.__closure__), state, None, None, fill_function
+
+
+def new_function(code: types.CodeType, scope: Any, closure: Any) -> types.FunctionType:
+    return types.FunctionType(code, scope if isinstance(scope, dict) else vars(scope), None, None, closure)
+
+
+def fill_function(function: types.FunctionType, state: Any) -> None:
+    # Globals are bound at once: `__setstate__` or `__hash__` may need them before loading ends.
+    own, attributes, function.__annotations__, fields = state
+    current_reader().bind(function.__globals__, own)
+    vars(function).update(attributes)
+    FUNCTION.apply(function, fields)
+
+
+class Function(Facet):
+    def view(self, obj: Any) -> Collection[Any]:
+        return [getattr(obj, name) for name in _FUNCTION]
+
+    def apply(self, obj: Any, content: Any) -> None:
+        for name, value in zip(_FUNCTION, content, strict=True):
+            setattr(obj, name, value)
+
+    def edges(self, obj: Any, view: Any) -> Iterable[Edge]:
+        return ((("attr", name), getattr(obj, name)) for name in ("__closure__", "__defaults__", "__kwdefaults__"))
+
+
+class ClassBody(Facet):
+    mapping = True
+
+    def view(self, obj: Any) -> Collection[Any]:
+        return {
+            name: value
+            for name, value in vars(obj).items()
+            if name not in _NOT_CLASS_STATE
+            and not isinstance(value, types.MemberDescriptorType)
+            and not (name == "__annotations__" and not value)  # appears when first asked for
+        }
+
+    def apply(self, obj: Any, content: Any) -> None:
+        for name in set(self.view(obj)) - content.keys():
+            with contextlib.suppress(TypeError, AttributeError):
+                type.__delattr__(obj, name)
+        for name, value in content.items():
+            if name not in vars(obj) or vars(obj)[name] is not value:
+                type.__setattr__(obj, name, value)
+
+    def edges(self, obj: Any, view: Any) -> Iterable[Edge]:
+        yield from ((("attr", name), value) for name, value in view.items())
+        yield ("attr", "__bases__"), obj.__bases__
+
+
+def _reduce_class(writer: Writer, cls: type) -> Any:
+    if cls in _BUILTIN_TYPE_NAMES and not is_importable(cls):
+        return _builtin_type, (_BUILTIN_TYPE_NAMES[cls],)
+    if is_importable(cls) or cls in (type(None), type(...), type(NotImplemented)):
+        writer.classes.append(cls)
+        return _by_reference(writer, cls)
+    if issubclass(cls, enum.Enum):
+        return _dynamic_class_reduce(cls)
+    if cls.__flags__ & 1 << 8:
+        raise TypeError("a native class that cannot be imported")
+    seed = {name: vars(cls)[name] for name in ("__module__", "__slots__", "__orig_bases__") if name in vars(cls)}
+    seed["__qualname__"] = cls.__qualname__
+    return new_class, (type(cls), cls.__name__, cls.__bases__, seed), BODY.content(cls), None, None, fill_class
+
+
+def new_class(meta: type[type], name: str, bases: tuple[type, ...], seed: dict[str, Any]) -> type:
+    """An empty class. The user's metaclass and `__init_subclass__` ran once, and don't run again."""
+    builder: Any = next(parent for parent in meta.__mro__ if is_importable(parent))
+    with _without_subclass_hooks(bases):
+        body = builder.__prepare__(name, bases)
+        body.update(seed)
+        cls: type = builder.__new__(meta, name, bases, body)
+        if builder not in (type, abc.ABCMeta):
+            builder.__init__(cls, name, bases, body)
+    return cls
+
+
+@contextlib.contextmanager
+def _without_subclass_hooks(bases: tuple[type, ...]) -> Iterator[None]:
+    hooks = {
+        parent: vars(parent)["__init_subclass__"]
+        for base in bases
+        for parent in base.__mro__
+        if "__init_subclass__" in vars(parent) and not is_importable(parent)
+    }
+    try:
+        for parent in hooks:
+            type.__delattr__(parent, "__init_subclass__")
+        yield
+    finally:
+        for parent, hook in hooks.items():
+            type.__setattr__(parent, "__init_subclass__", hook)
+
+
+def fill_class(cls: type, body: dict[str, Any]) -> None:
+    for name, value in body.items():
+        type.__setattr__(cls, name, value)
+
+
+def _reduce_method(writer: Writer, method: types.MethodType) -> Any:
+    function, owner = method.__func__, method.__self__
+    name = getattr(function, "__name__", "")
+    if isinstance(owner, type) and is_importable(owner) and getattr(owner, name, None) == method:
+        return getattr, (owner, name)
+    return types.MethodType, (function, owner)
+
+
+class Receiver(Facet):
+    """A bound method never changes, but a path may lead through it."""
+
+    def view(self, obj: Any) -> Collection[Any]:
+        return ()
+
+    def apply(self, obj: Any, content: Any) -> None:
+        pass
+
+    def edges(self, obj: Any, view: Any) -> Iterable[Edge]:
+        return ((("attr", name), getattr(obj, name)) for name in ("__self__", "__func__"))
+
+
+def _reduce_builtin(writer: Writer, function: Any) -> Any:
+    reduced = function.__reduce__()
+    return by_name(function, reduced) if isinstance(reduced, str) else reduced
+
+
+def _reduce_cached(writer: Writer, cached: Any) -> Any:
+    if is_importable(cached):
+        return lookup, (sys.modules[cached.__module__], cached.__qualname__)
+    return new_cached, (cached.__wrapped__, cached.cache_parameters())
+
+
+def new_cached(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def new_cell() -> types.CellType:
+    return types.CellType()
+
+
+def fill_cell(cell: types.CellType, content: Any) -> None:
+    CONTENTS.apply(cell, content)
+
+
+FUNCTION, BODY = Function(), ClassBody()
+HANDLINGS = {
+    "builtins.type": Handling(_reduce_class, (BODY,)),
+    "builtins.module": Handling(_reduce_module),
+    "builtins.function": Handling(_reduce_function, (FUNCTION, ATTRIBUTES)),
+    "builtins.method": Handling(_reduce_method, (Receiver(),)),
+    "builtins.builtin_function_or_method": Handling(_reduce_builtin),
+    "builtins.code": Handling(lambda writer, code: (marshal.loads, (marshal.dumps(code),))),
+    "builtins.cell": Handling(
+        lambda writer, cell: (new_cell, (), CONTENTS.content(cell), None, None, fill_cell), (CONTENTS,)
+    ),
+    "functools._lru_cache_wrapper": Handling(_reduce_cached),
+}

@@ -1,0 +1,270 @@
+"""Objects that no adapter knows: by their raw attributes if possible, else by their own protocol."""
+
+from __future__ import annotations
+
+import copy
+import copyreg
+import enum
+import sys
+import types
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import cloudpickle
+
+from colabguard.transfer.code import by_name, is_local, lookup
+from colabguard.transfer.facets import (
+    ATTRIBUTES,
+    CLASS,
+    ENTRIES,
+    ITEMS,
+    MEMBERS,
+    SLOTS,
+    Attributes,
+    Edge,
+    Facet,
+    own_dict,
+    slot_names,
+)
+from colabguard.transfer.handling import BOUND, Handling
+
+if TYPE_CHECKING:
+    from colabguard.transfer.baseline import Baseline
+    from colabguard.transfer.writer import Writer
+
+_CONTAINERS: dict[type, tuple[Facet, ...]] = {
+    list: (ITEMS,), deque: (ITEMS,), set: (MEMBERS,),
+    dict: (ENTRIES,), OrderedDict: (ENTRIES,), defaultdict: (ENTRIES,),
+    object: (), types.SimpleNamespace: (),
+}  # fmt: skip
+_FROZEN = (tuple, frozenset, str, bytes, int, float, complex, bool, type(None))
+_PROTOCOL = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__getnewargs_ex__", "__getnewargs__")
+_HEAP_TYPE, _MADE_IN_C = 1 << 9, 1 << 7 | 1 << 8
+
+
+def native_base(cls: type) -> type:
+    """The first class in the MRO that is not written in Python."""
+    return next(
+        base
+        for base in cls.__mro__
+        if not base.__flags__ & _HEAP_TYPE
+        or base.__flags__ & _MADE_IN_C
+        or isinstance(vars(base).get("__new__"), types.BuiltinFunctionType)
+    )
+
+
+def protocol_authors(cls: type) -> set[str]:
+    """The top-level packages that customised the pickling of this class."""
+    authors = {
+        getattr(vars(base)[name], "__module__", None) or str(base.__module__)
+        for base in cls.__mro__
+        for name in _PROTOCOL
+        if name in vars(base)
+    }
+    return {author.partition(".")[0] for author in authors} - {"builtins", "collections", "dataclasses", "types"}
+
+
+def layout(cls: type, attributes: Attributes = ATTRIBUTES) -> tuple[Facet, ...]:
+    """The facets that hold all the state of a class written in Python over a built-in container."""
+    base = native_base(cls)
+    return (
+        *(() if cls is base else (CLASS,)),
+        *((attributes,) if cls.__dictoffset__ else ()),
+        *((SLOTS,) if slot_names(cls) else ()),
+        *_CONTAINERS.get(base, ()),
+    )
+
+
+def generic(cls: type) -> Handling:
+    base = native_base(cls)
+    if cls in _FROZEN or issubclass(cls, enum.Enum):
+        return Handling()
+    if cls is object:
+        return Handling(_reduce_sentinel)
+    if cls in cloudpickle.Pickler.dispatch_table:
+        return Handling(lambda writer, obj: cloudpickle.Pickler.dispatch_table[cls](obj))
+    if base is not object and issubclass(base, Iterator):
+        return BOUND  # a copy would leave the original where it was
+    if base in _FROZEN:
+        return Handling(facets=(ATTRIBUTES,) if cls.__dictoffset__ else ())
+    if base in _CONTAINERS and not protocol_authors(cls):
+        return raw(cls)
+    hashed_by_value = cls.__hash__ not in (None, object.__hash__) and cls.__eq__ is not object.__eq__
+    frozen = hashed_by_value and not cls.__dictoffset__
+    return Handling(_reduce_by_protocol, () if frozen else (STATE,), fragile=not frozen)
+
+
+def raw(cls: type, attributes: Attributes = ATTRIBUTES, make: Any = None) -> Handling:
+    """Cross by attributes and items alone, without running any of the class's own code."""
+    facets, base, singletons = layout(cls, attributes), native_base(cls), _singletons(cls)
+    state_facets = tuple(facet for facet in facets if facet is not CLASS)
+    shared = {id(value): name for name, value in vars(cls).items() if type(value) is dict}
+
+    def blank(obj: Any) -> tuple[Any, ...]:
+        if base is deque or base is defaultdict:
+            return new, (cls, ((), obj.maxlen) if base is deque else (obj.default_factory,))
+        if base is dict and cls.__dictoffset__ and own_dict(obj) is obj:
+            return new_self_dict, (cls,)
+        if shared and cls.__dictoffset__ and id(own_dict(obj)) in shared:
+            return new_sharing, (cls, shared[id(own_dict(obj))])
+        return make or new, (cls,)
+
+    def reduce(writer: Writer, obj: Any) -> Any:
+        if id(obj) in singletons:
+            return lookup, (cls.__module__, singletons[id(obj)])
+        return *blank(obj), [(facet, facet.content(obj)) for facet in state_facets], None, None, fill
+
+    hooks = ("__getattr__", "__getattribute__", "__new__", *(("__setattr__",) if SLOTS in facets else ()))
+    ordinary = cls is base or (
+        base is object
+        and not (singletons or make or attributes is not ATTRIBUTES)
+        and not any(name in vars(parent) for parent in cls.__mro__[:-1] for name in (*hooks, *_PROTOCOL))
+        and not any(name.startswith("_shared") for name in shared.values())
+    )
+    return Handling(None if ordinary else reduce, facets, blank)
+
+
+def new(cls: type, arguments: tuple[Any, ...] = ()) -> Any:
+    base: Any = native_base(cls)
+    obj = base.__new__(cls)
+    if arguments:
+        base.__init__(obj, *arguments)
+    return obj
+
+
+def new_self_dict(cls: type) -> Any:
+    """`self.__dict__ = self`, the usual attribute dict."""
+    obj = new(cls)
+    object.__setattr__(obj, "__dict__", obj)
+    return obj
+
+
+def new_sharing(cls: type, name: str) -> Any:
+    """`self.__dict__ = self._shared_state`, as in accelerate."""
+    obj = new(cls)
+    object.__setattr__(obj, "__dict__", getattr(cls, name))
+    return obj
+
+
+def fill(obj: Any, state: list[tuple[Facet, Any]]) -> None:
+    for facet, content in state:
+        facet.apply(obj, content)
+
+
+def _singletons(cls: type) -> dict[int, str]:
+    """Stateless instances that a library compares by identity, such as `dataclasses.MISSING`."""
+    module = sys.modules.get(cls.__module__)
+    if module is None or cls.__module__ == "__main__" or native_base(cls) is not object or slot_names(cls):
+        return {}
+    found = ((name, value) for name, value in list(vars(module).items()) if type(value) is cls)
+    return {id(value): name for name, value in found if not (cls.__dictoffset__ and own_dict(value))}
+
+
+_sentinels: dict[int, tuple[str, str, object]] = {}
+
+
+def _reduce_sentinel(writer: Writer, obj: object) -> Any:
+    """A bare `object()` has nothing but its identity, so look for the module that it belongs to."""
+    if id(obj) not in _sentinels and not writer.searched_for_sentinels:
+        writer.searched_for_sentinels = True
+        for name, module in list(sys.modules.items()):
+            if name != "__main__" and type(module) is types.ModuleType:
+                for attribute, value in list(vars(module).items()):
+                    if type(value) is object and (is_local(module) or id(value) not in _sentinels):
+                        _sentinels[id(value)] = name, attribute, value
+    return (lookup, _sentinels[id(obj)][:2]) if id(obj) in _sentinels else (object, ())
+
+
+def _reduce_by_protocol(writer: Writer, obj: Any) -> Any:
+    reduced = obj.__reduce_ex__(5)
+    return by_name(obj, reduced) if isinstance(reduced, str) else reduced
+
+
+class State(Facet):
+    """All that an object gives to pickle. Changes show in a hash of it, and go to `__setstate__`."""
+
+    by_value = True
+    order = 3
+
+    def parts(self, obj: Any) -> tuple[Any, Any]:
+        """What builds the object, and the state that can be set on one that exists."""
+        reduced = obj.__reduce_ex__(4)  # protocol 5 would hand out buffers that keep changing
+        if isinstance(reduced, str):
+            return None, None
+        function, args, state, items, entries, *_ = (*reduced, None, None, None)
+        return (function, args, items and list(items), entries and list(entries)), state
+
+    def views(self, objects: Sequence[Any], baseline: Baseline) -> list[Any]:
+        return [baseline.fingerprints(obj, self.parts) for obj in objects]
+
+    def content(self, obj: Any) -> Any:
+        recipe, state = self.parts(obj)
+        return recipe, copy.copy(state) if type(state) is dict else state, None
+
+    def difference(self, obj: Any, baseline: Baseline) -> Any:
+        rebuilt = baseline.before(obj, self)[:1] != self.views([obj], baseline)[0][:1]
+        return *self.parts(obj), rebuilt
+
+    def apply(self, obj: Any, content: Any) -> None:
+        recipe, state, rebuilt = content
+        if recipe is None:
+            return
+        function, args, items, entries = recipe
+        if rebuilt is None:
+            rebuilt = state is None or (function is not copyreg.__newobj__ and _can_transplant(obj))  # type: ignore[attr-defined]
+        if not rebuilt and state is not None:
+            self._set_state(obj, state)
+        elif _can_transplant(obj):
+            twin = copy._reconstruct(obj, None, function, args, state, items, entries)  # type: ignore[attr-defined]
+            if isinstance(obj, bytearray) or type(obj).__module__ == "array":
+                obj[:] = twin
+            fill(obj, [(facet, facet.content(twin)) for facet in layout(type(obj))])
+        elif content[2]:
+            raise TypeError("it has no __setstate__")
+
+    def _set_state(self, obj: Any, state: Any) -> None:
+        if type(state) is dict and type(obj).__dictoffset__ and type(old := self.parts(obj)[1]) is dict:
+            for name in old.keys() - state.keys():
+                own_dict(obj).pop(name, None)
+        if hasattr(type(obj), "__setstate__"):
+            obj.__setstate__(state)
+            return
+        attributes, slots = state if isinstance(state, tuple) else (state, None)
+        if attributes:
+            own_dict(obj).update(attributes)
+        for name, value in (slots or {}).items():
+            object.__setattr__(obj, name, value)
+
+    def edges(self, obj: Any, view: Any) -> Iterable[Edge]:
+        if type(obj).__dictoffset__:
+            yield from ATTRIBUTES.edges(obj, dict(own_dict(obj)))
+        if native_base(type(obj)) not in _CONTAINERS and (recipe := self.parts(obj)[0]):
+            yield from ((("argument", index), value) for index, value in enumerate(recipe[1]))
+
+
+def _can_transplant(obj: object) -> bool:
+    base = native_base(type(obj))
+    return base in _CONTAINERS or base is bytearray or base.__module__ == "array"
+
+
+class Summary(State):
+    """For an adapter that reads and sets an object's state in its own way."""
+
+    def read(self, obj: Any) -> Any:
+        raise NotImplementedError
+
+    def parts(self, obj: Any) -> tuple[Any, Any]:
+        return None, self.read(obj)
+
+    def content(self, obj: Any) -> Any:
+        return self.read(obj)
+
+    def difference(self, obj: Any, baseline: Baseline) -> Any:
+        return self.read(obj)
+
+    def edges(self, obj: Any, view: Any) -> Iterable[Edge]:
+        return ()
+
+
+STATE = State()

@@ -1,0 +1,192 @@
+"""Which of the notebook's names a cell or a function needs."""
+
+from __future__ import annotations
+
+import ast
+import dis
+import functools
+import re
+import types
+import warnings
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+_REFLECTION = {"globals", "locals", "eval", "exec", "__main__"}
+_MAGICS_THAT_SEE_ALL = {"who", "whos", "who_ls", "reset", "reset_selective", "run", "store", "user_ns"}
+_UNPICKLERS = {"load", "loads", "read_pickle", "load_from_checkpoint"}
+_WORD = re.compile(r"[^\W\d]\w*")
+_SCOPES = (
+    ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda,
+    ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp,
+)  # fmt: skip
+
+
+@dataclass
+class Uses:
+    """What some bytecode refers to, nested functions included."""
+
+    read: set[str] = field(default_factory=set)
+    written: set[str] = field(default_factory=set)
+    mentioned: set[str] = field(default_factory=set)  # in magics, queries and formulas
+    words: set[str] = field(default_factory=set)  # attributes and imports too
+    everything: bool = False  # it looks names up at run time
+
+    @property
+    def unpickles(self) -> bool:
+        """`torch.load` of a whole model looks its class up in `__main__`."""
+        return bool(self.words & _UNPICKLERS)
+
+
+@functools.lru_cache(maxsize=4096)
+def scan(code: types.CodeType) -> Uses:
+    uses = Uses()
+    _scan(code, uses, top=True)
+    return uses
+
+
+def _scan(code: types.CodeType, uses: Uses, top: bool) -> None:
+    uses.words.update(code.co_names)
+    instructions = list(dis.get_instructions(code))
+    for index, instruction in enumerate(instructions):
+        name, operation = instruction.argval, instruction.opname
+        if operation in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"):
+            uses.read.add(name)
+            after = (later for later in instructions[index + 1 : index + 3] if later.opname != "PUSH_NULL")
+            bare_call = name in ("vars", "dir") and "CALL" in next(after).opname
+            uses.everything |= bare_call or (name in _REFLECTION and (top or name != "locals"))
+        elif operation == "IMPORT_NAME":
+            uses.everything |= name == "__main__"
+        elif operation == "STORE_GLOBAL" or (top and operation == "STORE_NAME"):
+            uses.written.add(name)
+        elif operation == "DELETE_GLOBAL" or (top and operation == "DELETE_NAME"):
+            uses.mentioned.add(name)
+    magic = "get_ipython" in code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            _scan(constant, uses, top=False)
+        elif isinstance(constant, str):
+            if magic or "~" in constant or "@" in constant:
+                uses.mentioned.update(words := _WORD.findall(constant))
+                uses.words.update(words)
+            uses.everything |= magic and constant in _MAGICS_THAT_SEE_ALL
+    uses.everything |= magic and "user_ns" in code.co_names
+
+
+@dataclass
+class Needs:
+    required: set[str] = field(default_factory=set)  # if one of these cannot cross, the cell cannot run
+    optional: set[str] = field(default_factory=set)
+    uses: Uses = field(default_factory=Uses)
+
+
+def parse(source: str) -> ast.Module:
+    """The tree, or an empty one: the child reports a syntax error as a plain cell does."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return ast.parse(source)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return ast.Module([], [])
+
+
+def needs_of(source: str) -> Needs:
+    tree = parse(source)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            code = compile(tree, "<cell>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+    except (SyntaxError, RecursionError):
+        # IPython compiles statement by statement, so those before the faulty one still run.
+        return Needs(optional=set(_WORD.findall(source)))
+    uses, order = scan(code), _Order()
+    order.block(tree.body, set())
+    required = (uses.read - uses.written) | (order.read_first & uses.read)
+    return Needs(required, ((order.maybe_read_first & uses.read) | uses.mentioned) - required, uses)
+
+
+class _Order:
+    """Finds the names that the cell may read before it has bound them."""
+
+    def __init__(self) -> None:
+        self.read_first: set[str] = set()
+        self.maybe_read_first: set[str] = set()
+        self._stored: set[str] = set()
+
+    def block(self, body: Iterable[ast.stmt], bound: set[str]) -> set[str]:
+        """Returns the names that are certainly bound afterwards."""
+        bound = set(bound)
+        for node in body:
+            if isinstance(node, ast.For | ast.AsyncFor):
+                self._read([node.iter], bound)
+                self.block(node.body, bound | self._read([node.target], bound))
+                self.block(node.orelse, bound)
+            elif isinstance(node, ast.If | ast.While):
+                self._read([node.test], bound)
+                both = self.block(node.body, bound) & self.block(node.orelse, bound)
+                bound = both if isinstance(node, ast.If) else bound
+            elif isinstance(node, ast.With | ast.AsyncWith):
+                bound = self.block(node.body, bound | self._read(node.items, bound))
+            elif isinstance(node, ast.Try):
+                ends = [self.block(node.body + node.orelse, bound)]
+                for handler in node.handlers:
+                    self._read([handler.type] if handler.type else [], bound)
+                    ends.append(self.block(handler.body, bound | {handler.name or ""}))
+                bound = set.intersection(*ends) | self.block(node.finalbody, bound)
+            elif isinstance(node, ast.Import | ast.ImportFrom):
+                bound |= {(alias.asname or alias.name).partition(".")[0] for alias in node.names}
+            elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+                self._read([node], bound)
+                bound.add(node.name)
+            else:
+                if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
+                    self._read([ast.Name(node.target.id, ast.Load())], bound)
+                stored = self._read([node], bound)
+                bound |= stored if isinstance(node, ast.Assign) else set()
+            self._stored |= bound
+        return bound
+
+    def _read(self, nodes: Iterable[ast.AST], bound: set[str]) -> set[str]:
+        names = [found for node in nodes for found in _names(node, nested=False)]
+        for name, nested in names:
+            if isinstance(name.ctx, ast.Load) and name.id not in bound:
+                uncertain = nested or name.id in self._stored
+                (self.maybe_read_first if uncertain else self.read_first).add(name.id)
+        stored = {name.id for name, nested in names if isinstance(name.ctx, ast.Store) and not nested}
+        self._stored |= stored
+        return stored
+
+
+def _names(root: ast.AST, nested: bool) -> Iterator[tuple[ast.Name, bool]]:
+    pending = [(root, nested)]
+    while pending:
+        node, nested = pending.pop()
+        if isinstance(node, ast.Name):
+            yield node, nested
+        nested |= isinstance(node, (*_SCOPES, ast.NamedExpr, ast.Match))
+        pending.extend((child, nested) for child in ast.iter_child_nodes(node))
+
+
+def imports_in(tree: ast.AST) -> list[str]:
+    """Every module that an import statement may name. Some are attributes, not modules."""
+    found = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            found += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            found += [node.module, *(f"{node.module}.{alias.name}" for alias in node.names)]
+    return found
+
+
+def assigned_attributes(tree: ast.AST) -> set[tuple[str, ...]]:
+    """The targets of `a.b.c = ...`, as ("a", "b", "c")."""
+    found = set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+            parts: list[str] = []
+            owner: ast.expr = node
+            while isinstance(owner, ast.Attribute):
+                parts.insert(0, owner.attr)
+                owner = owner.value
+            if isinstance(owner, ast.Name) and owner.id != "self":
+                found.add((owner.id, *parts))
+    return found

@@ -1,0 +1,116 @@
+"""Paths through the object graph, such as `trainer.logger._lock`: to name things, and to find them again."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import types
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any
+
+from colabguard.transfer.code import is_importable
+from colabguard.transfer.facets import KEYS, Edge, Facet, Step
+from colabguard.transfer.handling import Handlings
+from colabguard.transfer.names import scan
+from colabguard.transfer.site import Site
+
+
+def is_leaf(obj: object) -> bool:
+    """A value or a piece of a library, which no path leads into."""
+    cls = type(obj)
+    if cls in KEYS or cls is types.CodeType or issubclass(cls, types.ModuleType):
+        return True
+    return (cls is types.FunctionType or issubclass(cls, type)) and is_importable(obj)
+
+
+def edges(obj: Any, handlings: Handlings, before: Callable[[Any, Facet], Any] = lambda *_: None) -> Iterator[Edge]:
+    if issubclass(type(obj), tuple):
+        yield from ((("item", index), item) for index, item in enumerate(tuple.__iter__(obj)))
+    elif type(obj) is frozenset:
+        yield from ((None, member) for member in obj)
+    for facet in handlings[type(obj)].facets:
+        with contextlib.suppress(Exception):  # a path is never worth a failure
+            view = None if facet.by_value else before(obj, facet)
+            yield from facet.edges(obj, facet.view(obj) if view is None and not facet.by_value else view)
+
+
+def follow(obj: Any, step: Step) -> Any:
+    """Take one step. Raises if there is nothing there."""
+    how, key = step
+    if how == "item":
+        base: Any = next(base for base in (dict, list, tuple, deque) if isinstance(obj, base))
+        if base is dict and not dict.__contains__(obj, key):
+            raise KeyError(key)
+        return base.__getitem__(obj, key)
+    if how == "attr":
+        own = vars(obj) if hasattr(type(obj), "__dict__") and type(obj).__dictoffset__ else {}
+        return own[key] if key in own else object.__getattribute__(obj, key)
+    if how == "argument":
+        return obj.__reduce_ex__(4)[1][key]
+    if how == "storage":
+        from colabguard.transfer.adapters.tensors import storage_of
+
+        return storage_of(obj)
+    if how == "part":
+        from colabguard.transfer.adapters.pandas import parts
+
+        return parts(obj)[key]
+    return type(obj)
+
+
+def spell(root: str, steps: Iterable[Step | None]) -> str:
+    text, through = root, False
+    for how, key in filter(None, steps):
+        if how == "global":
+            text = key
+        elif how == "attr" and key in ("_modules", "_parameters", "_buffers"):
+            through = True
+            continue
+        elif how == "attr" or (through and str(key).isidentifier()):
+            text += f".{key}"
+        elif how == "item":
+            text += f"[{key}]" if through else f"[{repr(key)[:40]}]"
+        through = False
+    return text
+
+
+def find(
+    site: Site, roots: dict[str, Any], targets: Collection[int], skip_globals: Collection[str] | None = None
+) -> dict[int, str]:
+    """The shortest path to each of the targets that the roots lead to.
+
+    The globals of functions are followed too, unless `skip_globals` is None or names them.
+    """
+    handlings, found = Handlings(), {}
+    came_from: dict[int, tuple[Any, Step | None, Any]] = {id(obj): (None, None, obj) for obj in site.fixtures()}
+    queue: deque[Any] = deque()
+
+    def reach(parent: Any, step: Step | None, obj: Any) -> None:
+        if id(obj) in came_from or is_leaf(obj):
+            return
+        came_from[id(obj)] = parent, step, obj
+        if id(obj) not in targets:
+            queue.append(obj)
+            return
+        steps = [step]
+        while parent is not None:
+            parent, step, _ = came_from[id(parent)]
+            steps.append(step)
+        found[id(obj)] = spell("", reversed(steps))
+
+    for name, value in roots.items():
+        reach(None, ("global", name), value)
+    while queue and len(found) < len(targets):
+        obj = queue.popleft()
+        for step, held in edges(obj, handlings):
+            reach(obj, step, held)
+        if type(obj) is types.FunctionType:
+            if skip_globals is not None and obj.__globals__ is site.namespace:
+                for name in sorted(scan(obj.__code__).read & site.namespace.keys()):
+                    if name not in skip_globals and not site.is_own(name):
+                        reach(obj, ("global", name), site.namespace[name])
+        elif type(obj).__module__ in ("builtins", "functools", "weakref") and not isinstance(obj, type):
+            for held in gc.get_referents(obj):
+                reach(obj, None, held)
+    return found

@@ -1,0 +1,140 @@
+"""State that a notebook keeps outside its variables, and that crosses like one.
+
+A place is a name in the namespace, or a tuple:
+    ("attribute", module or class, name)    `Image.MAX_IMAGE_PIXELS = None`, or a local module's data
+    ("handlers", logger's name)
+    ("magic", kind, name)                   defined in the notebook
+    ("comm", id), ("comm target", name)     widgets and Colab's downloads, which the browser calls
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import sys
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from IPython.core.getipython import get_ipython
+
+from colabguard.transfer.code import is_importable, is_local
+from colabguard.transfer.site import Site
+
+Place = str | tuple[Any, ...]
+NOTHING: Any = type("Nothing", (), {})()
+KERNEL_LOGGERS = ("IPKernelApp", "ChildApp", "traitlets", "tornado", "Comm", "ipykernel", "parso")
+
+
+def _holder(site: Site, place: Place) -> Any:
+    """The dict that holds a place, unless it is an attribute."""
+    if isinstance(place, str):
+        return site.namespace
+    if place[0] == "magic":
+        return get_ipython().magics_manager.magics[place[1]]
+    manager = getattr(getattr(get_ipython(), "kernel", None), "comm_manager", None)
+    return {} if manager is None else manager.comms if place[0] == "comm" else manager.targets
+
+
+def _attribute(place: Place) -> tuple[Any, str] | None:
+    if isinstance(place, str) or place[0] not in ("attribute", "handlers"):
+        return None
+    return (logging.getLogger(place[1]), "handlers") if place[0] == "handlers" else (place[1], place[2])
+
+
+def read(site: Site, place: Place) -> Any:
+    if attribute := _attribute(place):
+        owner, name = attribute
+        return vars(owner).get(name, NOTHING) if isinstance(owner, type) else getattr(owner, name, NOTHING)
+    return _holder(site, place).get(place if isinstance(place, str) else place[-1], NOTHING)
+
+
+def write(site: Site, place: Place, value: Any) -> None:
+    if attribute := _attribute(place):
+        with contextlib.suppress(AttributeError, TypeError):
+            delattr(*attribute) if value is NOTHING else setattr(*attribute, value)
+        return
+    holder, key = _holder(site, place), place if isinstance(place, str) else place[-1]
+    if value is NOTHING:
+        holder.pop(key, None)
+    else:
+        holder[key] = value
+
+
+def name_of(place: Place) -> str:
+    if isinstance(place, str):
+        return place
+    if place[0] == "attribute":
+        return f"{place[1].__name__}.{place[2]}"
+    return f"logging.getLogger({place[1]!r}).handlers" if place[0] == "handlers" else f"{place[0]} {place[-1]}"
+
+
+def assigned(site: Site, chains: Iterable[tuple[str, ...]]) -> Iterator[Place]:
+    """The attributes of modules and importable classes that the user's code assigns to."""
+    for root, *middle, name in chains:
+        if not _is_shared(start := site.namespace.get(root)):
+            continue
+        with contextlib.suppress(Exception):
+            owner = functools.reduce(getattr, middle, start)
+            if _is_shared(owner) and not (owner is sys and name not in ("argv", "tracebacklimit")):
+                yield "attribute", owner, name
+
+
+def _is_shared(obj: object) -> bool:
+    if issubclass(type(obj), types.ModuleType):
+        return obj.__name__ != "__main__"  # type: ignore[attr-defined]
+    return issubclass(type(obj), type) and is_importable(obj)
+
+
+def grafted(site: Site, classes: Iterable[type]) -> Iterator[Place]:
+    """Methods that the notebook added to importable classes, by a decorator for instance."""
+    for owner in {parent for cls in classes for parent in cls.__mro__ if not parent.__flags__ & 1 << 8}:
+        for name, value in list(vars(owner).items()):
+            if type(value) is types.FunctionType and value.__globals__ is site.namespace:
+                yield "attribute", owner, name
+
+
+def local_modules() -> dict[str, types.ModuleType]:
+    return {name: module for name, module in list(sys.modules.items()) if name != "__main__" and is_local(module)}
+
+
+def module_data(modules: Iterable[types.ModuleType]) -> Iterator[Place]:
+    for module in modules:
+        for name, value in list(vars(module).items()):
+            stateless = type(value) is object or getattr(type(value), "__module__", "") in ("typing", "__future__")
+            if not (name.startswith("__") or stateless or _is_code(value)):
+                yield "attribute", module, name
+
+
+def _is_code(value: object) -> bool:
+    cls = type(value)
+    if issubclass(cls, type | types.FunctionType):
+        return value.__module__ != "__main__"
+    return issubclass(cls, types.ModuleType | types.BuiltinFunctionType | types.MethodType | logging.Logger)
+
+
+def handlers() -> Iterator[Place]:
+    """The loggers that the user gave handlers. A library sets up its own in each process."""
+    yield "handlers", ""
+    for name, logger in list(logging.root.manager.loggerDict.items()):
+        if isinstance(logger, logging.Logger) and logger.handlers and not name.startswith(KERNEL_LOGGERS):
+            package = sys.modules.get(name.partition(".")[0])
+            of_library = package is not None and name != "__main__" and not is_local(package)
+            if not of_library or any(
+                isinstance(handler, logging.FileHandler) or type(handler).__module__ == "__main__"
+                for handler in logger.handlers
+            ):
+                yield "handlers", name
+
+
+def magics(site: Site) -> Iterator[Place]:
+    if (shell := get_ipython()) is not None:
+        for kind, table in shell.magics_manager.magics.items():
+            for name, function in table.items():
+                if getattr(function, "__globals__", None) is site.namespace:
+                    yield "magic", kind, name
+
+
+def comms(site: Site) -> set[Place]:
+    return {(kind, key) for kind in ("comm", "comm target") for key in _holder(site, (kind,))}

@@ -1,0 +1,244 @@
+"""Snapshots: what a run has changed so far, as patches that can be applied even after a restart.
+
+An object that the notebook sent is written as an anchor: its number, and its path from a variable.
+The number finds it while the notebook lives. The path finds its successor once the set-up cells
+have run again. Data that the run only reads costs one anchor.
+"""
+
+from __future__ import annotations
+
+import functools
+import marshal
+from collections import deque
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from colabguard.model.errors import GuardError
+from colabguard.transfer import ambient, paths
+from colabguard.transfer.absent import Absent
+from colabguard.transfer.baseline import Baseline
+from colabguard.transfer.buffers import Inbox, Meter
+from colabguard.transfer.changes import Changes
+from colabguard.transfer.facets import Patch, Step
+from colabguard.transfer.handling import Handlings
+from colabguard.transfer.memory import Memory
+from colabguard.transfer.reader import Reader
+from colabguard.transfer.receive import Received
+from colabguard.transfer.send import OBJECTS
+from colabguard.transfer.site import Site, bulk_work
+from colabguard.transfer.store import Store, digest
+from colabguard.transfer.writer import Writer
+
+ANCHORS = "anchors"
+_SPARE_BYTES, _SPARE_OBJECTS = 4096, 64
+
+
+class Anchor(NamedTuple):
+    number: int
+    parent: int  # an earlier anchor, or -1 for a variable
+    step: Step
+    kind: str  # the name of its type
+    size: int  # of its memory, or -1
+
+
+def _size(obj: object, handlings: Handlings) -> int:
+    facet = next((facet for facet in handlings[type(obj)].facets if isinstance(facet, Memory)), None)
+    return -1 if facet is None else facet.region(obj).size
+
+
+class _Graph:
+    """The objects as they were sent: one path to each, and all that hold it."""
+
+    def __init__(self, roots: dict[Any, Any], baseline: Baseline) -> None:
+        self.objects: dict[int, Any] = {}
+        self.paths: dict[int, tuple[int | None, Step]] = {}
+        self.holders: dict[int, list[int]] = {}
+        self.held: dict[int, list[int]] = {}
+        known, fixtures = baseline.numbers, set(map(id, baseline.site.fixtures()))
+        queue: deque[int] = deque()
+
+        def reach(holder: int | None, step: Step | None, obj: Any) -> None:
+            key = id(obj)
+            if paths.is_leaf(obj) or key in fixtures or (key not in known and type(obj) is not tuple):
+                return
+            if holder is not None:
+                self.holders.setdefault(key, []).append(holder)
+                self.held.setdefault(holder, []).append(key)
+            if step and key not in self.paths and (holder is None or holder in self.paths):
+                self.paths[key] = holder, step
+            if key not in self.objects:
+                self.objects[key] = obj
+                # Those with a path go first, so that what they hold gets one too.
+                queue.append(key) if key in self.paths else later.append(key)
+
+        later: deque[int] = deque()
+        for name, value in roots.items():
+            if isinstance(name, str):
+                reach(None, ("global", name), value)
+        while queue or later:
+            key = (queue or later).popleft()
+            for step, obj in paths.edges(self.objects[key], baseline.handlings, baseline.before):
+                reach(key, step, obj)
+
+    def closure(self, keys: Iterable[int], through: Callable[[int], bool] = lambda key: True) -> set[int]:
+        """These, and their holders, and so on upward while `through` allows."""
+        found, pending = set(keys), list(keys)
+        while pending:
+            if through(key := pending.pop()):
+                pending += (new := set(self.holders.get(key, ())) - found)
+                found |= new
+        return found
+
+
+class _SnapshotWriter(Writer):
+    graph: _Graph
+    baseline: Baseline
+    anchors: dict[int, tuple[int, Anchor]]
+
+    def persistent_id(self, obj: object) -> int | None:
+        return self._anchor(id(obj)) if id(obj) in self.graph.paths and type(obj) is not tuple else None
+
+    def _anchor(self, key: int) -> int:
+        if key not in self.anchors:
+            obj, (holder, step) = self.graph.objects[key], self.graph.paths[key]
+            parent = -1 if holder is None else self._anchor(holder)
+            number, size = self.baseline.numbers.get(key, -1), _size(obj, self.handlings)
+            self.anchors[key] = len(self.anchors), Anchor(number, parent, step, type(obj).__name__, size)
+        return self.anchors[key][0]
+
+
+class Snapshotter:
+    """In the child."""
+
+    def __init__(self, received: Received) -> None:
+        self._received, self._baseline = received, received.baseline
+
+    @functools.cached_property
+    def _graph(self) -> _Graph:
+        return _Graph(self._received.places, self._baseline)
+
+    def write(self, folder: Path, store: Store, extra: Any, meter: Meter) -> tuple[list[str], set[str], list[int]]:
+        """Returns the variables that it covers, the stored files, and the numbers of changed memory."""
+        baseline, generators = self._baseline, ambient.capture(ambient.GENERATORS)
+        with bulk_work(), (folder / OBJECTS).open("wb") as file:
+            changes = baseline.changes()
+            graph, (bound, deleted) = self._graph, self._received.bindings()
+            changed = {(id(obj), type(facet)) for obj, facet in changes}
+            keys = {key for key, _ in changed if key in graph.objects}
+            # An object without a path is written whole, so its holders must be set to the copy.
+            forced = graph.closure(keys - graph.paths.keys(), lambda key: key not in graph.paths) - keys
+            holders = graph.closure(keys) & graph.paths.keys()
+            targets = [graph.objects[key] for key in holders | self._spares(holders)]
+            blanks = [(obj, blank(obj)) for obj in targets if (blank := baseline.handlings[type(obj)].blank)]
+            patches = [
+                (Patch(obj, facet, facet.content(obj)), id(obj) in forced or (id(obj), type(facet)) in changed)
+                for obj in targets
+                for facet in baseline.handlings[type(obj)].facets
+            ]
+            writer = _SnapshotWriter(
+                file, baseline.site, "snapshot", baseline=baseline, attach=self._received.attachable(bound)
+            )
+            writer.graph, writer.anchors = graph, {}
+            writer.dump([(writer.persistent_id(obj), recipe) for obj, recipe in blanks])
+            writer.dump((bound, deleted, patches, extra, generators))
+            writer.outbox.write(folder, store, meter)
+            anchors = [tuple(anchor) for _, anchor in writer.anchors.values()]
+            (folder / ANCHORS).write_bytes(marshal.dumps(anchors, 4))
+        roots = [name for name, value in self._received.places.items() if isinstance(name, str) and id(value) in holders]
+        data = [name for name, value in bound.items() if not paths.is_leaf(value) or not callable(value)]
+        memory = [baseline.numbers[id(obj)] for obj, facet in changes if isinstance(facet, Memory)]
+        return list(dict.fromkeys(roots + data)), writer.outbox.stored, memory
+
+    def _spares(self, holders: set[int]) -> set[int]:
+        """Small, unchanged things beside the changed ones, such as the early entries of a history.
+
+        After a restart they may not exist, and then they are made from the snapshot.
+        """
+        graph, handlings, spares = self._graph, self._baseline.handlings, set[int]()
+        for start in {key for holder in holders for key in graph.held.get(holder, ())} - holders:
+            members = [start]
+            for key in members:
+                obj = graph.objects[key]
+                bulky = _size(obj, handlings) > _SPARE_BYTES or (type(obj) in (list, dict) and len(obj) > 10_000)
+                if bulky or len(members) > _SPARE_OBJECTS:
+                    break
+                if not isinstance(obj, type) and not callable(obj):
+                    members += graph.held.get(key, ())
+            else:
+                spares.update(key for key in members if handlings[type(graph.objects[key])].blank)
+        return spares & graph.paths.keys()
+
+
+def read_anchors(folder: Path) -> list[Anchor]:
+    return list(map(Anchor._make, marshal.loads((folder / ANCHORS).read_bytes())))
+
+
+def _spell(anchors: list[Anchor], index: int) -> str:
+    steps = []
+    while index >= 0:
+        steps.append(anchors[index].step)
+        index = anchors[index].parent
+    return paths.spell("", reversed(steps))
+
+
+def resolve(site: Site, anchors: list[Anchor], by_number: Callable[[str, int], Any]) -> list[Any]:
+    """Each anchor's object, or None. `by_number` gives None where its variable has been rebound."""
+    found: list[Any] = []
+    roots: list[str] = []
+    handlings = Handlings()
+    for index, (number, parent, step, kind, size) in enumerate(anchors):
+        roots.append(step[1] if parent < 0 else roots[parent])
+        obj = by_number(roots[-1], number) if number >= 0 else None
+        if obj is None and parent < 0:
+            if step[1] not in site.namespace:
+                raise GuardError(f"The snapshot belongs to `{step[1]}`. Run the cell that defines it first.")
+            obj = site.namespace[step[1]]
+        elif obj is None and found[parent] is not None:
+            try:
+                obj = paths.follow(found[parent], step)
+            except Exception:
+                obj = None
+            if obj is not None and size >= 0 and _size(obj, handlings) not in (size, 0, -1):
+                raise GuardError(f"`{_spell(anchors, index)}` has another size than it had in the snapshot.")
+        if obj is not None and not _fits(obj, kind):
+            if parent < 0:
+                raise GuardError(f"`{step[1]}` is a {type(obj).__name__}, but was a {kind} in the snapshot.")
+            obj = None
+        found.append(obj)
+    return found
+
+
+def _fits(obj: object, kind: str) -> bool:
+    name = type(obj).__name__
+    return kind in name or name in kind or any(base.__name__ == kind for base in type(obj).__mro__)
+
+
+def read_snapshot(site: Site, folder: Path, objects: list[Any]) -> Changes:
+    """Decode a snapshot against the objects that its anchors resolved to. Nothing is changed yet."""
+    anchors, objects = read_anchors(folder), list(objects)
+    missing = [index for index, obj in enumerate(objects) if obj is None]
+
+    def at(index: int) -> Any:
+        if objects[index] is None:
+            raise GuardError(f"The snapshot needs `{_spell(anchors, index)}`. Run the cell that makes it first.")
+        return objects[index]
+
+    inbox = Inbox(folder, lazy=False)
+    if any(digest(region) != name for name, region in inbox.stored().items()):
+        raise ValueError("a buffer does not match its checksum")
+    with bulk_work(), (folder / OBJECTS).open("rb") as file:
+        reader = Reader(file, site, inbox, at)
+        try:
+            for index, (function, args) in reader.read():
+                if objects[index] is None:
+                    objects[index] = function(*args)
+            bound, deleted, patches, extra, generators = reader.read()
+        finally:
+            reader.unbind()
+    # What the run left alone stays as the user has it now, unless a part of it had to be made anew.
+    rebuilt = {id(objects[index]) for start in missing for index in (start, anchors[start].parent) if index >= 0}
+    needed = [patch for patch, changed in patches if changed or id(patch.target) in rebuilt]
+    lost = [name for name, value in bound.items() if type(value) is Absent]
+    bound = {name: value for name, value in bound.items() if name not in lost}
+    return Changes(bound, deleted, needed, {**extra, "lost": lost}, generators, reader.failures)
