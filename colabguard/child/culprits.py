@@ -23,7 +23,9 @@ def element(name: str, tensor: torch.Tensor, where: torch.Tensor) -> str:
 
 
 def explain(message: str, tensors: Named, scopes: list[FrameType]) -> str | None:
-    def first(roles: Iterable[str], is_bad: Callable[[torch.Tensor], torch.Tensor], floating: bool = False) -> str | None:
+    def first(
+        roles: Iterable[str], is_bad: Callable[[torch.Tensor], torch.Tensor], floating: bool = False
+    ) -> str | None:
         for role in roles:
             tensor = tensors.get(role)
             if tensor is not None and tensor.is_floating_point() == floating and is_bad(tensor).any():
@@ -66,7 +68,9 @@ def _users_name(role: str, tensor: torch.Tensor, scopes: list[FrameType]) -> tup
         return name, tensor
     for scope in scopes:
         for name, value in frames.variables_of(scope).items():
-            same = type(value) is torch.Tensor and value.layout is torch.strided and value.dtype == tensor.dtype
+            same = (
+                type(value) is torch.Tensor and value.layout is torch.strided and value.dtype == tensor.dtype
+            )
             if same and (value.data_ptr(), value.numel()) == (tensor.data_ptr(), tensor.numel()):
                 return name, value
     return role, tensor

@@ -46,7 +46,9 @@ def _nonfinite(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
             else:
                 totals = torch.stack(torch._foreach_norm(group)).tolist()
             # A total can overflow, so each hit is confirmed.
-            suspects = (tensor for tensor, total in zip(group, totals, strict=True) if not math.isfinite(total))
+            suspects = (
+                tensor for tensor, total in zip(group, totals, strict=True) if not math.isfinite(total)
+            )
             found += [tensor for tensor in suspects if not tensor.isfinite().all()]
     return found
 
@@ -95,10 +97,16 @@ class FiniteCheck:
         values = list(self._site.namespace.values())
         found = [item for value in values for item in (value[:64] if type(value) is list else (value,))]
         found += [p for value in values if isinstance(value, torch.nn.ParameterDict) for p in value.values()]
-        self._watch(value for value in found if type(value) in _PLAIN and value.requires_grad and value.is_leaf)
+        self._watch(
+            value for value in found if type(value) in _PLAIN and value.requires_grad and value.is_leaf
+        )
 
     def _watch(self, tensors: Iterable[torch.Tensor]) -> None:
-        fresh = [t for t in tensors if id(t) not in self._parameters and id(t) not in self._exempt and _checkable(t)]
+        fresh = [
+            t
+            for t in tensors
+            if id(t) not in self._parameters and id(t) not in self._exempt and _checkable(t)
+        ]
         self._exempt.update(map(id, _nonfinite(fresh)))
         self._parameters.update((id(tensor), tensor) for tensor in fresh if id(tensor) not in self._exempt)
 
@@ -112,12 +120,16 @@ class FiniteCheck:
             if not is_parameter and not _is_ruined(tensor):
                 continue
             bad_loss = loss is not None and not math.isfinite(loss)
-            if any(_checkable(value) and _is_ruined(value) for value in (*inputs, *(batch if bad_loss else ()))):
+            if any(
+                _checkable(value) and _is_ruined(value) for value in (*inputs, *(batch if bad_loss else ()))
+            ):
                 arrived: Any = "batch"
             elif bad_loss or not is_parameter:
                 arrived = "forward"
             else:
-                gradient = tensor.grad if tensor.grad is None or not tensor.grad.is_sparse else tensor.grad._values()
+                gradient = (
+                    tensor.grad if tensor.grad is None or not tensor.grad.is_sparse else tensor.grad._values()
+                )
                 arrived = "gradient" if gradient is not None and _nonfinite([gradient]) else "update"
             return Hit(tensor, self._name(tensor), "NaN" if tensor.isnan().any() else "infinite", arrived)
         return None
@@ -128,13 +140,22 @@ class FiniteCheck:
         return not _nonfinite(list(filter(_checkable, values)))
 
     def _name(self, tensor: torch.Tensor) -> str:
-        return next((name for name, held in self._named() if held is tensor), f"a parameter of shape {list(tensor.shape)}")
+        return next(
+            (name for name, held in self._named() if held is tensor),
+            f"a parameter of shape {list(tensor.shape)}",
+        )
 
     def _named(self) -> Iterator[tuple[str, Any]]:
         variables = self._site.variables()
-        modules = [(name, value) for name, value in variables.items() if issubclass(type(value), torch.nn.Module)]
+        modules = [
+            (name, value) for name, value in variables.items() if issubclass(type(value), torch.nn.Module)
+        ]
         modules.sort(key=lambda entry: -len(list(entry[1].modules())))
-        modules += [(type(module).__name__, module) for ref in list(self.modules.values()) if (module := ref()) is not None]
+        modules += [
+            (type(module).__name__, module)
+            for ref in list(self.modules.values())
+            if (module := ref()) is not None
+        ]
         for prefix, module in modules:
             yield from module.named_parameters(prefix)
             yield from module.named_buffers(prefix)

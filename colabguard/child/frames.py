@@ -87,7 +87,9 @@ def hide_ours(error: BaseException | None, seen: set[int] | None = None) -> None
     if error is None or id(error) in seen or len(seen) > 100:
         return
     seen.add(id(error))
-    kept = [entry for entry in walk(error.__traceback__) if not entry.tb_frame.f_code.co_filename.startswith(OURS)]
+    kept = [
+        entry for entry in walk(error.__traceback__) if not entry.tb_frame.f_code.co_filename.startswith(OURS)
+    ]
     for entry, following in zip(kept, [*kept[1:], None], strict=False):
         entry.tb_next = following
     error.__traceback__ = kept[0] if kept else None
@@ -147,7 +149,9 @@ def loop_items(frames: list[FrameType]) -> Iterator[Any]:
     for frame in filter(is_users, frames):
         scope = variables_of(frame)
         for value in map(scope.get, _loop_names(frame.f_code.co_filename, frame.f_lineno)):
-            yield from value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
+            yield from (
+                value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
+            )
 
 
 @functools.lru_cache(maxsize=1024)

@@ -30,7 +30,11 @@ class Freshness:
         if not any(_changed(folder, since) for folder in sys.path if folder.endswith("-packages")):
             return False
         files = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
-        installed = [file for file in files if isinstance(file, str) and file.startswith("/") and not is_local_file(file)]
+        installed = [
+            file
+            for file in files
+            if isinstance(file, str) and file.startswith("/") and not is_local_file(file)
+        ]
         return any(_changed(file, self._started, True) for file in installed if not file.startswith(OURS))
 
     def notes(self, notebook: dict[str, int]) -> list[str]:

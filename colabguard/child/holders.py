@@ -38,9 +38,13 @@ def _weigh(value: Any, depth: int = 0) -> tuple[int, int]:
     """An estimate of the bytes behind a value, and of the graph nodes among them."""
     if isinstance(value, _CONTAINERS):
         items = value.values() if isinstance(value, dict) else value
-        sample = [_weigh(item, depth + 1) for item in itertools.islice(items, _SAMPLE)] if depth < _DEEPEST else []
+        sample = (
+            [_weigh(item, depth + 1) for item in itertools.islice(items, _SAMPLE)] if depth < _DEEPEST else []
+        )
         scale = len(value) / max(1, len(sample))
-        return sys.getsizeof(value) + int(scale * sum(s for s, _ in sample)), int(scale * sum(n for _, n in sample))
+        return sys.getsizeof(value) + int(scale * sum(s for s, _ in sample)), int(
+            scale * sum(n for _, n in sample)
+        )
     if type(value).__module__.startswith(("torch", "numpy")) and hasattr(value, "nbytes"):
         nodes, saved = _graph(value) if getattr(value, "grad_fn", None) is not None else (0, 0)
         return value.nbytes + saved + 500 * nodes, nodes
@@ -79,5 +83,8 @@ def survey(frame: FrameType | None, unchanged: set[int]) -> list[str]:
         elif nodes >= _MOST_NODES // 10 and size > 20 * MIB:
             found.append(f"`{name}` keeps a growing autograd graph (about {size_text(size)})")
         elif size > 20 * MIB:
-            found.append(f"`{name}` holds about {size_text(size)}" + (f" in {counted(len(value), 'item')}" if many else ""))
+            found.append(
+                f"`{name}` holds about {size_text(size)}"
+                + (f" in {counted(len(value), 'item')}" if many else "")
+            )
     return found[:3]

@@ -17,7 +17,18 @@ from typing import Any
 
 GUARD, LINE = "__guard__", "__guard_line__"
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
-_WRAPPERS = {"tqdm", "trange", "tqdm_notebook", "enumerate", "zip", "iter", "islice", "cycle", "reversed", "map"}
+_WRAPPERS = {
+    "tqdm",
+    "trange",
+    "tqdm_notebook",
+    "enumerate",
+    "zip",
+    "iter",
+    "islice",
+    "cycle",
+    "reversed",
+    "map",
+}
 _RISKY = (ast.Call, ast.Import, ast.ImportFrom, ast.Await, ast.MatMult)
 
 
@@ -45,7 +56,9 @@ def blocks(node: ast.AST) -> Iterator[list[ast.stmt]]:
 
 
 def names_in(node: ast.AST, context: type = ast.Load) -> set[str]:
-    return {name.id for name in ast.walk(node) if isinstance(name, ast.Name) and isinstance(name.ctx, context)}
+    return {
+        name.id for name in ast.walk(node) if isinstance(name, ast.Name) and isinstance(name.ctx, context)
+    }
 
 
 def _called(node: ast.AST) -> str:
@@ -56,9 +69,17 @@ def _called(node: ast.AST) -> str:
 def _lead(loop: ast.For, earlier: list[ast.stmt]) -> ast.Assign | None:
     wanted = names_in(loop.iter)
     for node in reversed(earlier):
-        if isinstance(node, ast.Assign) and _called(node.value) in _WRAPPERS and names_in(node, ast.Store) & wanted:
+        if (
+            isinstance(node, ast.Assign)
+            and _called(node.value) in _WRAPPERS
+            and names_in(node, ast.Store) & wanted
+        ):
             return node
-        if any(names_in(inner) & wanted for inner in ast.walk(node) if isinstance(inner, ast.For) or _called(inner) == "next"):
+        if any(
+            names_in(inner) & wanted
+            for inner in ast.walk(node)
+            if isinstance(inner, ast.For) or _called(inner) == "next"
+        ):
             break
     return None
 

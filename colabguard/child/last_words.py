@@ -37,7 +37,9 @@ def protect(folder: ChildDir) -> None:
             Path("/proc/self/oom_score_adj").write_text("1000")
     with contextlib.suppress(build.Unavailable, OSError):
         native = ctypes.CDLL(str(build.last_words(folder.path)))
-        native.colabguard_last_words(os.open(folder.native_stack, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600))
+        native.colabguard_last_words(
+            os.open(folder.native_stack, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        )
     _start_dumping(folder.path)
     # C's exit(), as libgomp calls it, now raises the dump signal first. This needs no compiler.
     libc["__cxa_atexit"](libc["raise"], ctypes.c_void_p(DUMP_SIGNAL), None)

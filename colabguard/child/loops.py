@@ -133,7 +133,9 @@ class Loops:
         with self._active(loop):
             if self.seeking:
                 if sum(1 for _ in itertools.islice(iterator, loop.done)) < loop.done:
-                    raise GuardError(f"Cannot resume: this loop had made {loop.done} passes, and now has fewer.")
+                    raise GuardError(
+                        f"Cannot resume: this loop had made {loop.done} passes, and now has fewer."
+                    )
                 self._seek_on()
             for item in iterator:
                 if self.at_pass:

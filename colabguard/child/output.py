@@ -55,4 +55,9 @@ def unbuffer_c_streams() -> None:
     libc = ctypes.CDLL(None)
     with contextlib.suppress(ValueError):
         unbuffered = 2
-        libc.setvbuf(ctypes.c_void_p.in_dll(libc, "stdout" if sys.platform == "linux" else "__stdoutp"), None, unbuffered, 0)
+        libc.setvbuf(
+            ctypes.c_void_p.in_dll(libc, "stdout" if sys.platform == "linux" else "__stdoutp"),
+            None,
+            unbuffered,
+            0,
+        )

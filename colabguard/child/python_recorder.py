@@ -37,7 +37,9 @@ def inputs_of(values: Any) -> list[ring.Input]:
                 if type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_nested:
                     where = tensor.device
                     index = -1 if where.index is None else where.index
-                    found.append((_DTYPES.get(tensor.dtype, 255), _DEVICES.get(where.type, 255), index, tensor.shape))
+                    found.append(
+                        (_DTYPES.get(tensor.dtype, 255), _DEVICES.get(where.type, 255), index, tensor.shape)
+                    )
     return found
 
 
@@ -57,7 +59,9 @@ class _Mode(TorchFunctionMode):
             return function(*args, **(kwargs or {}))
         except BaseException:
             if lane:
-                caller = next(f for f in frames.outward(sys._getframe(1)) if f.f_code.co_name != "handle_torch_function")
+                caller = next(
+                    f for f in frames.outward(sys._getframe(1)) if f.f_code.co_name != "handle_torch_function"
+                )
                 lane.note_raise(-caller.f_lineno)
             raise
         finally:

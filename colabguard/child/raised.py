@@ -30,7 +30,16 @@ def summarise(error: BaseException, traceback: list[str], memory: mmap.mmap, dev
             culprit = culprits.from_traceback(error) if device_is_sound else None
     stack = [frames.describe(entry.tb_frame, entry.tb_lineno) for entry in entries]
     cls = type(error)
-    return Raised(cls.__name__, cls.__module__, _text(error), traceback, stack[:100] + stack[100:][-100:], running, chain, culprit)
+    return Raised(
+        cls.__name__,
+        cls.__module__,
+        _text(error),
+        traceback,
+        stack[:100] + stack[100:][-100:],
+        running,
+        chain,
+        culprit,
+    )
 
 
 def _text(error: BaseException) -> str:

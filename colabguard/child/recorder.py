@@ -23,7 +23,11 @@ class NativeRecorder:
         if library.colabguard_ring_size() != ring.SIZE:
             raise OSError("the native recorder disagrees with the ring's format")
         pointer = ctypes.c_void_p
-        self._enter, self.exit, self.enable = library.colabguard_enter, library.colabguard_exit, library.colabguard_enable
+        self._enter, self.exit, self.enable = (
+            library.colabguard_enter,
+            library.colabguard_exit,
+            library.colabguard_enable,
+        )
         self._enter.argtypes = [pointer, ctypes.c_char_p, pointer, pointer, pointer, pointer]
         self.exit.argtypes, self.enable.argtypes = [pointer], [ctypes.c_bool]
         self._enter.restype = self.exit.restype = self.enable.restype = None

@@ -30,7 +30,9 @@ class Resumption:
         """The statements that must run on the way back into the loop. Raises if there is no way."""
         by_key = {site.key: site for site in sites}
         if any(entry.key not in by_key for entry, _ in self._saved["route"]):
-            raise GuardError(f"Cannot resume: the loop that the snapshot was taken in is not in this cell. {_ADVICE}")
+            raise GuardError(
+                f"Cannot resume: the loop that the snapshot was taken in is not in this cell. {_ADVICE}"
+            )
         self._path = [by_key[entry.key] for entry, _ in self._saved["route"]]
         keep: set[ast.stmt] = {node for site in self._path for node in (site.node, site.lead) if node}
         self._remade = {name for site in self._path if site.lead for name in names_in(site.lead, ast.Store)}
@@ -43,7 +45,9 @@ class Resumption:
                 break
             # Code may have been fixed since, and a lock or a pool is as good as the one it replaces.
             remade = isinstance(node, ast.Assign) and bool(names_in(node, ast.Store) & lost)
-            if remade or isinstance(node, ast.Import | ast.ImportFrom | ast.FunctionDef | ast.AsyncFunctionDef):
+            if remade or isinstance(
+                node, ast.Import | ast.ImportFrom | ast.FunctionDef | ast.AsyncFunctionDef
+            ):
                 keep.add(node)
         return keep
 

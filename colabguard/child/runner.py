@@ -17,7 +17,7 @@ from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from colabguard.child import frames, holders, last_words, output, raised
+from colabguard.child import colab, frames, holders, last_words, output, raised
 from colabguard.child.freshness import Freshness
 from colabguard.child.shell import Execution, Halt, Shell
 from colabguard.child.watched import WatchedCell, board_meter
@@ -101,10 +101,10 @@ class Runner:
             sender.event("stale")
             return
         self._clear_namespace()
+        colab.refuse_callbacks()
         board.clear()
         ring.forget_history(self._ring)
         last_words.start_run(self._own_threads)
-        board.phase = "send"
         sender.event("accepted")
         for token in self._site.kept.keys() - set(request.live_tokens):
             del self._site.kept[token]
@@ -112,10 +112,11 @@ class Runner:
         with output.muted():
             self._attach_to_torch()
             import_quietly(request.imports)
+            board.phase = "send"
             self._received = Received(self._site, Path(request.inputs), header, board_meter(board))
         cell = WatchedCell(request, self._received, board, sender, self._hooks)
         replay = None
-        if request.replay:
+        if request.replay and self._hooks:
             from colabguard.child.replay.tracer import Tracer
 
             replay = Tracer(cell, request.replay)
@@ -133,7 +134,9 @@ class Runner:
             os._exit(0)
         self._conclude(request, cell, execution, threads)
 
-    def _conclude(self, request: Request, cell: WatchedCell, execution: Execution, threads: set[threading.Thread]) -> None:
+    def _conclude(
+        self, request: Request, cell: WatchedCell, execution: Execution, threads: set[threading.Thread]
+    ) -> None:
         assert self._received is not None
         error, sender = execution.error, self._sender
         if error is None:
@@ -147,11 +150,13 @@ class Runner:
         notes = [*self._freshness.notes(request.stamps), *(cell.snapshots.notes if cell.snapshots else ())]
         started = [thread.name for thread in set(threading.enumerate()) - threads if _runs_users_code(thread)]
         if started:
-            notes.append(f"Thread {started[0]!r} still runs in the child; what it changes now does not come back.")
+            notes.append(
+                f"Thread {started[0]!r} still runs in the child; what it changes now does not come back."
+            )
         sender.event("versions", self._versions())
         sender.event("notes", notes)
         sender.event("payloads", execution.payloads)
-        sender.event("ending", dataclasses.asdict(Ending(summary, cell.nonfinite, device_error)))
+        sender.event("ending", dataclasses.asdict(Ending(summary, device_error)))
         if device_error:
             # Freeing a tensor of a dead context may abort. The notebook replaces this child.
             while True:
@@ -160,7 +165,9 @@ class Runner:
             self._board.phase = "return"
             extra = {"error": error, "results": execution.results or None}
             assignments = assigned_attributes(parse(request.cell.program))
-            size = self._received.write_changes(Path(request.changes), assignments, extra, board_meter(self._board))
+            size = self._received.write_changes(
+                Path(request.changes), assignments, extra, board_meter(self._board)
+            )
             # Else the notebook can go ahead while this process tidies up.
             if size < 64 * MIB and not device.in_use():
                 sender.event("changes")
@@ -191,7 +198,11 @@ class Runner:
     def _survey(self, number: int, frame: FrameType | None) -> None:
         """The supervisor is about to kill this process for its memory."""
         with contextlib.suppress(Exception):
-            sent = {id(value) for value in self._received.places.values() if hasattr(type(value), "nbytes")} if self._received else set()
+            sent = (
+                {id(value) for value in self._received.places.values() if hasattr(type(value), "nbytes")}
+                if self._received
+                else set()
+            )
             self._sender.event("holders", holders.survey(frame, sent))
         while True:
             signal.pause()
@@ -203,4 +214,8 @@ def _ignore(number: int, frame: FrameType | None) -> None:
 
 def _runs_users_code(thread: threading.Thread) -> bool:
     frame = sys._current_frames().get(thread.ident or 0)
-    return thread is not threading.main_thread() and frame is not None and any(map(frames.is_users, frames.outward(frame)))
+    return (
+        thread is not threading.main_thread()
+        and frame is not None
+        and any(map(frames.is_users, frames.outward(frame)))
+    )

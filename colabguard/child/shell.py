@@ -63,7 +63,9 @@ class Shell:
             reply = await self._kernel.do_execute(cell.python, False, False, {}, allow_stdin)
             result = shell.last_execution_result
             execution.payloads = reply.get("payload", [])
-            execution.error = result.error_before_exec if result.error_before_exec is not None else result.error_in_exec
+            execution.error = (
+                result.error_before_exec if result.error_before_exec is not None else result.error_in_exec
+            )
         except KeyboardInterrupt as error:  # just before or after the cell's code
             execution.error, execution.traceback = error, ["KeyboardInterrupt"]
         frames.hide_ours(execution.error)
@@ -73,12 +75,18 @@ class Shell:
     def forget(self) -> None:
         """Drop every reference that IPython keeps to the cell's objects."""
         self._execution, self._rewrite = Execution(), None
-        self._shell.last_execution_result = self._shell.InteractiveTB.tb = self._shell.SyntaxTB.last_syntax_error = None
+        self._shell.last_execution_result = self._shell.InteractiveTB.tb = (
+            self._shell.SyntaxTB.last_syntax_error
+        ) = None
         for name in ("last_type", "last_value", "last_traceback", "last_exc"):
             vars(sys).pop(name, None)
 
     def _get_code_name(self, raw: str, transformed: str, number: int) -> str:
-        return self._cell.filename if raw == self._cell.python else str(self._code_name(raw, transformed, number))
+        return (
+            self._cell.filename
+            if raw == self._cell.python
+            else str(self._code_name(raw, transformed, number))
+        )
 
     def _show_traceback(self, exc_tuple: Any = None, *args: Any, **kwargs: Any) -> None:
         error = sys.exc_info()[1]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -48,12 +47,22 @@ class Snapshots:
     def __init__(
         self, folder: Path, options: Options, received: Received, steps: Steps, loops: Loops, board: Board
     ) -> None:
-        self._folder, self._options, self._steps, self._loops, self._board = folder, options, steps, loops, board
+        self._folder, self._options, self._steps, self._loops, self._board = (
+            folder,
+            options,
+            steps,
+            loops,
+            board,
+        )
         self._received, self._snapshotter = received, Snapshotter(received)
         self._store, self._serials = Store(folder / snapshots.STORE), itertools.count(1)
         self._kept: list[snapshots.Snapshot] = []
         baseline = received.baseline
-        guess = 0.02 + 1e-5 * len(baseline.objects) + min(1.0, sum(s.size for s in baseline.inbox.spans) / (500 * MIB))
+        guess = (
+            0.02
+            + 1e-5 * len(baseline.objects)
+            + min(1.0, sum(s.size for s in baseline.inbox.spans) / (500 * MIB))
+        )
         self._any, self._resumable = _Schedule(options, guess), _Schedule(options, guess)
         self._steps_in_pass, self._long_passes = 0, False
         self.is_healthy: Callable[[], bool] = lambda: True
@@ -69,7 +78,10 @@ class Snapshots:
             self._take(None)
 
     def at_boundary(self) -> None:
-        self._long_passes, self._steps_in_pass = self._steps_in_pass > 1 or (self._long_passes and not self._steps_in_pass), 0
+        self._long_passes, self._steps_in_pass = (
+            self._steps_in_pass > 1 or (self._long_passes and not self._steps_in_pass),
+            0,
+        )
         if self._resumable.is_due(self._steps.count):
             self._take(self._loops.position())
 
@@ -106,14 +118,17 @@ class Snapshots:
             "kind": self._steps.kind,
             "iterators": [name for name, value in variables.items() if issubclass(type(value), Iterator)],
         }
-        names, stored, memory = self._snapshotter.write(partial, self._store, extra, self.meter())
-        python = "{}.{}".format(*sys.version_info)
-        info = snapshots.SnapshotInfo(step, bool(route), python, names=names, stored=sorted(stored), memory=memory)
-        size = snapshots.disk_use(partial) + sum((self._store.folder / name).stat().st_size for name in stored)
+        written = self._snapshotter.write(partial, self._store, extra, self.meter())
+        info = snapshots.SnapshotInfo(step, bool(route), *written)
+        size = snapshots.disk_use(partial) + sum(
+            (self._store.folder / name).stat().st_size for name in info.stored
+        )
         if size > self._options.disk_limit:
             raise OSError(f"it takes {size_text(size)}, more than ColabGuard.disk_limit")
         kept = [snapshots.commit(partial, next(self._serials), info), *self._kept]
         # The one before is kept in case this one is damaged; else the newest that can be resumed.
         spare = next((old for old in kept[1:] if old.info.resumable), None) if not route else None
-        self._kept = [kept[0], *([spare] if spare else kept[1:2])][: 2 if 2 * size <= self._options.disk_limit else 1]
+        self._kept = [kept[0], *([spare] if spare else kept[1:2])][
+            : 2 if 2 * size <= self._options.disk_limit else 1
+        ]
         self._board.words[SNAPSHOT_TIME] = int(time.time() * 1000)

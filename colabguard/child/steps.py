@@ -32,7 +32,9 @@ class Steps:
         self.last = Step(0)
         self.loops: list[Loop] = []  # the cell's own, outermost first
         # Gets the variables and the stack, and returns the loss. Raises if the step was not healthy.
-        self.examine: Callable[[dict[str, float], list[FrameType]], float | None] = lambda variables, stack: None
+        self.examine: Callable[[dict[str, float], list[FrameType]], float | None] = lambda variables, stack: (
+            None
+        )
         self.listeners: list[Callable[[], None]] = []
         self._counted_loop: Loop | None = None
         self._trains = False
@@ -82,7 +84,9 @@ class Steps:
             return
         values = {name: _number(value) for name, value in metrics.items()}
         if self.kind == OPTIMIZER:
-            self.last = Step(self.count, self.last.seconds, self.last.variables, self.last.metrics | _finite(values))
+            self.last = Step(
+                self.count, self.last.seconds, self.last.variables, self.last.metrics | _finite(values)
+            )
             self._board.post(self.last)
         else:
             self._upgrade(MARK)
@@ -119,7 +123,9 @@ class Steps:
 
     def _finish(self, variables: dict[str, float], metrics: dict[str, float]) -> None:
         self.count += 1
-        self.last = Step(self.count, round(time.perf_counter() - self._started, 4), variables, _finite(metrics))
+        self.last = Step(
+            self.count, round(time.perf_counter() - self._started, 4), variables, _finite(metrics)
+        )
         self._board.post(self.last)
         self._words[GOOD_STEPS] = self.count
         if self.kind != PASS or self._trains:

@@ -42,7 +42,9 @@ class Training:
 
     def before_backward(self, roots: Any, *_: Any) -> None:
         roots = [roots] if isinstance(roots, torch.Tensor) else roots
-        roots = [root for root in roots if isinstance(root, torch.Tensor)] if type(roots) in (list, tuple) else []
+        roots = (
+            [root for root in roots if isinstance(root, torch.Tensor)] if type(roots) in (list, tuple) else []
+        )
         # A checkpoint calls backward from inside backward.
         if roots and torch._C._current_graph_task_id() == -1:
             self._loss, self._scaled = self._loss if self._scaled else roots[0], False

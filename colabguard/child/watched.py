@@ -29,7 +29,7 @@ from colabguard.transfer.adapters import device
 from colabguard.transfer.buffers import Meter
 from colabguard.transfer.names import parse
 from colabguard.transfer.receive import Received
-from colabguard.transfer.snapshot import read_anchors, read_snapshot
+from colabguard.transfer.snapshot import read_snapshot
 
 if TYPE_CHECKING:
     from colabguard.child.finite import Hit
@@ -45,7 +45,9 @@ def board_meter(board: Board) -> Meter:
 
 
 class WatchedCell:
-    def __init__(self, request: Request, received: Received, board: Board, sender: Sender, hooks: TorchHooks | None) -> None:
+    def __init__(
+        self, request: Request, received: Received, board: Board, sender: Sender, hooks: TorchHooks | None
+    ) -> None:
         self.request, self.sender, self.hooks = request, sender, hooks
         self.site, self._board = received.site, board
         self.steps = Steps(board)
@@ -53,7 +55,9 @@ class WatchedCell:
         self.hit: Hit | None = None
         self._next_look = 0.0
         self._line = board.words[words.LINE : words.LINE + 1]
-        self.loops = Loops(self.site.namespace, self.steps, self._line, remember=request.snapshots is not None)
+        self.loops = Loops(
+            self.site.namespace, self.steps, self._line, remember=request.snapshots is not None
+        )
         self.training: Training | None = None
         if hooks:
             from colabguard.child.finite import FiniteCheck
@@ -63,7 +67,9 @@ class WatchedCell:
             self.steps.examine = self._examine
         self.snapshots: Snapshots | None = None
         if request.snapshots:
-            self.snapshots = Snapshots(Path(request.snapshots), request.options, received, self.steps, self.loops, board)
+            self.snapshots = Snapshots(
+                Path(request.snapshots), request.options, received, self.steps, self.loops, board
+            )
             self.snapshots.is_healthy, self.snapshots.quietly = self._is_healthy, self.unrecorded
             self.snapshots.meter = lambda: board_meter(board)
             self.steps.listeners.append(self.snapshots.after_step)
@@ -80,15 +86,11 @@ class WatchedCell:
         if not self.request.resume:
             instrument.instrument(tree, sites, set())
             return tree
-        folder, extra = Path(self.request.resume), self._received.extra
-        objects = extra.get("anchors")
-        if self.request.replay and self.request.replay.own_snapshot:
-            known = self._received.baseline.objects  # numbered as in the run that took the snapshot
-            objects = [known[anchor.number] if anchor.number >= 0 else () for anchor in read_anchors(folder)]
-        elif undo := extra.get("undo"):
+        folder, undo = Path(self.request.resume), self._received.extra
+        if undo and not (self.request.replay and self.request.replay.own_snapshot):
             undo.apply(self.site)
         try:
-            snapshot = read_snapshot(self.site, folder, objects)
+            snapshot = read_snapshot(self.site, folder)
         except (OSError, ValueError, EOFError, AttributeError, ImportError) as error:
             raise GuardError(f"Cannot resume: the snapshot cannot be read ({describe(error)}).") from None
         snapshot.apply(self.site)
@@ -150,4 +152,8 @@ class WatchedCell:
             return True
         unchecked = self.request.options.nan == "off"
         finite = self.training.finite
-        return self.nonfinite is None and not (unchecked and finite.check(None, ())) and finite.optimizers_are_finite()
+        return (
+            self.nonfinite is None
+            and not (unchecked and finite.check(None, ()))
+            and finite.optimizers_are_finite()
+        )

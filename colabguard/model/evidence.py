@@ -7,7 +7,7 @@ from typing import Literal
 
 from colabguard.model.options import Options
 from colabguard.model.report import Frame, Op, Phase, Step
-from colabguard.model.request import Ending
+from colabguard.model.request import Ending, NonFinite, Raised
 
 Stop = Literal["timeout", "step-timeout", "interrupt", "max-memory", "machine-memory"]
 
@@ -83,6 +83,7 @@ class Progress:
     moved: int = 0
     to_move: int = 0
     notice: str | None = None
+    replay: bool = False
 
 
 @dataclass
@@ -108,9 +109,16 @@ class Evidence:
     native_output: str = ""
     output: str = ""
     asserts: dict[str, int] = field(default_factory=dict)  # one line of each kind, and its count
+    nonfinite: NonFinite | None = None
     stall: Stall | None = None
+    longest_step: float = 0.0
     memory: Memory = field(default_factory=Memory)
     versions: dict[str, str] = field(default_factory=dict)
     snapshot: Step | None = None
     resumable: bool = False
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def raised(self) -> Raised | None:
+        """The cell's own exception, which is beside the point if the child died afterwards."""
+        return self.ending.raised if self.ending and self.returncode is None and not self.stop else None

@@ -36,10 +36,10 @@ class Replay:
     goal: Literal["nonfinite", "nodes", "cpu", "capture"]
     own_snapshot: bool = False  # `resume` names a snapshot of the run that is replayed
     folder: str = ""  # where "capture" puts the inputs that it saves
-    at: Frame | None = None  # the line whose calls it saves
-    module: Op | None = None  # the module whose call it saves
+    at: Frame | None = None  # the line whose calls it saves, as the report names it
     backward: bool = False
     nonfinite: bool = False
+    watched: str = ""  # an expression for the tensors that must stay finite
     secrets: list[str] = field(default_factory=list)
 
 
@@ -84,6 +84,10 @@ class NonFinite:
     good_steps: int
     stack: list[Frame] = field(default_factory=list)
 
+    def __str__(self) -> str:
+        variables = f" ({self.step})" if self.step else ""
+        return f"`{self.tensor}` became {self.value} in step {self.good_steps}{variables}"
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -92,6 +96,7 @@ class Finding:
     text: str
     origin: Frame | None = None
     cause: str | None = None
+    culprit: str | None = None
 
 
 @dataclass(frozen=True)
@@ -99,5 +104,4 @@ class Ending:
     """How the cell's code ended, in a child that lived to tell."""
 
     raised: Raised | None = None
-    nonfinite: NonFinite | None = None
     device_error: str | None = None

@@ -70,6 +70,12 @@ def lane_offsets(ring: Buffer) -> Iterator[int]:
         yield from range(HEADER_SIZE, min(len(ring), SIZE) - LANE_SIZE + 1, LANE_SIZE)
 
 
+def counts(ring: Buffer) -> tuple[int, int]:
+    """Ops started and backward nodes finished, on all threads."""
+    lanes = [LANE.unpack_from(ring, at) for at in lane_offsets(ring)]
+    return sum(lane[2] for lane in lanes), sum(lane[4] for lane in lanes)
+
+
 def read_lanes(ring: Buffer) -> list[Lane]:
     lanes = []
     for at in lane_offsets(ring):

@@ -22,12 +22,12 @@ _INFO = "snapshot.json"
 class SnapshotInfo:
     step: Step
     resumable: bool
-    python: str
-    version: int = SNAPSHOT_VERSION
+    python: str  # the version whose bytecode it holds, if it holds any
     names: list[str] = field(default_factory=list)
     stored: list[str] = field(default_factory=list)  # files in the run's store
     memory: list[int] = field(default_factory=list)  # numbers of the storages and arrays in it
     checksums: dict[str, str] = field(default_factory=dict)
+    version: int = SNAPSHOT_VERSION
 
 
 @dataclass(frozen=True)

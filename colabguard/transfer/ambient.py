@@ -158,11 +158,16 @@ def _write_figure_formats(module: Any, key: str, value: Any) -> None:
 def _read_figure_formats(module: Any) -> dict[str, Any]:
     if not module.InlineBackend.initialized():
         return {}
-    return {key: getattr(module.InlineBackend.instance(), key) for key in ("figure_formats", "print_figure_kwargs")}
+    return {
+        key: getattr(module.InlineBackend.instance(), key)
+        for key in ("figure_formats", "print_figure_kwargs")
+    }
 
 
 def _torch(name: str) -> Any:
-    return lambda *args: getattr(importlib.import_module("colabguard.transfer.adapters.torch_settings"), name)(*args)
+    return lambda *args: getattr(
+        importlib.import_module("colabguard.transfer.adapters.torch_settings"), name
+    )(*args)
 
 
 # Imports depend on these, so they are set before anything is unpickled.
@@ -175,7 +180,9 @@ EARLY = {
     "process": Setting("sys", _read_process, _write_process),
 }
 GENERATORS = {
-    "random": Setting("random", lambda _: {"": random.getstate()}, lambda _, key, state: random.setstate(state)),
+    "random": Setting(
+        "random", lambda _: {"": random.getstate()}, lambda _, key, state: random.setstate(state)
+    ),
     "numpy.random": Setting(
         "numpy.random",
         lambda module: {"": pickle.dumps(module.get_state(legacy=False))},
@@ -207,7 +214,11 @@ _ALL = EARLY | LATE
 
 
 def capture(names: Iterable[str] = _ALL) -> Values:
-    return {name: _ALL[name].read(sys.modules[_ALL[name].module]) for name in names if _ALL[name].module in sys.modules}
+    return {
+        name: _ALL[name].read(sys.modules[_ALL[name].module])
+        for name in names
+        if _ALL[name].module in sys.modules
+    }
 
 
 def _differ(old: object, new: object) -> bool:

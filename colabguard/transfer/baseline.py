@@ -48,7 +48,9 @@ class _Batch:
         """Each changed object, with its old view."""
         views = self.facet.views(self.objects, baseline)
         if self.facet.by_value:
-            yield from ((o, old) for o, old, new in zip(self.objects, self._members, views, strict=True) if old != new)
+            yield from (
+                (o, old) for o, old, new in zip(self.objects, self._members, views, strict=True) if old != new
+            )
         elif not self._same(views, self._sizes, self._members, self._values):
             ends = itertools.accumulate(self._sizes)
             for obj, view, size, end in zip(self.objects, views, self._sizes, ends, strict=True):

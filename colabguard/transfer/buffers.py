@@ -136,7 +136,9 @@ class Inbox:
         self.owners: dict[int, int] = {}  # id of a storage or array -> its region's number
 
     def stored(self) -> dict[str, Region]:
-        return {span.path: self._span(index) for index, span in enumerate(self.spans) if span.access == "store"}
+        return {
+            span.path: self._span(index) for index, span in enumerate(self.spans) if span.access == "store"
+        }
 
     def original(self, number: int) -> Region:
         """The region's bytes as they were sent, read-only."""

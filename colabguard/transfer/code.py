@@ -32,8 +32,19 @@ if TYPE_CHECKING:
     from colabguard.transfer.writer import Writer
 
 OURS = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
-_INSTALLED = (OURS, *(os.path.join(path, "") for path in (sysconfig.get_path("stdlib"), *site.getsitepackages())))
-_FUNCTION = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__", "__code__")
+_INSTALLED = (
+    OURS,
+    *(os.path.join(path, "") for path in (sysconfig.get_path("stdlib"), *site.getsitepackages())),
+)
+_FUNCTION = (
+    "__name__",
+    "__qualname__",
+    "__module__",
+    "__doc__",
+    "__defaults__",
+    "__kwdefaults__",
+    "__code__",
+)
 _NOT_CLASS_STATE = {"__dict__", "__weakref__", "_abc_impl", "__slotnames__", "__annotate_func__"}
 
 
@@ -144,7 +155,9 @@ class Function(Facet):
             setattr(obj, name, value)
 
     def edges(self, obj: Any, view: Any) -> Iterable[Edge]:
-        return ((("attr", name), getattr(obj, name)) for name in ("__closure__", "__defaults__", "__kwdefaults__"))
+        return (
+            (("attr", name), getattr(obj, name)) for name in ("__closure__", "__defaults__", "__kwdefaults__")
+        )
 
 
 class ClassBody(Facet):
@@ -182,9 +195,18 @@ def _reduce_class(writer: Writer, cls: type) -> Any:
         return _dynamic_class_reduce(cls)
     if cls.__flags__ & 1 << 8:
         raise TypeError("a native class that cannot be imported")
-    seed = {name: vars(cls)[name] for name in ("__module__", "__slots__", "__orig_bases__") if name in vars(cls)}
+    seed = {
+        name: vars(cls)[name] for name in ("__module__", "__slots__", "__orig_bases__") if name in vars(cls)
+    }
     seed["__qualname__"] = cls.__qualname__
-    return new_class, (type(cls), cls.__name__, cls.__bases__, seed), BODY.content(cls), None, None, fill_class
+    return (
+        new_class,
+        (type(cls), cls.__name__, cls.__bases__, seed),
+        BODY.content(cls),
+        None,
+        None,
+        fill_class,
+    )
 
 
 def new_class(meta: type[type], name: str, bases: tuple[type, ...], seed: dict[str, Any]) -> type:
@@ -257,6 +279,11 @@ def new_cached(function: Any, parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(function)
 
 
+def _reduce_code(writer: Writer, code: types.CodeType) -> Any:
+    writer.has_bytecode = True
+    return marshal.loads, (marshal.dumps(code),)
+
+
 def new_cell() -> types.CellType:
     return types.CellType()
 
@@ -272,7 +299,7 @@ HANDLINGS = {
     "builtins.function": Handling(_reduce_function, (FUNCTION, ATTRIBUTES)),
     "builtins.method": Handling(_reduce_method, (Receiver(),)),
     "builtins.builtin_function_or_method": Handling(_reduce_builtin),
-    "builtins.code": Handling(lambda writer, code: (marshal.loads, (marshal.dumps(code),))),
+    "builtins.code": Handling(_reduce_code),
     "builtins.cell": Handling(
         lambda writer, cell: (new_cell, (), CONTENTS.content(cell), None, None, fill_cell), (CONTENTS,)
     ),

@@ -39,7 +39,14 @@ _CONTAINERS: dict[type, tuple[Facet, ...]] = {
     object: (), types.SimpleNamespace: (),
 }  # fmt: skip
 _FROZEN = (tuple, frozenset, str, bytes, int, float, complex, bool, type(None))
-_PROTOCOL = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__getnewargs_ex__", "__getnewargs__")
+_PROTOCOL = (
+    "__reduce_ex__",
+    "__reduce__",
+    "__getstate__",
+    "__setstate__",
+    "__getnewargs_ex__",
+    "__getnewargs__",
+)
 _HEAP_TYPE, _MADE_IN_C = 1 << 9, 1 << 7 | 1 << 8
 
 
@@ -62,7 +69,12 @@ def protocol_authors(cls: type) -> set[str]:
         for name in _PROTOCOL
         if name in vars(base)
     }
-    return {author.partition(".")[0] for author in authors} - {"builtins", "collections", "dataclasses", "types"}
+    return {author.partition(".")[0] for author in authors} - {
+        "builtins",
+        "collections",
+        "dataclasses",
+        "types",
+    }
 
 
 def layout(cls: type, attributes: Attributes = ATTRIBUTES) -> tuple[Facet, ...]:

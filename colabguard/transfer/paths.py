@@ -24,7 +24,9 @@ def is_leaf(obj: object) -> bool:
     return (cls is types.FunctionType or issubclass(cls, type)) and is_importable(obj)
 
 
-def edges(obj: Any, handlings: Handlings, before: Callable[[Any, Facet], Any] = lambda *_: None) -> Iterator[Edge]:
+def edges(
+    obj: Any, handlings: Handlings, before: Callable[[Any, Facet], Any] = lambda *_: None
+) -> Iterator[Edge]:
     if issubclass(type(obj), tuple):
         yield from ((("item", index), item) for index, item in enumerate(tuple.__iter__(obj)))
     elif type(obj) is frozenset:
@@ -83,7 +85,9 @@ def find(
     The globals of functions are followed too, unless `skip_globals` is None or names them.
     """
     handlings, found = Handlings(), {}
-    came_from: dict[int, tuple[Any, Step | None, Any]] = {id(obj): (None, None, obj) for obj in site.fixtures()}
+    came_from: dict[int, tuple[Any, Step | None, Any]] = {
+        id(obj): (None, None, obj) for obj in site.fixtures()
+    }
     queue: deque[Any] = deque()
 
     def reach(parent: Any, step: Step | None, obj: Any) -> None:

@@ -67,7 +67,9 @@ def name_of(place: Place) -> str:
         return place
     if place[0] == "attribute":
         return f"{place[1].__name__}.{place[2]}"
-    return f"logging.getLogger({place[1]!r}).handlers" if place[0] == "handlers" else f"{place[0]} {place[-1]}"
+    return (
+        f"logging.getLogger({place[1]!r}).handlers" if place[0] == "handlers" else f"{place[0]} {place[-1]}"
+    )
 
 
 def assigned(site: Site, chains: Iterable[tuple[str, ...]]) -> Iterator[Place]:
@@ -96,13 +98,18 @@ def grafted(site: Site, classes: Iterable[type]) -> Iterator[Place]:
 
 
 def local_modules() -> dict[str, types.ModuleType]:
-    return {name: module for name, module in list(sys.modules.items()) if name != "__main__" and is_local(module)}
+    return {
+        name: module for name, module in list(sys.modules.items()) if name != "__main__" and is_local(module)
+    }
 
 
 def module_data(modules: Iterable[types.ModuleType]) -> Iterator[Place]:
     for module in modules:
         for name, value in list(vars(module).items()):
-            stateless = type(value) is object or getattr(type(value), "__module__", "") in ("typing", "__future__")
+            stateless = type(value) is object or getattr(type(value), "__module__", "") in (
+                "typing",
+                "__future__",
+            )
             if not (name.startswith("__") or stateless or _is_code(value)):
                 yield "attribute", module, name
 

@@ -29,7 +29,9 @@ class _Unpickler(pickle.Unpickler):
 
 
 class Reader:
-    def __init__(self, file: IO[bytes], site: Site, inbox: Inbox, resolve: Callable[[int], Any] | None = None) -> None:
+    def __init__(
+        self, file: IO[bytes], site: Site, inbox: Inbox, resolve: Callable[[int], Any] | None = None
+    ) -> None:
         self.site, self.inbox = site, inbox
         self.unwatched: set[int] = set()  # objects that were looked up here, not copied
         self.absent: list[Absent] = []

@@ -74,9 +74,13 @@ class Received:
         """New functions take along the new code that they name: unpickling may call them."""
         return lambda name: name in bound and issubclass(type(bound[name]), _CODE)
 
-    def _other_places(self, assignments: Iterable[tuple[str, ...]], notes: list[str]) -> dict[places.Place, Any]:
+    def _other_places(
+        self, assignments: Iterable[tuple[str, ...]], notes: list[str]
+    ) -> dict[places.Place, Any]:
         site, changed = self.site, {}
-        fresh = [module for name in sys.modules.keys() - self._modules if is_local(module := sys.modules[name])]
+        fresh = [
+            module for name in sys.modules.keys() - self._modules if is_local(module := sys.modules[name])
+        ]
         sent_modules = {place[1] for place in self.places if place[0] == "attribute" and is_local(place[1])}
         candidates = {
             *(place for place in self.places if not isinstance(place, str)),
@@ -98,7 +102,9 @@ class Received:
                 notes.append(f"`{places.name_of(place)}` cannot cross, so it is set for guarded cells only.")
         return changed
 
-    def write_changes(self, folder: Path, assignments: Iterable[tuple[str, ...]], extra: Any, meter: Meter) -> int:
+    def write_changes(
+        self, folder: Path, assignments: Iterable[tuple[str, ...]], extra: Any, meter: Meter
+    ) -> int:
         """Returns the size of the buffers written."""
         settings = ambient.difference(self._ambient, ambient.capture())
         notes: list[str] = []
@@ -113,9 +119,22 @@ class Received:
                     notes.append(f"{self._name(obj)} changed in a way that cannot cross, and is as it was.")
             try:
                 writer = self._dump(folder, (bound, deleted, patches, extra), set())
-            except (RecursionError, pickle.PicklingError, TypeError, AttributeError, ValueError, RuntimeError):
-                values = [*bound.values(), *extra.values(), *(held for patch in patches for held in _held(patch))]
-                faulty = {id(value) for value in values if self._is_new(value) and trial(self.site, value) is None}
+            except (
+                RecursionError,
+                pickle.PicklingError,
+                TypeError,
+                AttributeError,
+                ValueError,
+                RuntimeError,
+            ):
+                values = [
+                    *bound.values(),
+                    *extra.values(),
+                    *(held for patch in patches for held in _held(patch)),
+                ]
+                faulty = {
+                    id(value) for value in values if self._is_new(value) and trial(self.site, value) is None
+                }
                 writer = self._dump(folder, (bound, deleted, patches, extra), faulty)
             writer.outbox.write(folder, Store(folder / "store"), meter)
             left = self._keep(writer, notes)
@@ -130,7 +149,9 @@ class Received:
 
     def _dump(self, folder: Path, changes: tuple[Any, ...], faulty: set[int]) -> Writer:
         bound, _, patches, extra = changes
-        only_values = not patches and all(type(value) in _VALUES for value in [*bound.values(), *extra.values()])
+        only_values = not patches and all(
+            type(value) in _VALUES for value in [*bound.values(), *extra.values()]
+        )
         with (folder / OBJECTS).open("wb") as file:
             cls = Writer if only_values else _ChangeWriter
             writer = cls(file, self.site, "back", baseline=self.baseline, attach=self.attachable(bound))
@@ -172,7 +193,13 @@ class Received:
 
 def _held(patch: Patch) -> Iterable[Any]:
     content = patch.content
-    return content.values() if isinstance(content, dict) else content if isinstance(content, list | tuple) else ()
+    return (
+        content.values()
+        if isinstance(content, dict)
+        else content
+        if isinstance(content, list | tuple)
+        else ()
+    )
 
 
 class _ChangeWriter(Writer):

@@ -123,7 +123,14 @@ def _more(site: Site, order: Order, writer: Writer) -> Iterable[places.Place]:
 def _dump(writer: Writer, value: object, batch: dict[places.Place, Any]) -> None:
     try:
         writer.dump(value)
-    except (RecursionError, pickle.PicklingError, TypeError, AttributeError, ValueError, RuntimeError) as error:
+    except (
+        RecursionError,
+        pickle.PicklingError,
+        TypeError,
+        AttributeError,
+        ValueError,
+        RuntimeError,
+    ) as error:
         faulty = next((place for place, held in batch.items() if trial(writer.site, held) is None), None)
         subject = f"`{places.name_of(faulty)}`" if faulty else "A variable"
         why = "it is nested too deeply" if isinstance(error, RecursionError) else describe(error)
@@ -159,7 +166,9 @@ def _submodules(modules: list[types.ModuleType], words: set[str]) -> list[str]:
 def _check_room(writer: Writer, order: Order, pickled: int, lazy: bool) -> None:
     regions = writer.outbox.regions
     device.check_room(regions, first_use=order.first_device_use)
-    copied = sum(region.size for region in regions if not region.device and not (lazy and region.size >= LARGE))
+    copied = sum(
+        region.size for region in regions if not region.device and not (lazy and region.size >= LARGE)
+    )
     if order.free_memory is not None and copied + pickled > order.free_memory:
         raise CannotCross(
             f"The child's copy of the variables needs at least {size_text(copied + pickled)} of RAM, and "

@@ -1,14 +1,15 @@
 """Snapshots: what a run has changed so far, as patches that can be applied even after a restart.
 
-An object that the notebook sent is written as an anchor: its number, and its path from a variable.
-The number finds it while the notebook lives. The path finds its successor once the set-up cells
-have run again. Data that the run only reads costs one anchor.
+An object that the notebook sent is written as an anchor: its path from a variable. The path finds
+it again, or its successor once the set-up cells have run again. Data that the run only reads costs
+one anchor.
 """
 
 from __future__ import annotations
 
 import functools
 import marshal
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -35,11 +36,19 @@ _SPARE_BYTES, _SPARE_OBJECTS = 4096, 64
 
 
 class Anchor(NamedTuple):
-    number: int
     parent: int  # an earlier anchor, or -1 for a variable
     step: Step
     kind: str  # the name of its type
     size: int  # of its memory, or -1
+
+
+class Written(NamedTuple):
+    """The fields of a `SnapshotInfo` that only the writer knows."""
+
+    python: str
+    names: list[str]
+    stored: list[str]
+    memory: list[int]
 
 
 def _size(obj: object, handlings: Handlings) -> int:
@@ -93,7 +102,6 @@ class _Graph:
 
 class _SnapshotWriter(Writer):
     graph: _Graph
-    baseline: Baseline
     anchors: dict[int, tuple[int, Anchor]]
 
     def persistent_id(self, obj: object) -> int | None:
@@ -103,8 +111,8 @@ class _SnapshotWriter(Writer):
         if key not in self.anchors:
             obj, (holder, step) = self.graph.objects[key], self.graph.paths[key]
             parent = -1 if holder is None else self._anchor(holder)
-            number, size = self.baseline.numbers.get(key, -1), _size(obj, self.handlings)
-            self.anchors[key] = len(self.anchors), Anchor(number, parent, step, type(obj).__name__, size)
+            anchor = Anchor(parent, step, type(obj).__name__, _size(obj, self.handlings))
+            self.anchors[key] = len(self.anchors), anchor
         return self.anchors[key][0]
 
 
@@ -118,8 +126,7 @@ class Snapshotter:
     def _graph(self) -> _Graph:
         return _Graph(self._received.places, self._baseline)
 
-    def write(self, folder: Path, store: Store, extra: Any, meter: Meter) -> tuple[list[str], set[str], list[int]]:
-        """Returns the variables that it covers, the stored files, and the numbers of changed memory."""
+    def write(self, folder: Path, store: Store, extra: Any, meter: Meter) -> Written:
         baseline, generators = self._baseline, ambient.capture(ambient.GENERATORS)
         with bulk_work(), (folder / OBJECTS).open("wb") as file:
             changes = baseline.changes()
@@ -132,7 +139,10 @@ class Snapshotter:
             targets = [graph.objects[key] for key in holders | self._spares(holders)]
             blanks = [(obj, blank(obj)) for obj in targets if (blank := baseline.handlings[type(obj)].blank)]
             patches = [
-                (Patch(obj, facet, facet.content(obj)), id(obj) in forced or (id(obj), type(facet)) in changed)
+                (
+                    Patch(obj, facet, facet.content(obj)),
+                    id(obj) in forced or (id(obj), type(facet)) in changed,
+                )
                 for obj in targets
                 for facet in baseline.handlings[type(obj)].facets
             ]
@@ -145,10 +155,15 @@ class Snapshotter:
             writer.outbox.write(folder, store, meter)
             anchors = [tuple(anchor) for _, anchor in writer.anchors.values()]
             (folder / ANCHORS).write_bytes(marshal.dumps(anchors, 4))
-        roots = [name for name, value in self._received.places.items() if isinstance(name, str) and id(value) in holders]
+        roots = [
+            name
+            for name, value in self._received.places.items()
+            if isinstance(name, str) and id(value) in holders
+        ]
         data = [name for name, value in bound.items() if not paths.is_leaf(value) or not callable(value)]
         memory = [baseline.numbers[id(obj)] for obj, facet in changes if isinstance(facet, Memory)]
-        return list(dict.fromkeys(roots + data)), writer.outbox.stored, memory
+        python = "{}.{}".format(*sys.version_info) if writer.has_bytecode else ""
+        return Written(python, list(dict.fromkeys(roots + data)), sorted(writer.outbox.stored), memory)
 
     def _spares(self, holders: set[int]) -> set[int]:
         """Small, unchanged things beside the changed ones, such as the early entries of a history.
@@ -160,7 +175,9 @@ class Snapshotter:
             members = [start]
             for key in members:
                 obj = graph.objects[key]
-                bulky = _size(obj, handlings) > _SPARE_BYTES or (type(obj) in (list, dict) and len(obj) > 10_000)
+                bulky = _size(obj, handlings) > _SPARE_BYTES or (
+                    type(obj) in (list, dict) and len(obj) > 10_000
+                )
                 if bulky or len(members) > _SPARE_OBJECTS:
                     break
                 if not isinstance(obj, type) and not callable(obj):
@@ -182,19 +199,17 @@ def _spell(anchors: list[Anchor], index: int) -> str:
     return paths.spell("", reversed(steps))
 
 
-def resolve(site: Site, anchors: list[Anchor], by_number: Callable[[str, int], Any]) -> list[Any]:
-    """Each anchor's object, or None. `by_number` gives None where its variable has been rebound."""
+def _resolve(site: Site, anchors: list[Anchor]) -> list[Any]:
+    """Each anchor's object, or None."""
     found: list[Any] = []
-    roots: list[str] = []
     handlings = Handlings()
-    for index, (number, parent, step, kind, size) in enumerate(anchors):
-        roots.append(step[1] if parent < 0 else roots[parent])
-        obj = by_number(roots[-1], number) if number >= 0 else None
-        if obj is None and parent < 0:
+    for index, (parent, step, kind, size) in enumerate(anchors):
+        obj = None
+        if parent < 0:
             if step[1] not in site.namespace:
                 raise GuardError(f"The snapshot belongs to `{step[1]}`. Run the cell that defines it first.")
             obj = site.namespace[step[1]]
-        elif obj is None and found[parent] is not None:
+        elif found[parent] is not None:
             try:
                 obj = paths.follow(found[parent], step)
             except Exception:
@@ -214,14 +229,16 @@ def _fits(obj: object, kind: str) -> bool:
     return kind in name or name in kind or any(base.__name__ == kind for base in type(obj).__mro__)
 
 
-def read_snapshot(site: Site, folder: Path, objects: list[Any]) -> Changes:
-    """Decode a snapshot against the objects that its anchors resolved to. Nothing is changed yet."""
-    anchors, objects = read_anchors(folder), list(objects)
+def read_snapshot(site: Site, folder: Path) -> Changes:
+    """Decode a snapshot against the site's objects. Nothing is changed yet."""
+    objects = _resolve(site, anchors := read_anchors(folder))
     missing = [index for index, obj in enumerate(objects) if obj is None]
 
     def at(index: int) -> Any:
         if objects[index] is None:
-            raise GuardError(f"The snapshot needs `{_spell(anchors, index)}`. Run the cell that makes it first.")
+            raise GuardError(
+                f"The snapshot needs `{_spell(anchors, index)}`. Run the cell that makes it first."
+            )
         return objects[index]
 
     inbox = Inbox(folder, lazy=False)
@@ -237,7 +254,9 @@ def read_snapshot(site: Site, folder: Path, objects: list[Any]) -> Changes:
         finally:
             reader.unbind()
     # What the run left alone stays as the user has it now, unless a part of it had to be made anew.
-    rebuilt = {id(objects[index]) for start in missing for index in (start, anchors[start].parent) if index >= 0}
+    rebuilt = {
+        id(objects[index]) for start in missing for index in (start, anchors[start].parent) if index >= 0
+    }
     needed = [patch for patch, changed in patches if changed or id(patch.target) in rebuilt]
     lost = [name for name, value in bound.items() if type(value) is Absent]
     bound = {name: value for name, value in bound.items() if name not in lost}

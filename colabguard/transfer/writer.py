@@ -49,6 +49,7 @@ class Writer(pickle.Pickler):
         self.classes: list[type] = []
         self.files: list[Any] = []
         self.scopes: dict[int, dict[str, Any]] = {}
+        self.has_bytecode = False
         self.searched_for_sentinels = False
 
     def globals_for(self, uses: Uses) -> dict[str, Any]:

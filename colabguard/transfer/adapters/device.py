@@ -35,7 +35,9 @@ class DeviceRegion(Region):
         import torch
 
         start = self.address - self.owner.data_ptr()
-        return torch.empty(0, dtype=torch.uint8, device=self.owner.device).set_(self.owner, start, (self.size,))
+        return torch.empty(0, dtype=torch.uint8, device=self.owner.device).set_(
+            self.owner, start, (self.size,)
+        )
 
     def on_host(self) -> Region:
         host = self._bytes().cpu()

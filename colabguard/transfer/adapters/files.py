@@ -128,7 +128,10 @@ POSITION = Position()
 _FILE = Handling(_reduce_file, (POSITION,), fragile=True)
 _IN_MEMORY = Handling(lambda writer, obj: obj.__reduce_ex__(4), (STATE,))
 HANDLINGS: dict[str, Any] = {
-    **{f"_io.{name}": _FILE for name in ("TextIOWrapper", "BufferedWriter", "BufferedReader", "BufferedRandom")},
+    **{
+        f"_io.{name}": _FILE
+        for name in ("TextIOWrapper", "BufferedWriter", "BufferedReader", "BufferedRandom")
+    },
     "_io.FileIO": _FILE,
     "_io.StringIO": _IN_MEMORY,
     "_io.BytesIO": _IN_MEMORY,

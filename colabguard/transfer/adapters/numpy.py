@@ -93,7 +93,9 @@ class Objects(Facet):
     def apply(self, obj: Array, content: Any) -> None:
         if content:
             writeable, obj.flags.writeable = obj.flags.writeable, True
-            np.asarray(obj)[...] = np.fromiter(content, object, len(content)).astype(obj.dtype).reshape(obj.shape)
+            np.asarray(obj)[...] = (
+                np.fromiter(content, object, len(content)).astype(obj.dtype).reshape(obj.shape)
+            )
             obj.flags.writeable = writeable
 
     def edges(self, obj: Array, view: Any) -> Iterable[Edge]:
@@ -173,5 +175,7 @@ HANDLINGS: dict[str, Any] = {
     "numpy.generic": Handling(),
     "numpy.dtype": Handling(),
     "numpy.random.mtrand.RandomState": shared_or_copied("numpy.random.mtrand", "_rand"),
-    "numpy.random._generator.Generator": Handling(lambda writer, obj: (type(obj), (obj.bit_generator,)), (STATE,)),
+    "numpy.random._generator.Generator": Handling(
+        lambda writer, obj: (type(obj), (obj.bit_generator,)), (STATE,)
+    ),
 }

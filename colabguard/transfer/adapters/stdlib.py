@@ -68,7 +68,9 @@ class ThreadLocal(Summary):
 
 
 def summarised(facet: Summary) -> Handling:
-    return Handling(lambda writer, obj: (type(obj), (), [(facet, facet.read(obj))], None, None, fill), (facet,))
+    return Handling(
+        lambda writer, obj: (type(obj), (), [(facet, facet.read(obj))], None, None, fill), (facet,)
+    )
 
 
 def _count_arguments(count: Any) -> tuple[int, ...]:
@@ -171,5 +173,9 @@ HANDLINGS: dict[str, Any] = {
     "logging.Handler": lambda cls: raw(cls, HandlerAttributes()),
     "_csv.writer": Handling(_reduce_csv_writer),
 }
-for _old, _new in (("weakref", "ReferenceType"), ("weakproxy", "ProxyType"), ("weakcallableproxy", "CallableProxyType")):
+for _old, _new in (
+    ("weakref", "ReferenceType"),
+    ("weakproxy", "ProxyType"),
+    ("weakcallableproxy", "CallableProxyType"),
+):
     HANDLINGS[f"builtins.{_old}"] = HANDLINGS[f"weakref.{_new}"]  # their names before Python 3.11

@@ -91,7 +91,9 @@ def _geometry(tensor: torch.Tensor) -> tuple[Any, ...]:
     return function, *arguments
 
 
-def dense(storage: Any, dtype: torch.dtype, offset: int, shape: Any, strides: Any, conj: bool, neg: bool) -> Any:
+def dense(
+    storage: Any, dtype: torch.dtype, offset: int, shape: Any, strides: Any, conj: bool, neg: bool
+) -> Any:
     tensor = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, strides)
     if conj or neg:
         torch._C._set_conj(tensor, conj)
@@ -218,7 +220,9 @@ class Version(Facet):
     def views(self, objects: Sequence[Any], baseline: Baseline) -> list[Any]:
         with _plainly():
             return [
-                baseline.taken and _is_dense(obj) and bool(baseline.changed_ranges(obj.untyped_storage(), MEMORY))
+                baseline.taken
+                and _is_dense(obj)
+                and bool(baseline.changed_ranges(obj.untyped_storage(), MEMORY))
                 for obj in objects
             ]
 

@@ -69,7 +69,10 @@ def _compile_options(context: Any) -> dict[str, Any] | None:
     """The arguments of the `torch.compile` call that made a Dynamo context."""
     backend = context.callback
     while not hasattr(backend, "compiler_name") or type(backend).__module__ != "torch":
-        inner = (getattr(backend, name, None) for name in ("_torchdynamo_orig_backend", "_torchdynamo_orig_callable"))
+        inner = (
+            getattr(backend, name, None)
+            for name in ("_torchdynamo_orig_backend", "_torchdynamo_orig_callable")
+        )
         if (backend := next(filter(None, inner), None)) is None:
             return None
     fullgraph = getattr(context, "fullgraph", None)
@@ -78,7 +81,10 @@ def _compile_options(context: Any) -> dict[str, Any] | None:
     options = {"fullgraph": fullgraph, "dynamic": backend.dynamic}
     if hasattr(backend, "compiler_fn"):
         known = backend.compiler_name in torch.compiler.list_backends(())
-        return options | {"backend": backend.compiler_name if known else backend.compiler_fn, **backend.kwargs}
+        return options | {
+            "backend": backend.compiler_name if known else backend.compiler_fn,
+            **backend.kwargs,
+        }
     return options | {"options": dict(backend.config) or None}
 
 

@@ -40,7 +40,12 @@ _BACKEND_FLAGS = (
     "cuda.matmul.allow_bf16_reduced_precision_reduction", "quantized.engine",
 )  # fmt: skip
 # These come after the older flags, each of which sets several of them.
-_PRECISIONS = ("fp32_precision", "cuda.matmul.fp32_precision", "cudnn.conv.fp32_precision", "cudnn.rnn.fp32_precision")
+_PRECISIONS = (
+    "fp32_precision",
+    "cuda.matmul.fp32_precision",
+    "cudnn.conv.fp32_precision",
+    "cudnn.rnn.fp32_precision",
+)
 _FLAGS: dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]] = {
     "dtype": (torch.get_default_dtype, torch.set_default_dtype),
     "device": (_default_device, torch.set_default_device),
@@ -67,7 +72,10 @@ _FLAGS: dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]] = {
         lambda index: torch.cuda.set_device(index),
     ),
     **{
-        name: (getattr(torch.backends.cuda, f"{name}_enabled"), getattr(torch.backends.cuda, f"enable_{name}"))
+        name: (
+            getattr(torch.backends.cuda, f"{name}_enabled"),
+            getattr(torch.backends.cuda, f"enable_{name}"),
+        )
         for name in ("flash_sdp", "mem_efficient_sdp", "math_sdp", "cudnn_sdp")
     },
     **{name: _attribute(f"backends.{name}") for name in (*_BACKEND_FLAGS, *_PRECISIONS)},

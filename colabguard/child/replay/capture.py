@@ -1,0 +1,124 @@
+"""Child process: save the failing step as scripts, from one op up to the whole cell.
+
+Each is saved before it runs, as it may crash. The notebook then tries them, smallest first.
+"""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import itertools
+import shutil
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode, resolve_name
+from torch.utils._pytree import tree_leaves
+
+from colabguard.child import frames
+from colabguard.child.loops import Loop
+from colabguard.child.replay.lines import current_line, next_sequence
+from colabguard.child.replay.scripts import Script
+from colabguard.model.request import Replay
+
+OP, MODULE, STEP, CELL = range(4)
+_KEPT_CALLS = 6
+_NO_CALLS = ("__get__", "__set__", "backward", "size", "dim", "__len__", "item", "__repr__", "__format__")
+_FINITE = 'assert all(t.isfinite().all() for t in {}), "not finite"'
+
+
+class Capture(TorchFunctionMode):
+    def __init__(self, replay: Replay, namespace: dict[str, Any]) -> None:
+        super().__init__()
+        self._replay, self._namespace, self._folder = replay, namespace, Path(replay.folder)
+        self._serials = itertools.count(1)
+        self._saved: dict[int, list[Path]] = {}
+
+    def _is_at_the_line(self) -> bool:
+        at, line = self._replay.at, current_line()
+        if at is None or line is None or line.function != at.function:
+            return False
+        source = frames.sources.get(line.file)
+        return line.line + (source.offset if source else 0) == at.line and (
+            at.file == f"Cell [{source.cell}]" if source else line.file.endswith(at.file.removeprefix("~"))
+        )
+
+    @contextlib.contextmanager
+    def _script(self, level: int, what: str) -> Iterator[tuple[Script, list[str]]]:
+        script, body = Script(self._namespace, self._replay.secrets), list[str]()
+        serial = next(self._serials)
+        folder = self._folder / f"{level}-{serial:08d}"
+        with contextlib.suppress(Exception), torch._C.DisableTorchFunction():  # the next level may do
+            yield script, body
+            script.write(folder, body, {"what": what, "sequence": next_sequence()})
+            (kept := self._saved.setdefault(level, [])).append(folder)
+            # In forward, the last call is the one that failed. In backward, any may be.
+            if len(kept) > (_KEPT_CALLS if level < STEP else 2):
+                shutil.rmtree(kept.pop(_KEPT_CALLS // 2 if level < STEP else 0))
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, resolve_name(function)
+        if name and not name.endswith(_NO_CALLS) and self._is_at_the_line():
+            with self._script(OP, f"one call of {name}") as (script, body):
+                script.writes_in_place = name.endswith("_") and not name.endswith("__")
+                body += self._call(script, name, args, kwargs, [])
+        return function(*args, **kwargs)
+
+    def module(self, module: Any, args: Any, kwargs: Any) -> None:
+        if self._is_at_the_line():
+            with self._script(MODULE, f"one call of {type(module).__name__}") as (script, body):
+                name = script.argument(module, frames.users_frames())
+                body += self._call(script, name, args, kwargs, [f"*{name}.buffers()"])
+
+    def _call(self, script: Script, function: str, args: Any, kwargs: Any, state: list[str]) -> list[str]:
+        scopes = frames.users_frames()
+        words = [script.argument(value, scopes) for value in args]
+        words += [f"{name}={script.argument(value, scopes)}" for name, value in kwargs.items()]
+        lines = [f"out = {function}({', '.join(words)})"]
+        for device in ("cpu", "cuda"):
+            if torch.is_autocast_enabled(device):
+                lines = [
+                    f"with torch.autocast({device!r}, {torch.get_autocast_dtype(device)}):",
+                    f"    {lines[0]}",
+                ]
+        if self._replay.backward:
+            lines += ["out = out[0] if isinstance(out, tuple) else out", "out.backward(torch.ones_like(out))"]
+            state = [f"{name}.grad" for name in script.leaves]
+        if self._replay.nonfinite:
+            lines.append(
+                _FINITE.format(f"[{', '.join(state if self._replay.backward else ['out', *state])}]")
+            )
+        if any(getattr(leaf, "is_cuda", False) for leaf in tree_leaves((args, kwargs))):
+            lines.append("torch.cuda.synchronize()")
+        return lines
+
+    def step(self, loop: Loop, item: Any) -> None:
+        node = loop.site.node
+        with self._script(STEP, "the failing pass of the loop") as (script, body):
+            header = "for _ in [0]:"
+            if isinstance(node, ast.For):
+                header = f"for {ast.unparse(node.target)} in [{script.variable('batch', _compact(item))}]:"
+            self._program(script, body, header + "\n" + textwrap.indent(_unparse(node.body), "    "))
+
+    def cell(self, program: str) -> None:
+        with self._script(CELL, "the whole cell") as (script, body):
+            self._program(script, body, ast.unparse(ast.parse(program)))
+
+    def _program(self, script: Script, body: list[str], code: str) -> None:
+        watched = self._replay.watched
+        check = "\n" + _FINITE.format(watched) if self._replay.nonfinite else ""
+        script.needs(code + check)
+        script.data["random state"] = torch.get_rng_state()
+        body += ["torch.set_rng_state(saved['random state'])", code + check]
+
+
+def _compact(item: Any) -> Any:
+    """Without the dataset that its tensors are views of."""
+    return torch.utils._pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), item)
+
+
+def _unparse(body: list[ast.stmt]) -> str:
+    return "\n".join(map(ast.unparse, body))

@@ -1,0 +1,63 @@
+"""Child process: which of the user's lines made which autograd node."""
+
+from __future__ import annotations
+
+import bisect
+import sys
+from types import FrameType
+from typing import Any
+
+import torch
+
+from colabguard.child import frames
+from colabguard.model.report import Frame
+
+next_sequence = torch._C._autograd._get_sequence_nr  # type: ignore[attr-defined]
+
+
+def current_line() -> Frame | None:
+    return next((frames.describe(frame) for frame in frames.outward() if frames.is_users(frame)), None)
+
+
+class Lines:
+    """Nodes are numbered in the order of their making, so each line owns a range of numbers."""
+
+    def __init__(self) -> None:
+        self._starts: list[int] = []
+        self._lines: list[Frame] = []
+
+    def __enter__(self) -> Lines:
+        for frame in reversed(frames.users_frames()):
+            frame.f_trace = self._trace
+            self._note(frame)
+        sys.settrace(lambda frame, event, argument: self._trace if frames.is_users(frame) else None)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        sys.settrace(None)
+
+    def _trace(self, frame: FrameType, event: str, argument: Any) -> Any:
+        if event == "line":
+            self._note(frame)
+        elif event == "return" and frame.f_back:
+            if caller := next(filter(frames.is_users, frames.outward(frame.f_back)), None):
+                self._note(caller)
+        return self._trace
+
+    def _note(self, frame: FrameType) -> None:
+        if self._starts and self._starts[-1] == next_sequence():  # the line before made no node
+            del self._starts[-1], self._lines[-1]
+        self._starts.append(next_sequence())
+        self._lines.append(frames.describe(frame))
+
+    def of(self, sequence: int) -> Frame | None:
+        index = bisect.bisect_right(self._starts, sequence) - 1
+        return self._lines[index] if index >= 0 and sequence < next_sequence() else None
+
+    def table(self) -> list[Any]:
+        """For the notebook, which looks up the node that was running after this process has died."""
+        rows = [
+            [start, line.file, line.line, line.function]
+            for start, line in zip(self._starts, self._lines, strict=True)
+        ]
+        return [*rows, [next_sequence(), "", 0, ""]]

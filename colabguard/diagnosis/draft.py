@@ -1,0 +1,28 @@
+"""A report while it is being drawn up."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from colabguard.diagnosis.rules import Rule
+from colabguard.model.report import Frame, Kind, Stack
+
+
+@dataclass
+class Draft:
+    kind: Kind
+    what: str  # the headline, before the count of steps
+    signal: str | None = None
+    exit_code: int | None = None
+    cause: str | None = None
+    explanation: str | None = None
+    advice: str | None = None
+    origin: Frame | None = None
+    observations: list[str] = field(default_factory=list)
+    other_stacks: list[Stack] = field(default_factory=list)
+
+    def because(self, cause: str, explanation: str, advice: str | None = None) -> None:
+        self.cause, self.explanation, self.advice = cause, explanation, advice
+
+    def follows(self, rule: Rule) -> None:
+        self.because(rule.cause, rule.explanation, rule.advice)

@@ -1,0 +1,198 @@
+"""Verdicts on a cell that made no step: blocked, spinning, slow, or waiting for another process.
+
+CPU use cannot tell busy from hung, so progress decides first: steps, then ops, then the stack.
+"""
+
+from __future__ import annotations
+
+import re
+
+from colabguard.diagnosis.draft import Draft
+from colabguard.model.evidence import Evidence, Stall, Subprocess
+from colabguard.model.report import Frame, Op, Stack, innermost_own
+from colabguard.model.units import counted, duration_text
+
+_BUSY = 0.3  # cores
+_COLLECTIVE = ("torch/distributed/", "torch/nn/parallel/distributed", "torch/autograd/")
+_WAITS_FOR_PROCESS = (
+    "multiprocessing/",
+    "torch/utils/data/",
+    "concurrent/futures/",
+    "subprocess.py",
+    "joblib/",
+    "loky/",
+)
+_NOT_COMPUTING = ("torch/utils/data/", "torch/multiprocessing/", *_COLLECTIVE)
+
+
+def ops_advance(stall: Stall) -> bool:
+    return stall.ops > 1 and stall.quiet < min(3.0, stall.seconds / 2)
+
+
+def is_stuck(stall: Stall) -> bool:
+    return not (stall.stepping or ops_advance(stall))
+
+
+def notice(stall: Stall, running: list[Op], line: int) -> str:
+    """For the live view, while the cell goes on."""
+    if ops_advance(stall):
+        state = "Ops still advance" + (f", mostly in {_spot(stall, 0)}" if stall.hotspots else "")
+    else:
+        state = ("Busy" if stall.cpu > _BUSY else "Waiting") + (f" in {running[-1]}" if running else "")
+    where = f" (line {line})" if line else ""
+    return f"No step for {duration_text(stall.seconds)}. {state}{where}. Still waiting; interrupt to see the stacks."
+
+
+def _spot(stall: Stall, index: int) -> str:
+    spot = stall.hotspots[index]
+    return f"{spot.node.name} > {spot.op}" if spot.node and spot.node != spot.op else str(spot.op)
+
+
+def explain(draft: Draft, evidence: Evidence, stall: Stall, stack: list[Frame]) -> None:
+    if stall.stepping:
+        draft.because("time-limit", "steps were still finishing at their usual pace")
+    elif ops_advance(stall):
+        _slow(draft, stall)
+    elif evidence.options.blocking and _in_data_parallel(evidence, stack):
+        draft.because(
+            "launch-blocking-deadlock",
+            "CUDA_LAUNCH_BLOCKING, which %%guarded sets, can deadlock DataParallel on several GPUs",
+            "Run the cell with `%%guarded --no-blocking`.",
+        )
+    elif evidence.subprocesses and _waits_for_process(evidence, stall, stack):
+        _waiting(draft, evidence.subprocesses, stack)
+    elif stall.cpu > _BUSY:
+        draft.observations.append(
+            f"{stall.cpu:.0%} of a core was in use, and no op started for {duration_text(stall.quiet)}."
+        )
+        if stall.moving:
+            draft.because(
+                "python-loop",
+                "busy in Python code that starts no torch op",
+                "Check the condition that ends this loop.",
+            )
+        else:
+            ops = [op for op in evidence.running if op.role == "op"]
+            call = str(ops[0]) if ops else "on the line shown"
+            draft.because(
+                "spinning", f"spinning in one native call, {call}", "Try that call alone, on a smaller input."
+            )
+    else:
+        draft.observations.append(f"No CPU was in use, and no op started for {duration_text(stall.quiet)}.")
+        what = stall.waits_on or "something that has not come"
+        advice = "See who holds it: the same thread may, further up the stack." if what == "a lock" else None
+        draft.because("blocked", f"blocked: the main thread waits for {what}", advice)
+
+
+def _slow(draft: Draft, stall: Stall) -> None:
+    nodes = f", and {counted(stall.nodes, 'backward node')} finished" if stall.nodes else ""
+    draft.observations.append(
+        f"In {duration_text(stall.seconds)}, {counted(stall.ops, 'op')} started{nodes}."
+    )
+    draft.observations += [
+        f"{spot.share:.0%} of the time went to {_spot(stall, at)}" for at, spot in enumerate(stall.hotspots)
+    ]
+    if stall.nodes > 200 and stall.hotspots and stall.hotspots[0].node:
+        draft.because(
+            "many-backward-nodes",
+            "slow, not stuck: backward has a great many nodes, and each works on a large tensor",
+            "Replace the Python loop in forward by one batched op, or `unbind` once and `stack` once.",
+        )
+    else:
+        draft.because(
+            "slow-step",
+            "slow, not stuck: ops still advance",
+            "Allow more time, or speed up the ops named here.",
+        )
+
+
+def _within(frames: list[Frame], places: tuple[str, ...]) -> bool:
+    """Is the library that the user's innermost line called one of these?"""
+    own = max((at for at, frame in enumerate(frames) if not frame.library), default=-1)
+    return any(place in frame.file for frame in frames[own + 1 :] for place in places)
+
+
+def _in_data_parallel(evidence: Evidence, stack: list[Frame]) -> bool:
+    ops = [*evidence.running, *evidence.recent]
+    devices = {device for op in ops for device in op.devices if device.startswith("cuda")}
+    several = len(devices) > 1 or ", " in evidence.versions.get("GPU", "")
+    in_transfer = _within(
+        stack, ("torch/nn/parallel/comm.py", "torch/cuda/nccl.py", "torch/nn/parallel/replicate.py")
+    )
+    return in_transfer or (several and any(op.name == "DataParallel" for op in ops))
+
+
+def _waits_for_process(evidence: Evidence, stall: Stall, stack: list[Frame]) -> bool:
+    ranks = any(process.label.startswith("rank ") for process in evidence.subprocesses)
+    return _within(stack, (*_WAITS_FOR_PROCESS, *(_COLLECTIVE if ranks else ()))) or (
+        ranks and stall.cpu < _BUSY
+    )
+
+
+def _waiting(draft: Draft, processes: list[Subprocess], stack: list[Frame]) -> None:
+    ranks = [process for process in processes if process.label.startswith("rank ")]
+    absent = [rank for rank in ranks if not _within(rank.frames, _COLLECTIVE)]
+    suspects = [process for process in processes if innermost_own(process.frames)]
+    if len(absent) < len(ranks) and not _within(stack, (*_COLLECTIVE, *_WAITS_FOR_PROCESS)):
+        names, suspects = "the cell's own rank", []
+    else:
+        names = _names(absent) if absent and (len(absent) < len(ranks) or _within(stack, _COLLECTIVE)) else ""
+        suspects = absent if names else suspects
+    if names:
+        draft.because(
+            "rank-never-arrived",
+            f"waiting for another process: {names} never reached the collective",
+            "Give every rank the same number of batches, or wrap the loop in DistributedDataParallel's `join()`.",
+        )
+    elif forked := [process for process in processes if _is_stuck_in_openmp(process)]:
+        suspects = forked
+        draft.because(
+            "fork-after-openmp",
+            f"waiting for another process: {_names(forked)} was forked after OpenMP had started its threads, "
+            "and waits for threads that a fork does not have",
+            "Call `torch.set_num_threads(1)` first in the new process, or use the `spawn` start method.",
+        )
+    elif suspects:
+        busy = suspects[0].cpu > _BUSY
+        advice = None if busy else "A lock that is held during a fork stays held in the copy for ever."
+        draft.because(
+            "waiting-for-process",
+            f"waiting for another process: {_names(suspects)}, {'busy' if busy else 'blocked'} at the origin line",
+            advice,
+        )
+    else:
+        draft.because("waiting-for-process", f"waiting for another process: {_names(processes)}")
+    draft.origin = innermost_own(suspects[0].frames) if suspects else None
+
+
+def _is_stuck_in_openmp(process: Subprocess) -> bool:
+    if process.cpu > _BUSY or not process.frames:
+        return False
+    file = process.frames[-1].file
+    computing = file.startswith("torch/") and not file.startswith(_NOT_COMPUTING)
+    return any(re.search("libi?g?omp", frame) for frame in process.native_frames) or computing
+
+
+def _names(processes: list[Subprocess]) -> str:
+    labels = [process.label for process in processes]
+    names = [
+        label if labels.count(label) == 1 else f"{labels.count(label)} x {label}"
+        for label in dict.fromkeys(labels)
+    ]
+    return ", ".join(names[:8]) + (" and more" if len(names) > 8 else "")
+
+
+def merged_stacks(evidence: Evidence, shown: list[Frame]) -> list[Stack]:
+    """Of the other threads and of the living subprocesses, each stack once."""
+    threads: dict[tuple[Frame, ...], list[str]] = {}
+    for thread in evidence.threads:
+        if thread.frames != shown and innermost_own(thread.frames):
+            threads.setdefault(tuple(thread.frames), []).append(thread.name)
+    processes: dict[tuple[Frame, ...], list[Subprocess]] = {}
+    for process in evidence.subprocesses:
+        if process.alive and process.frames:
+            processes.setdefault(tuple(process.frames), []).append(process)
+    return [
+        *(Stack(f"Thread {', '.join(names[:8])}", list(frames)) for frames, names in threads.items()),
+        *(Stack(_names(group), list(frames)) for frames, group in processes.items()),
+    ][:12]

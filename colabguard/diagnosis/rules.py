@@ -1,0 +1,179 @@
+"""Known errors and what they mean. To add one, add a row: the first that matches wins."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Rule(NamedTuple):
+    cause: str
+    signs: tuple[str, ...]  # plain text, so that matching stays linear
+    explanation: str
+    advice: str
+    sticky: bool = False  # it leaves a CUDA context dead
+
+
+_CPU = "`%guard why` runs the step on the CPU, which names the bad value."
+_KERNEL_BUG = (
+    "Check the inputs of the running op, then try a newer torch or the library that owns the kernel."
+)
+
+# Mistakes in the data. Each has the sign that the GPU asserts with, and the one that the CPU raises.
+MISTAKES = (
+    Rule(
+        "label-out-of-range",
+        ("t >= 0 && t < n_classes", "cur_target >= 0 && cur_target < n_classes", " is out of bounds."),
+        "a label is outside 0 to the number of classes minus 1",
+        "Look for labels that start at 1, padding of -1 or 255 without `ignore_index`, or too few outputs.",
+    ),
+    Rule(
+        "embedding-index-out-of-range",
+        (
+            "srcIndex < srcSelectDimSize", "index out of range in self", "input_idx < numRows",
+            "Index out of range in embedding", "of embedding_bag", "Expected idx >= 0 && idx < num_embeddings",
+        ),
+        "an id is outside the embedding table",
+        "Compare the largest id with `num_embeddings`: an added token or a long sequence is typical.",
+    ),
+    Rule(
+        "embedding-bag-offsets",
+        ("end >= begin",),
+        "the offsets of an EmbeddingBag decrease",
+        "Offsets must start at 0 and never decrease.",
+    ),
+    Rule(
+        "compiled-index-out-of-range",
+        ("index out of bounds: ",),
+        "an index is out of range in compiled code; the last number is the size of the dimension",
+        "Run it once without `torch.compile` to see which op it is.",
+    ),
+    Rule(
+        "gather-index-out-of-range",
+        ("gather kernel index out of bounds", "idx_dim >= 0 && idx_dim < index_size", "Class values must be"),
+        "an index of gather, scatter, one_hot or a row lookup is out of range",
+        "Negative values such as -100 are invalid here: mask or clamp them first.",
+    ),
+    Rule(
+        "tensor-index-out-of-range",
+        ("-sizes[i] <= index", "index >= -sizes[i]", " is out of bounds for dimension "),
+        "an index lies beyond the dimension that it indexes",
+        "Compare the smallest and the largest index with the tensor's shape.",
+    ),
+    Rule(
+        "bce-input-not-probability",
+        ("input_val >= zero", "input >= 0. && input <= 1.", "all elements of input should be between 0 and 1"),
+        "binary cross-entropy got an input that is NaN, or outside 0 to 1",
+        "Give logits to `BCEWithLogitsLoss`. If the input is NaN, the cause lies upstream.",
+    ),
+    Rule(
+        "bce-target-not-probability",
+        ("target_val >= zero", "all elements of target should be between 0 and 1"),
+        "binary cross-entropy got a target outside 0 to 1",
+        "Map labels such as -1 and 1, or 0 and 255, to 0 and 1.",
+    ),
+    Rule(
+        "invalid-probabilities",
+        (
+            "probability tensor contains", "input[0] != 0", "::ge(val, zero)", "invalid multinomial distribution",
+            "Expected p_in >= 0", *(f"0 <= p{n} && p{n} <= 1" for n in ("", 1, 2, 3, 4)),
+        ),
+        "sampling got probabilities that are NaN, infinite or out of range",
+        "The cause lies upstream: check the logits for NaN, the temperature for 0, and fp16 for overflow.",
+    ),
+    Rule(
+        "masked-scatter-size-mismatch",
+        ("totalElements <= srcSize", "Number of elements of source < number of ones in mask"),
+        "a mask has more true entries than there are values to put there",
+        "In a multimodal model, compare the number of image tokens with the number of image features.",
+    ),
+    Rule(
+        "repeat-interleave-size-mismatch",
+        ("result_size == cumsum_ptr[size - 1]", "allocated size does not match required size"),
+        "`output_size` of repeat_interleave differs from the sum of the repeats",
+        "Leave `output_size` out, or compute it from the repeats.",
+    ),
+)  # fmt: skip
+
+UNKNOWN_ASSERT = Rule(
+    "device-assert-unknown",
+    ("device-side assert triggered",),
+    "a check inside a GPU kernel failed, usually on an index or a value out of range",
+    _CPU,
+    sticky=True,
+)
+
+# Root causes come before the errors that libraries report in their wake.
+FAULTS = (
+    UNKNOWN_ASSERT,
+    Rule("illegal-memory-access", ("an illegal memory access",), "a GPU kernel used memory that is not its own", _KERNEL_BUG, True),
+    Rule("misaligned-address", ("misaligned address",), "a GPU kernel used an address that is not aligned", "Call `.contiguous()` or `.clone()` on the inputs of the running op.", True),
+    Rule("launch-failure", ("unspecified launch failure",), "a GPU kernel failed as it ran, from a bad access or a faulty GPU", "If it fails at a different step each time, suspect the GPU or its driver.", True),
+    Rule("launch-timeout", ("the launch timed out",), "the display's watchdog ended a GPU kernel that ran too long", "Use smaller batches, or a GPU that drives no display.", True),
+    Rule("illegal-instruction", ("an illegal instruction was encountered", "invalid program counter"), "a GPU kernel ran an instruction that this GPU refuses", _KERNEL_BUG, True),
+    Rule(
+        "kernel-fault",
+        ("hardware stack error", "not supported on global/shared address space", "tensor memory not completely freed"),
+        "a GPU kernel misused its stack or its memory", _KERNEL_BUG, True,
+    ),
+    Rule(
+        "hardware-ecc", ("uncorrectable ECC error", "Invalid access of peer GPU memory"),
+        "the GPU's hardware reported a fault, which is not your code's doing", "Get another GPU: on Colab, delete the runtime and reconnect.", True,
+    ),
+    Rule(
+        "gpu-out-of-memory", ("CUDA out of memory", "CUDA error: out of memory", "CUDA driver error: out of memory", "[CUDA]: out of memory"),
+        "the GPU's memory is full",
+        "Use a smaller batch. GPU variables of earlier cells exist twice during a guarded cell: move them to the GPU inside it.",
+    ),
+    Rule(
+        "cuda-in-forked-process", ("Cannot re-initialize CUDA in forked", "CUDA error: initialization error"),
+        "a forked process used or freed a CUDA tensor",
+        "Keep datasets on the CPU, or use `num_workers=0` or the `spawn` start method.",
+    ),
+    Rule("unsupported-gpu", ("no kernel image is available",), "this build has no code for this GPU", "Install a torch that was built for this GPU, or choose another GPU."),
+    Rule("invalid-launch-configuration", ("invalid configuration argument",), "a dimension is too large, or zero, for a GPU kernel's grid", "Split the batch: many kernels stop at 65,535."),
+    Rule("launch-out-of-resources", ("too many resources requested for launch",), "a GPU kernel needs more registers than this GPU has", "Use a smaller block size, or a narrower dtype."),
+    Rule("invalid-device", ("invalid device ordinal",), "there is no GPU with that index", "Compare the index with `torch.cuda.device_count()`."),
+    Rule(
+        "graph-capture", ("when stream is capturing", "previous error during capture"),
+        "something was done during the capture of a CUDA graph that capture forbids", "Move `.item()`, prints and CPU copies out of the captured code.",
+    ),
+    Rule("invalid-argument", ("CUDA error: invalid argument", "CUDA driver error: invalid argument"), "a CUDA call got a value that it refuses", "Look for an empty or a huge tensor among the running op's inputs."),
+    Rule(
+        "nccl-timeout", ("Watchdog caught collective operation timeout",),
+        "a rank never joined a collective, and NCCL gave up", "Make every rank run the same number of steps. `--step-timeout` shows where each one is.",
+    ),
+    Rule(
+        "cudnn-library-mismatch", ("Cannot load symbol cudnn", "Could not load symbol", "Unable to load any of {libcudnn", "Could not load library libcudnn", "CUDNN_STATUS_SUBLIBRARY", "cuDNN version incompatibility"),
+        "two packages want different versions of cuDNN", "Install versions of them that were built for the same cuDNN, then restart.",
+    ),
+    Rule("cudnn-not-supported", ("CUDNN_STATUS_NOT_SUPPORTED",), "cuDNN has no kernel for this layout or size", "Call `.contiguous()` on the input, or use a smaller batch."),
+    Rule("cudnn-error", ("CUDNN_STATUS_",), "cuDNN failed, often for want of GPU memory", "Try a smaller batch, then `torch.backends.cudnn.enabled = False` for a clearer error."),
+    Rule("cublas-error", ("CUBLAS_STATUS_",), "cuBLAS failed, often for want of GPU memory or after an earlier fault", f"Try a smaller batch. {_CPU}"),
+    Rule(
+        "shared-memory-full", ("insufficient shared memory", "out of shared memory", "unable to allocate shared memory", "unable to write to file </torch_"),
+        "DataLoader workers may have run out of /dev/shm", "Use fewer workers, a smaller `prefetch_factor`, or a larger /dev/shm.",
+    ),
+    Rule(
+        "heap-corruption",
+        ("double free or corruption", "corrupted size vs. prev_size", "corrupted double-linked list", "malloc(): ", "free(): invalid", "munmap_chunk(): ", "malloc.c:"),
+        "native code wrote outside its memory, perhaps well before this line",
+        "Check indices given to sparse tensors and extensions: `torch.sparse.check_sparse_tensor_invariants.enable()`.",
+    ),
+    Rule("thread-limit", ("libgomp: Thread creation failed", "libgomp: Out of memory"), "OpenMP could not start its threads", "Ask for fewer with `torch.set_num_threads`, or raise the limit on processes or memory."),
+    Rule("collective-mismatch", ("op.preamble.length <= op.nbytes", "Received data size doesn't match"), "the ranks gave a collective tensors of different sizes", "Pad the last batch, or use `drop_last=True`."),
+    Rule("invalid-lapack-input", ("MKL ERROR: Parameter",), "a linear algebra routine refused its input, which often holds NaN", "Check the running op's input with `torch.isfinite`."),
+)  # fmt: skip
+
+BY_CAUSE = {rule.cause: rule for rule in (*MISTAKES, *FAULTS)}
+
+
+def match(text: str, rules: tuple[Rule, ...]) -> tuple[Rule, str] | None:
+    """The first rule with a sign in the text, and the line that holds the sign."""
+    for rule in rules:
+        for sign in rule.signs:
+            if (at := text.rfind(sign)) >= 0:
+                start = max(text.rfind("\n", 0, at), text.rfind("\r", 0, at)) + 1
+                line = text[max(start, at - 500) : at + 1500].partition("\n")[0].strip()
+                if sign != " is out of bounds." or "Target " in line:
+                    return rule, line
+    return None

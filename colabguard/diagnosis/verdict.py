@@ -1,0 +1,212 @@
+"""Evidence in, report out."""
+
+from __future__ import annotations
+
+from colabguard.diagnosis import causes, deaths, freezes
+from colabguard.diagnosis.draft import Draft
+from colabguard.diagnosis.workers import dead_worker
+from colabguard.model.evidence import Evidence
+from colabguard.model.report import Frame, Op, Report, innermost_own
+from colabguard.model.request import Raised
+from colabguard.model.units import counted, duration_text
+
+_PHASES = {
+    "start": "while the child was starting, before the cell began",
+    "send": "while the variables were being sent, before the cell began",
+    "snapshot": "while a snapshot was being written,",
+    "return": "while the changes were being sent back,",
+}
+_ARRIVALS = {
+    "batch": ("it arrived in the batch", "Find and fill or drop the missing values in the data."),
+    "forward": (
+        "it arrived in forward",
+        "Look for an overflow, or a division, log or root at the edge of its range.",
+    ),
+    "gradient": (
+        "it arrived in a gradient, while the loss was finite",
+        "Look for sqrt, log, pow or a division at 0. Masking the result afterwards does not mask its gradient.",
+    ),
+    "update": (
+        "it arrived in the update, while the gradient was finite",
+        "Check the learning rate and the optimizer's `eps`.",
+    ),
+}
+
+
+def diagnose(evidence: Evidence) -> Report:
+    raised = evidence.raised
+    stack = _stack(evidence, raised)
+    running = _visible(evidence.running or (raised.running if raised else []))
+    draft = _draft(evidence, raised, stack)
+    errors = causes.assert_lines(evidence.asserts)
+    if draft.kind != "ok":
+        errors += _errors(draft, evidence, raised, running)
+    if evidence.nonfinite and draft.kind != "nonfinite":
+        draft.observations.append(
+            f"Earlier, {evidence.nonfinite}: {_ARRIVALS[evidence.nonfinite.arrived][0]}."
+        )
+    if (
+        evidence.phase != "run"
+        and draft.kind in ("crash", "exit", "hang", "slow")
+        and not innermost_own(stack)
+    ):
+        draft.observations.append("None of your code was running: this may be a fault of colabguard.")
+    versions = dict(evidence.versions)
+    if (recorder := versions.pop("recorder", "native")) != "native" and draft.kind != "ok":
+        evidence.notes.append(recorder)
+    healthy = draft.kind == "ok"
+    return Report(
+        **{name: value for name, value in vars(draft).items() if name not in ("what", "other_stacks")},
+        headline=_headline(draft, evidence),
+        run=evidence.run,
+        phase="run" if evidence.variables_kept else evidence.phase,
+        seconds=round(evidence.seconds, 3),
+        good_steps=evidence.good_steps,
+        last_step=evidence.last_step,
+        curves=evidence.curves,
+        errors=errors,
+        stack=[] if healthy else stack,
+        other_stacks=draft.other_stacks + freezes.merged_stacks(evidence, stack),
+        native_frames=evidence.native_frames,
+        running=running,
+        recent=[] if healthy else _visible(evidence.recent),
+        output=[] if healthy else causes.last_lines(evidence.output, 20),
+        versions=versions,
+        variables_kept=evidence.variables_kept,
+        snapshot=evidence.snapshot,
+        resumable=evidence.resumable,
+        notes=evidence.notes,
+    )
+
+
+def _draft(evidence: Evidence, raised: Raised | None, stack: list[Frame]) -> Draft:
+    if evidence.lost:
+        draft = Draft("lost", "Cut off together with its notebook")
+        draft.observations.append(
+            "The kernel or the machine ended while the cell ran. This is what was last seen."
+        )
+        return draft
+    if evidence.stop in ("max-memory", "machine-memory"):
+        return deaths.stopped_for_memory(evidence)
+    if evidence.stop:
+        return _stopped(evidence, stack)
+    if evidence.returncode is not None:
+        return deaths.death(evidence)
+    if evidence.ending and evidence.ending.device_error:
+        return Draft("cuda", "A CUDA error killed the GPU context")
+    if evidence.nonfinite and evidence.options.nan == "stop":
+        draft = Draft("nonfinite", "Stopped at a value that is not finite")
+        draft.observations.append(f"{evidence.nonfinite}.")
+        draft.because(f"nonfinite-{evidence.nonfinite.arrived}", *_ARRIVALS[evidence.nonfinite.arrived])
+        return draft
+    if raised is None:
+        return Draft("ok", "Finished")
+    if raised.name != "KeyboardInterrupt":
+        return dead_worker(evidence, raised) or Draft("exception", f"Raised {raised.name}")
+    draft = Draft("interrupted", "Interrupted")
+    if evidence.stall:
+        freezes.explain(draft, evidence, evidence.stall, stack)
+    return draft
+
+
+def _stopped(evidence: Evidence, stack: list[Frame]) -> Draft:
+    stall, options = evidence.stall, evidence.options
+    if evidence.stop == "interrupt":
+        why = "killed, as it ignored the interrupt"
+        if evidence.phase in ("start", "send"):
+            return Draft("interrupted", "Interrupted")
+        if stall is None or stall.stepping or evidence.phase == "return":
+            return Draft("interrupted", why.capitalize() + ",")
+    elif evidence.stop == "timeout":
+        why = f"stopped at --timeout {options.timeout:g}"
+    else:
+        why = f"stopped at --step-timeout {options.step_timeout:g}"
+    stuck = stall is None or freezes.is_stuck(stall)
+    state = f"Froze for {duration_text(stall.quiet if stall else 0)}" if stuck else "Was slow, not stuck,"
+    draft = Draft("hang" if stuck else "slow", f"{state} and was {why},")
+    if stall:
+        freezes.explain(draft, evidence, stall, stack)
+    return draft
+
+
+def _errors(draft: Draft, evidence: Evidence, raised: Raised | None, running: list[Op]) -> list[str]:
+    """The lines that show the error. Settles the cause, where a known error gives one."""
+    errors = []
+    if draft.kind in ("crash", "exit", "cuda", "worker"):
+        errors = causes.last_lines(evidence.native_output)
+    if raised and draft.kind == "cuda":
+        errors += causes.last_lines(f"{raised.name}: {raised.message}", 100)[:2]
+    elif evidence.ending and evidence.ending.device_error:
+        errors.append(evidence.ending.device_error)
+    if draft.cause or draft.kind not in ("crash", "exit", "cuda", "exception", "worker"):
+        return errors
+    if (found := causes.find(evidence, running)) and not (
+        draft.kind == "worker" and draft.signal == "SIGBUS"
+    ):
+        rule, line = found
+        draft.follows(rule)
+        if raised and raised.culprit:
+            draft.explanation = raised.culprit
+        if rule.sticky and draft.kind == "crash":
+            draft.kind = "cuda"
+        if line and not any(line in shown for shown in (*errors, *evidence.asserts)):
+            errors.insert(0, line)
+    elif draft.kind == "crash" and draft.signal not in ("SIGKILL", "SIGTERM"):
+        deaths.guess_from_inputs(draft, running)
+    if draft.kind == "cuda" and not evidence.options.blocking:
+        draft.observations.append(
+            "With --no-blocking, the line and the op may be later ones than the culprit."
+        )
+    return errors
+
+
+def _stack(evidence: Evidence, raised: Raised | None) -> list[Frame]:
+    if raised:
+        return raised.stack
+    if evidence.nonfinite and evidence.options.nan == "stop" and not evidence.threads:
+        return evidence.nonfinite.stack
+    failed = evidence.returncode is not None
+    threads = sorted(
+        evidence.threads, key=lambda t: (not (failed and t.current and innermost_own(t.frames)), not t.main)
+    )
+    stack = threads[0].frames if threads else []
+    # SIGKILL leaves no stack, and faulthandler's ends after 100 frames.
+    in_cell = evidence.phase in ("run", "snapshot") and (not threads or threads[0].main)
+    if (
+        evidence.line
+        and in_cell
+        and not any(frame.function == "<module>" and not frame.library for frame in stack)
+    ):
+        return [evidence.line, *stack]
+    return stack
+
+
+def _visible(ops: list[Op]) -> list[Op]:
+    """The engine wraps each backward node in a record of the same name."""
+    prefix = "autograd::engine::evaluate_function: "
+    kept = [
+        op
+        for op, inner in zip(ops, [*ops[1:], None], strict=False)
+        if not inner or op.name != prefix + inner.name
+    ]
+    return [Op(**vars(op) | {"name": op.name.removeprefix(prefix)}) for op in kept]
+
+
+def _headline(draft: Draft, evidence: Evidence) -> str:
+    phase = "" if evidence.variables_kept else _PHASES.get(evidence.phase, "")
+    if evidence.phase in ("start", "send") and phase:
+        return f"{draft.what} {phase}"
+    if not evidence.good_steps:
+        steps = (
+            f"in {duration_text(evidence.seconds)}" if draft.kind == "ok" else "before any step had finished"
+        )
+    elif draft.kind == "ok":
+        steps = f"{counted(evidence.good_steps, 'step')} in {duration_text(evidence.seconds)}"
+    else:
+        steps = f"after {counted(evidence.good_steps, 'good step')}"
+    last = (
+        f" (last{'' if draft.kind == 'ok' else ' good'}: {evidence.last_step})"
+        if str(evidence.last_step or "")
+        else ""
+    )
+    return " ".join(filter(None, (draft.what, phase, steps))) + last

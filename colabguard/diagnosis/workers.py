@@ -1,0 +1,81 @@
+"""The verdict on an exception that only reports the death of a worker."""
+
+from __future__ import annotations
+
+import re
+import signal
+
+from colabguard.diagnosis.draft import Draft
+from colabguard.diagnosis.rules import BY_CAUSE, FAULTS, match
+from colabguard.model.evidence import Evidence, Subprocess
+from colabguard.model.report import Stack, innermost_own
+from colabguard.model.request import Raised
+from colabguard.model.units import MIB, size_text
+
+_DEATH = re.compile(
+    r"DataLoader worker \(pid(?:\(s\))? (\d{1,10})[\d, ]{0,400}\) (?:is killed|exited unexpectedly)"
+)
+_SIGNAL = re.compile(r"killed by signal: ([A-Za-z /-]{1,40})|terminated with signal (SIG[A-Z]{1,8})")
+_CODE = re.compile(r"with exit code (\d{1,3})")
+_POOLS = ("BrokenProcessPool", "ProcessExitedException", "TerminatedWorkerError")
+_SIGNALS = {signal.strsignal(number): number.name for number in signal.Signals}
+
+
+def dead_worker(evidence: Evidence, raised: Raised) -> Draft | None:
+    text = "\n".join([raised.message, *raised.chain])
+    named = _DEATH.search(text)
+    fatal = [process for process in evidence.subprocesses if process.fatal]
+    # A worker that dies while it hands over a batch shows as a broken connection.
+    cut_off = fatal and raised.name in (
+        "EOFError",
+        "ConnectionResetError",
+        "ConnectionRefusedError",
+        "FileNotFoundError",
+    )
+    if not (named or raised.name in _POOLS or cut_off):
+        return None
+    ours = [process for process in evidence.subprocesses if named and process.pid == int(named[1])]
+    worker = next(iter(ours or fatal), None)
+    told, code = _SIGNAL.search(text), _CODE.search(text)
+    name = (told and (told[2] or _SIGNALS.get(told[1].strip()))) or (worker and worker.fatal) or None
+    ending = f" of {name}" if name else f" with exit code {code[1]}" if code else ""
+    loads_data = named or (worker and worker.label == "DataLoader worker")
+    draft = Draft(
+        "worker", f"A {'DataLoader worker' if loads_data else 'worker process'} died{ending}", signal=name
+    )
+    draft.exit_code = int(code[1]) if code and not name else None
+    draft.advice = "`num_workers=0` runs the same code in the cell itself." if loads_data else None
+    if worker and worker.frames:
+        draft.other_stacks.append(Stack(f"The worker (pid {worker.pid})", worker.frames))
+        draft.origin = innermost_own(worker.frames)
+    if name == "SIGBUS":
+        _bus_error(draft, evidence, worker)
+    elif name == "SIGKILL" and evidence.memory.oom_killed:
+        draft.observations.append("Linux counted an out-of-memory kill during this cell.")
+        draft.because(
+            "out-of-memory", "the worker ran out of memory", "Use fewer workers, or load smaller items."
+        )
+    elif name == "SIGKILL":
+        draft.observations.append("SIGKILL leaves no stack. There is no sign that memory ran out.")
+    elif found := match(evidence.native_output, FAULTS):
+        draft.follows(found[0])
+    return draft
+
+
+def _bus_error(draft: Draft, evidence: Evidence, worker: Subprocess | None) -> None:
+    """torch blames shared memory for every SIGBUS."""
+    free, total = evidence.memory.shm_free, evidence.memory.shm_total
+    sharing = worker is None or not worker.frames or worker.frames[-1].file.startswith("torch/")
+    if free is not None and total is not None:
+        draft.observations.append(
+            f"/dev/shm had at least {size_text(free)} of {size_text(total)} free when measured."
+        )
+        # One batch can fill a small one between two looks.
+        if worker and free > 64 * MIB and not (sharing and free < 1024 * MIB):
+            draft.because(
+                "mapped-file-truncated",
+                "shared memory was not full, so a file that the worker had mapped was probably cut short",
+                "Check that the data file is complete, and that nothing rewrites it while it is mapped.",
+            )
+            return
+    draft.follows(BY_CAUSE["shared-memory-full"])

@@ -1,0 +1,177 @@
+"""Notebook process: the %%guarded and %guard magics, and their place in the shell."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+from typing import Any
+
+from IPython.core.error import UsageError
+from IPython.core.magic import Magics, line_cell_magic, line_magic, magics_class
+
+from colabguard.model.errors import CellFailed, GuardError, describe
+from colabguard.model.process import this_process
+from colabguard.notebook import cells, flags
+from colabguard.notebook.commands import Commands, ProgressOnly
+from colabguard.notebook.config import ColabGuard
+from colabguard.notebook.raising import raise_as_cell, stand_in
+from colabguard.notebook.relay import Relay
+from colabguard.notebook.view import View
+from colabguard.render.rows import can_replay
+from colabguard.rundir.runs import Runs
+from colabguard.supervisor.guard import Guard, Outcome
+from colabguard.transfer.site import Site
+
+
+@magics_class
+class GuardMagics(Magics):
+    shell: Any
+
+    def __init__(self, shell: Any) -> None:
+        super().__init__(shell)
+        self._config = ColabGuard(parent=shell)
+        self._guard = Guard(Site(shell.user_ns, shell.user_ns_hidden), Runs(self._config.runs_folder()))
+        self._commands = Commands(shell, self._config, self._guard)
+        self._blocking, self._history, self._pid = self._config.blocking, 0, os.getpid()
+
+    def attach(self) -> None:
+        shell = self.shell
+        shell.register_magics(self)
+        shell.configurables.append(self._config)
+        shell.input_transformers_cleanup.insert(0, cells.lift_magic)
+        shell.events.register("post_run_cell", self._after_cell)
+        atexit.register(self._close)
+        self._after_cell()
+
+    def detach(self) -> None:
+        shell = self.shell
+        for kind, name in (("line", "guard"), ("line", "guarded"), ("cell", "guarded")):
+            shell.magics_manager.magics[kind].pop(name, None)
+        shell.configurables.remove(self._config)
+        shell.input_transformers_cleanup.remove(cells.lift_magic)
+        shell.events.unregister("post_run_cell", self._after_cell)
+        atexit.unregister(self._close)
+        self._close()
+
+    def _close(self) -> None:
+        if os.getpid() == self._pid:  # not in a fork of the notebook
+            self._guard.close()
+
+    def _after_cell(self, *_: object) -> None:
+        self._catch_up()
+        self._guard.children.warm(self._blocking)
+
+    def _catch_up(self) -> None:
+        """The running cell is noted again later: it may import more."""
+        history = self.shell.history_manager.input_hist_parsed
+        for python in history[min(self._history, len(history) - 1) :]:
+            self._guard.note_code(python)
+        self._history = len(history) - 1
+        self._guard.runs = Runs(self._config.runs_folder())
+
+    @line_cell_magic
+    def guarded(self, line: str, cell: str | None = None) -> None:
+        """Run the cell in a supervised child kernel. If that fails, the notebook lives and says why.
+
+        --timeout S               stop the cell after S seconds
+        --step-timeout S          stop it when no step has finished for S seconds
+        --max-memory SIZE         stop it at this much memory, such as 8GB
+        --nan stop|warn|off       what to do when a weight stops being finite
+        --snapshot-every N|Ns|off take a snapshot every N steps, or every N seconds
+        --resume                  continue from the last snapshot of this cell
+        --why                     replay a failure at once, to find where it began
+        --no-blocking             do not set CUDA_LAUNCH_BLOCKING
+
+        `%config ColabGuard` lists the defaults.
+        """
+        if cell is None:
+            raise UsageError("%%guarded must be the first line of code in its cell, with two percent signs.")
+        shell, guard = self.shell, self._guard
+        options = flags.options_from(line, self._config.options())
+        self._catch_up()
+        guard.sources.update(shell.history_manager.input_hist_parsed)
+        code, view = cells.prepare(shell, cell, guard.sources), self._commands.view()
+        relay = Relay(shell, view, code.number, options.nan == "warn", guard.typed_secrets)
+        kernel = getattr(shell, "kernel", None)
+        parent = shell.parent_header.get("header", {}).get("msg_id") if kernel else None
+        self._blocking = options.blocking
+        try:
+            outcome = guard.run(
+                code, options, relay, allow_stdin=getattr(kernel, "_allow_stdin", True), parent_id=parent
+            )
+        except BaseException as error:
+            view.dismiss()
+            if isinstance(error, KeyboardInterrupt):
+                raise_as_cell(
+                    shell, error, ["KeyboardInterrupt: the cell had not begun, and nothing has changed."]
+                )
+            raise
+        finally:
+            relay.streams.finish()
+        guard.note_code(code.program)
+        self._conclude(outcome, view, options.why)
+
+    def _conclude(self, outcome: Outcome, view: View, why: bool) -> None:
+        shell, report, failure = self.shell, outcome.report, self._guard.failure
+        this_process.last_report = report
+        for result in outcome.results:
+            shell.displayhook.update_user_ns(result)
+            shell.displayhook.fill_exec_result(result)
+        for payload in outcome.payloads:
+            shell.payload_manager.write_payload(payload)
+        if why and failure and can_replay(report):
+            view.dismiss()
+            view = self._commands.view(replay=True)
+            try:
+                report = self._commands.explain(failure, ProgressOnly(view.progress))
+            except (GuardError, KeyboardInterrupt) as error:
+                print(f"colabguard: no replay. {str(error) or 'It was interrupted.'}", file=sys.stderr)
+        # An exception that has nothing to do with torch reads best as a plain cell's would.
+        plain = report.kind in ("exception", "interrupted") and report.variables_kept
+        plain &= not (report.cause or report.running or report.errors or report.replay or report.observations)
+        plain &= report.kind == "interrupted" or not report.curves
+        if report.kind == "ok" or plain:
+            view.report(report) if view.was_shown and report.kind == "ok" else view.dismiss()
+            if lines := report.errors + (report.notes if plain or not view.was_shown else []):
+                print("\n".join(f"colabguard: {line}" for line in lines), file=sys.stderr)
+        else:
+            self._commands.show(report, view, outcome.run)
+        if raised := outcome.raised:
+            error = outcome.error if isinstance(outcome.error, BaseException) else stand_in(raised)
+            raise_as_cell(shell, error, raised.traceback)
+        if report.kind == "interrupted":
+            raise_as_cell(shell, KeyboardInterrupt(), ["KeyboardInterrupt"])
+        if report.kind != "ok":
+            raise CellFailed(report.headline)
+
+    @line_magic
+    def guard(self, line: str) -> None:
+        """Look after guarded cells.
+
+        %guard report [RUN]       show a report again
+        %guard runs               list the stored runs
+        %guard restore [RUN]      put the last good snapshot into your variables
+        %guard why                replay the last failure, to find where it began
+        %guard repro [FOLDER] [--python PATH]
+                                  write a script that fails in the same way
+        %guard status             show the child
+        %guard reset              replace the child
+        """
+        arguments = vars(flags.GUARD.parse(line))
+        self._catch_up()
+        getattr(self._commands, arguments.pop("command"))(**arguments)
+
+
+def load(shell: Any) -> None:
+    try:
+        GuardMagics(shell).attach()
+    except OSError as error:
+        raise GuardError(
+            f"colabguard needs a temporary folder that it can write ({describe(error)})."
+        ) from None
+
+
+def unload(shell: Any) -> None:
+    if magics := shell.magics_manager.registry.pop(GuardMagics.__name__, None):
+        magics.detach()

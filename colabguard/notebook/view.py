@@ -1,0 +1,112 @@
+"""Notebook process: one output that shows a run's progress, and in the end its report."""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+import time
+import uuid
+from typing import TYPE_CHECKING, Any, Literal
+
+from colabguard.model.evidence import Progress
+from colabguard.model.report import Report
+from colabguard.notebook.assets import styled
+from colabguard.render.html import progress_html, report_html
+from colabguard.render.text import progress_text
+
+if TYPE_CHECKING:
+    from colabguard.notebook.widget import Action, GuardWidget
+
+Style = Literal["widget", "html", "text"]
+_PATIENCE = {"start": 30.0}  # the first start builds the recorder, which is no news
+_USUAL_PATIENCE, _TEXT_EVERY = 2.0, 30.0
+
+
+def style_for(shell: Any, wanted: str) -> Style:
+    if getattr(shell, "kernel", None) is None or wanted == "text":
+        return "text"
+    # Kaggle can import google.colab too, so it is the shell that tells.
+    on_colab = any(cls.__module__.startswith("google.colab") for cls in type(shell).__mro__)
+    return "html" if wanted == "html" or (wanted == "auto" and on_colab) else "widget"
+
+
+class View:
+    def __init__(self, shell: Any, style: Style, *, replay: bool = False) -> None:
+        self._shell, self._style, self._replay = shell, style, replay
+        self._id: str | None = None
+        self._live: GuardWidget | None = None
+        self._tools: GuardWidget | None = None
+        self._quiet_until = 0.0
+        self.was_shown = self._noticed = False
+        self.is_last = True  # no output has come after it
+
+    def cleared(self) -> None:
+        """The cell wiped its output, and may go on doing so."""
+        self._close_live()
+        self._id, self._quiet_until = None, time.monotonic() + _USUAL_PATIENCE
+
+    def progress(self, progress: Progress) -> None:
+        early = self._id is None and progress.seconds < _PATIENCE.get(progress.phase, _USUAL_PATIENCE)
+        if (early and not (progress.notice or self._replay)) or time.monotonic() < self._quiet_until:
+            return
+        self.was_shown = True
+        progress = dataclasses.replace(progress, replay=self._replay)
+        text, html = progress_text(progress), progress_html(progress)
+        if self._style == "text":
+            self._quiet_until = time.monotonic() + _TEXT_EVERY
+            print(text, file=sys.stderr, flush=True)
+        elif self._live:
+            self._live.html = html
+            if bool(progress.notice) != self._noticed:  # for a front end that has no widgets
+                self._publish({"text/plain": text, "text/html": styled(html), **self._live.bundle()})
+        else:
+            self._live = self._widget(html=html)
+            self._publish(
+                {"text/plain": text, "text/html": styled(html), **(self._live.bundle() if self._live else {})}
+            )
+        self._noticed = bool(progress.notice)
+
+    def report(self, report: Report) -> None:
+        """A failure is shown at the end of the output, where the reader looks."""
+        if self._style == "text":
+            print(report, flush=True)
+            return
+        if self._id and not self.is_last and report.kind != "ok" and not self._tools:
+            self.dismiss()
+        self._publish({"text/plain": str(report), "text/html": styled(report_html(report))})
+        self._close_live()
+        if self._tools:
+            self._tools.text = str(report)
+
+    def offer(self, report: Report, actions: dict[str, Action]) -> None:
+        self._tools = self._widget(run=report.run, text=str(report))
+        if self._tools:
+            self._tools.offer(actions)
+            self._shell.display_pub.publish({"text/plain": "", **self._tools.bundle()})
+
+    def dismiss(self) -> None:
+        if self._id:
+            self._publish({"text/plain": ""})
+        self._close_live()
+        self._id = None
+
+    def _widget(self, **state: str) -> GuardWidget | None:
+        if self._style != "widget":
+            return None
+        try:
+            from colabguard.notebook.widget import GuardWidget
+        except ImportError:
+            return None
+        return GuardWidget(**state)
+
+    def _close_live(self) -> None:
+        live, self._live = self._live, None
+        if live:
+            live.close()
+            live.layout.close()
+
+    def _publish(self, data: dict[str, Any]) -> None:
+        update = self._id is not None
+        if not update:
+            self._id, self.is_last = uuid.uuid4().hex, True
+        self._shell.display_pub.publish(data, transient={"display_id": self._id}, update=update)

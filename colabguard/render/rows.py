@@ -1,0 +1,146 @@
+"""What a report says, in order, for text, HTML and Markdown to lay out each in its own way."""
+
+from __future__ import annotations
+
+import itertools
+from typing import NamedTuple
+
+from colabguard.model.evidence import Progress
+from colabguard.model.report import Frame, Op, Report, innermost_own
+from colabguard.model.units import counted, duration_text, size_text
+
+
+class Row(NamedTuple):
+    label: str
+    text: str
+    code: bool = False
+
+
+class Section(NamedTuple):
+    title: str
+    lines: list[str]
+
+
+def chain(ops: list[Op]) -> str:
+    """Shapes are given for the innermost module and for each op, unless they repeat."""
+    last_module = max((at for at, op in enumerate(ops) if op.role == "module"), default=-1)
+    parts = []
+    for at, op in enumerate(ops):
+        repeats = at > 0 and op.shapes == ops[at - 1].shapes and ops[at - 1].role == "op"
+        parts.append(
+            op.name if at < last_module or repeats or (op.role == "node" and at + 1 < len(ops)) else str(op)
+        )
+    return " > ".join(parts)
+
+
+def answer(report: Report) -> list[Row]:
+    """The first lines: what was seen, then what is inferred."""
+    rows = []
+    if frame := innermost_own(report.stack):
+        rows.append(Row(frame.place, frame.source, True))
+    if report.running:
+        rows.append(Row("Running", chain(report.running), True))
+        inputs = (
+            (op, shape, dtype)
+            for op in report.running
+            for shape, dtype in zip(op.shapes, op.dtypes, strict=False)
+        )
+        if empty := next(
+            (f"{dtype}{shape}, given to {op.name}" for op, shape, dtype in inputs if 0 in shape), None
+        ):
+            rows.append(Row("Empty tensor", empty, True))
+    rows += [Row("Error", line, True) for line in report.errors]
+    rows += [Row("Seen", text) for text in report.observations]
+    if report.origin:
+        rows.append(Row("Origin", f"{report.origin.place}: {report.origin.source}", True))
+    rows += [Row("Replay", text) for text in report.replay]
+    rows += [
+        Row(label, text)
+        for label, text in (("Likely cause", report.explanation), ("Try", report.advice))
+        if text
+    ]
+    return [
+        row._replace(label="") if at and rows[at - 1].label == row.label else row
+        for at, row in enumerate(rows)
+    ]
+
+
+def stack_lines(frames: list[Frame], *, fold: bool) -> list[str]:
+    lines = []
+    for library, group in itertools.groupby(frames, lambda frame: frame.library):
+        run = list(group)
+        if library and fold and len(run) > 1:
+            hidden, run = (run[:-1], run[-1:]) if run[-1] is frames[-1] else (run, [])
+            packages = ", ".join(
+                dict.fromkeys(frame.file.partition("/")[0] or "a library" for frame in hidden)
+            )
+            lines.append(f"... {counted(len(hidden), 'frame')} in {packages}")
+        for frame, same in itertools.groupby(run):
+            function = "" if frame.function == "<module>" else f", in {frame.function}"
+            times = f"  ({count} times)" if (count := len(list(same))) > 1 else ""
+            lines.append(f"{frame.place}{function}{': ' if frame.source else ''}{frame.source}{times}")
+    return lines
+
+
+def stacks(report: Report, *, fold: bool) -> list[Section]:
+    sections = [
+        Section("Stack", stack_lines(report.stack, fold=fold)),
+        *(Section(stack.title, stack_lines(stack.frames, fold=fold)) for stack in report.other_stacks),
+        Section("Native frames", report.native_frames),
+    ]
+    return [section for section in sections if section.lines]
+
+
+def versions(report: Report) -> str:
+    return ", ".join(f"{name} {version}" for name, version in report.versions.items())
+
+
+def can_replay(report: Report) -> bool:
+    return report.kind not in ("ok", "lost", "interrupted", "memory") and report.phase == "run"
+
+
+def afterwards(report: Report) -> list[str]:
+    if report.kind == "ok":
+        return list(report.notes)
+    lines = []
+    if report.kind != "lost":
+        kept = "hold the work done so far" if report.variables_kept else "are as they were before this cell"
+        lines.append(f"Your variables {kept}.")
+    steps = []
+    if report.snapshot and (not report.variables_kept or report.resumable):
+        steps += [f"%guard restore (snapshot of step {report.snapshot.count})"] * (not report.variables_kept)
+        steps += ["%%guarded --resume"] * report.resumable
+    if can_replay(report):
+        steps += ["%guard why"] * (not report.replay) + ["%guard repro"]
+    return [*lines, *report.notes, *([f"Next: {', '.join(steps)}"] if steps else [])]
+
+
+def progress_title(progress: Progress) -> str:
+    return "Replay. " * progress.replay + _activity(progress)
+
+
+def _activity(progress: Progress) -> str:
+    if progress.phase == "start":
+        return f"Starting the child, {duration_text(progress.seconds)}"
+    if progress.phase in ("send", "return"):
+        what = "Sending variables" if progress.phase == "send" else "Bringing changes back"
+        moved = f"{size_text(progress.moved)} of {size_text(progress.to_move)}"
+        return f"{what}, {moved if progress.to_move else duration_text(progress.seconds)}"
+    last = f" (last good: {progress.last_step})" if str(progress.last_step or "") else ""
+    return f"Running: {counted(progress.good_steps, 'step')}{last}" if progress.good_steps else "Running"
+
+
+def progress_figures(progress: Progress) -> list[str]:
+    if progress.phase not in ("run", "snapshot"):
+        return []
+    rate, age = progress.rate, progress.snapshot_age
+    figures = [
+        duration_text(progress.seconds),
+        rate and f"{rate:,.{0 if rate >= 100 else 1 if rate >= 1 else 3}f} steps/s",
+        f"RAM {size_text(progress.memory)}",
+        progress.device_memory and f"GPU {size_text(progress.device_memory)}",
+        "taking a snapshot"
+        if progress.phase == "snapshot"
+        else age is not None and f"snapshot {duration_text(age)} ago",
+    ]
+    return [figure for figure in figures if isinstance(figure, str)]

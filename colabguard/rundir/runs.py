@@ -1,0 +1,202 @@
+"""The folder of runs, which outlives the notebook and may be shared with others.
+
+Everything that listing or showing a run reads is JSON, or the ring and the board.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import os
+import secrets
+import shutil
+import socket
+import time
+import zipfile
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from colabguard.model.errors import GuardError
+from colabguard.model.report import REPORT_VERSION, Report
+from colabguard.rundir import board, ring
+from colabguard.rundir.documents import read_document, write_document
+from colabguard.rundir.homes import LAST_SEEN
+from colabguard.rundir.snapshots import Snapshot, disk_use, read_snapshots
+
+RUN_VERSION = 1
+HEARTBEAT = 10.0
+MOST_RUNS = 100
+_NAME = "[0-9]" * 8 + "-" + "[0-9]" * 6 + "-*"
+
+
+@dataclass(frozen=True)
+class Owner:
+    """A notebook's process."""
+
+    machine: str
+    pid: int
+    born: float  # seconds after boot, which a change of the clock leaves alone
+
+    def is_alive(self) -> bool | None:
+        """None if it ran on another machine."""
+        if self.machine != this_notebook().machine:
+            return None
+        try:
+            process = psutil.Process(self.pid)
+            return abs(_birth(process) - self.born) < 2 and process.status() != psutil.STATUS_ZOMBIE
+        except (psutil.Error, ValueError, OverflowError):
+            return False
+
+
+def _birth(process: psutil.Process) -> float:
+    return process.create_time() - psutil.boot_time()
+
+
+@functools.cache
+def this_notebook() -> Owner:
+    machine = socket.gethostname()
+    with contextlib.suppress(OSError):
+        machine += Path("/proc/sys/kernel/random/boot_id").read_text()
+    return Owner(f"{zlib.crc32(machine.encode()):08x}", os.getpid(), _birth(psutil.Process()))
+
+
+@dataclass(frozen=True)
+class RunInfo:
+    owner: Owner
+    started: float
+    notebook: str  # the same after a restart
+    cell: int
+    source: str
+    resumed_from: str | None = None
+    version: int = RUN_VERSION
+
+
+@dataclass(frozen=True)
+class Run:
+    """Its readers raise GuardError if it is damaged, or too new."""
+
+    folder: Path
+
+    @property
+    def name(self) -> str:
+        return self.folder.name
+
+    @property
+    def snapshot_folder(self) -> Path:
+        return self.folder / "snapshots"
+
+    @functools.cached_property
+    def info(self) -> RunInfo:
+        try:
+            return read_document(self.folder / "run.json", RunInfo, RUN_VERSION)
+        except ValueError as error:
+            raise GuardError(f"Run {self.name} {error}.") from None
+
+    @property
+    def has_ended(self) -> bool:
+        return (self.folder / "report.json").exists()
+
+    def report(self) -> Report:
+        try:
+            return read_document(self.folder / "report.json", Report, REPORT_VERSION)
+        except ValueError as error:
+            raise GuardError(f"Run {self.name} {error}.") from None
+
+    def save(self, report: Report) -> None:
+        write_document(self.folder / "report.json", report.to_dict())
+        (self.folder / LAST_SEEN).unlink(missing_ok=True)
+
+    def snapshots(self) -> list[Snapshot]:
+        return read_snapshots(self.snapshot_folder)[0]
+
+    def belongs_to_another(self) -> bool:
+        """Is its notebook, which is not this one, still alive?"""
+        if self.info.owner == this_notebook():
+            return False
+        if (alive := self.info.owner.is_alive()) is not None:
+            return alive
+        with contextlib.suppress(OSError):
+            return time.time() - (self.folder / LAST_SEEN).stat().st_mtime < 6 * HEARTBEAT
+        return False
+
+    def last_seen(self) -> tuple[bytes, bytes]:
+        """The ring and the board of a run that was cut off. Either may be empty."""
+        found = []
+        for name, size in (("ring", ring.SIZE), ("board", board.SIZE)):
+            try:
+                with zipfile.ZipFile(self.folder / LAST_SEEN) as archive, archive.open(name) as file:
+                    found.append(file.read(size))
+            except Exception:  # zipfile has half a dozen errors for a damaged file
+                found.append(b"")
+        return found[0], found[1]
+
+    def remove(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
+class Runs:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def create(self, info: RunInfo) -> Run:
+        stamp = time.strftime("%Y%m%d-%H%M%S", time.localtime(info.started))
+        run = Run(self.folder / f"{stamp}-{secrets.token_hex(3)}")
+        self.folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+        run.folder.mkdir(mode=0o700)
+        try:
+            write_document(run.folder / "run.json", dataclasses.asdict(info))
+        except OSError:
+            run.remove()
+            raise
+        return run
+
+    def all(self) -> list[Run]:
+        """Newest first, damaged ones included."""
+        runs = [Run(path) for path in self.folder.glob(_NAME) if path.is_dir()]
+        return sorted(runs, key=_age, reverse=True)
+
+    def available(self) -> list[Run]:
+        """The readable runs of this notebook and of those that have ended, newest first."""
+        found = []
+        for run in self.all():
+            with contextlib.suppress(GuardError):
+                if not run.belongs_to_another():
+                    found.append(run)
+        return found
+
+    def named(self, text: str) -> Run:
+        found = [run for run in self.all() if run.name.startswith(text) or run.name.endswith(text)]
+        if len(found) != 1:
+            problem = "names several runs" if found else f"is not a run in {self.folder}"
+            raise GuardError(f"{text!r} {problem}. `%guard runs` lists them.")
+        return found[0]
+
+    def prune(self, disk_limit: int, spare: Run | None) -> None:
+        """Drop the oldest snapshots over the limit, and the oldest runs, dull ones first."""
+        runs, used = self.available(), 0
+        for run in runs:
+            used += (size := disk_use(run.snapshot_folder))
+            if size and used > disk_limit and run != spare:
+                shutil.rmtree(run.snapshot_folder, ignore_errors=True)
+                used -= size
+        if len(runs) > MOST_RUNS:
+            for run in sorted(runs[MOST_RUNS // 2 :], key=_is_dull)[MOST_RUNS // 2 :]:
+                run.remove()
+
+
+def _age(run: Run) -> tuple[str, float]:
+    try:
+        return time.strftime("%Y%m%d-%H%M%S", time.localtime(run.info.started)), run.info.started
+    except (GuardError, OverflowError, OSError, ValueError):
+        return run.name[:15], 0.0
+
+
+def _is_dull(run: Run) -> bool:
+    try:
+        return not run.snapshot_folder.exists() and run.report().kind == "ok"
+    except GuardError:
+        return False

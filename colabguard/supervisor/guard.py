@@ -1,0 +1,304 @@
+"""Notebook process: run one cell in the child, and end with its changes applied or none of them."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import shutil
+import sys
+import time
+import zlib
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from colabguard.diagnosis.redaction import redact, redact_text
+from colabguard.diagnosis.verdict import diagnose
+from colabguard.model.errors import CannotCross, GuardError, describe
+from colabguard.model.evidence import Evidence
+from colabguard.model.options import Options
+from colabguard.model.report import Report
+from colabguard.model.request import Cell, Raised, Request
+from colabguard.render.text import with_text
+from colabguard.rundir.runs import Run, RunInfo, Runs, this_notebook
+from colabguard.rundir.snapshots import Snapshot
+from colabguard.supervisor import recovery
+from colabguard.supervisor.child import Child
+from colabguard.supervisor.children import Children
+from colabguard.supervisor.collect import TIMED, add_snapshot, collect
+from colabguard.supervisor.interrupts import Interrupts
+from colabguard.supervisor.limits import Limits
+from colabguard.supervisor.scratch import Scratch
+from colabguard.supervisor.secrets import known_secrets
+from colabguard.supervisor.sources import Sources
+from colabguard.supervisor.transit import in_transit
+from colabguard.supervisor.watch import Listener, Watch
+from colabguard.transfer.absent import live_tokens
+from colabguard.transfer.adapters.files import seek_to_end
+from colabguard.transfer.changes import Changes, read_changes
+from colabguard.transfer.code import is_local
+from colabguard.transfer.names import assigned_attributes, imports_in, needs_of, parse
+from colabguard.transfer.send import Order, Sent, send
+from colabguard.transfer.site import Site
+from colabguard.transfer.snapshot import read_anchors
+from colabguard.transfer.stamps import Stamps
+from colabguard.transfer.store import Store
+
+
+@dataclass
+class Outcome:
+    run: Run
+    report: Report
+    raised: Raised | None
+    error: BaseException | None = None  # the cell's own, if it came back
+    results: list[Any] = field(default_factory=list)
+    payloads: list[Any] = field(default_factory=list)
+
+
+@dataclass
+class Failure:
+    """The last run that failed, with all that it takes to run it again."""
+
+    run: Run
+    request: Request
+    header: bytes
+    stored: set[str]
+    evidence: Evidence
+    report: Report
+
+
+class Guard:
+    def __init__(self, site: Site, runs: Runs) -> None:
+        self.site, self.runs = site, runs
+        self.scratch, self.sources, self.limits = Scratch(), Sources(), Limits()
+        self.children = Children(self.scratch)
+        self.typed_secrets: set[str] = set()
+        self.last: Run | None = None
+        self.failure: Failure | None = None
+        self.undo: recovery.Undo | None = None
+        self.notebook = f"{zlib.crc32(os.fsencode(os.environ.get('JPY_SESSION_NAME') or os.getcwd())):08x}"
+        self._store, self._stamps = Store(self.scratch.path / "store"), Stamps()
+        self._assignments: set[tuple[str, ...]] = set()
+        self._cells = 0
+
+    def note_code(self, python: str) -> None:
+        """After any cell has run: the child must share the effects of its imports and assignments."""
+        tree = parse(python)
+        self._assignments |= assigned_attributes(tree)
+        for name in imports_in(tree):
+            if name in sys.modules and not is_local(sys.modules[name]):
+                self.children.imports[name] = None
+        if "import" in python or "reload" in python:
+            self._stamps.update()
+        if self.undo and not self.undo.is_current(self.site):
+            self.undo = None  # it would keep what the user has deleted alive
+
+    def secrets(self) -> list[str]:
+        return known_secrets(self.site, self.typed_secrets)
+
+    def run(
+        self, cell: Cell, options: Options, listener: Listener, *, allow_stdin: bool, parent_id: str | None
+    ) -> Outcome:
+        source = redact_text(self._editor_text(cell), self.secrets())
+        earlier, snapshot = (
+            recovery.to_resume(self.runs, self.notebook, source) if options.resume else (None, None)
+        )
+        info = RunInfo(
+            this_notebook(), time.time(), self.notebook, cell.number, source, earlier and earlier.name
+        )
+        with contextlib.ExitStack() as cleanup:
+            cleanup.callback(self._tidy)
+            run, notes = self._create(info)
+            abandon = cleanup.enter_context(contextlib.ExitStack())
+            abandon.callback(run.remove)
+            try:
+                inputs, changes = self.scratch.folder("in"), self.scratch.folder("out")
+                sent, request = self._send(cell, options, inputs, earlier, snapshot, listener)
+            except OSError as error:
+                raise CannotCross(
+                    f"The variables could not be written ({describe(error)}). The cell did not run."
+                ) from None
+            snapshots = str(run.snapshot_folder) if options.snapshots.enabled else None
+            request = dataclasses.replace(
+                request, changes=str(changes), snapshots=snapshots, allow_stdin=allow_stdin
+            )
+            header = cloudpickle.dumps(sent.header)
+            watch = self._dispatch(request, header, run, listener, parent_id)
+            # A user who keeps pressing Stop must not lose the work that the first press saved.
+            with Interrupts().held():
+                evidence = collect(watch, cell, self.sources)
+                evidence.run, evidence.notes = run.name, notes + sent.notes + evidence.notes
+                add_snapshot(evidence, recovery.with_snapshots(self.runs, run) if earlier else run)
+                extra = self._take_back(watch, evidence, sent, changes, run, listener)
+                abandon.pop_all()
+                self.last = run
+                if not watch.has_finished:
+                    self.children.discard()
+                report = self.file(run, diagnose(evidence))
+                if report.kind != "ok" or evidence.nonfinite:
+                    self.failure = Failure(run, request, header, sent.stored, evidence, report)
+                self._cells += 1
+                if evidence.snapshot or self._cells % 25 == 1:
+                    self.runs.prune(options.disk_limit, run)
+                return Outcome(
+                    run,
+                    report,
+                    evidence.raised,
+                    extra.get("error"),
+                    extra.get("results") or [],
+                    watch.events.get("payloads", []),
+                )
+
+    def file(self, run: Run, report: Report) -> Report:
+        """The report as it is shown and stored."""
+        report = redact(report, self.secrets())
+        try:
+            run.save(report)
+        except OSError as error:
+            report.notes.append(f"This report could not be stored ({describe(error)}).")
+        return with_text(report)
+
+    def _editor_text(self, cell: Cell) -> str:
+        source = self.sources.by_name[cell.filename if cell.program == cell.python else TIMED]
+        return "\n" * source.offset + source.text
+
+    def _create(self, info: RunInfo) -> tuple[Run, list[str]]:
+        """A full or missing Drive must not stop the cell."""
+        try:
+            return self.runs.create(info), []
+        except OSError as error:
+            note = f"{self.runs.folder} cannot be written ({describe(error)}), so this run ends with the notebook."
+        try:
+            return Runs(self.scratch.path / "runs").create(info), [note]
+        except OSError as error:
+            raise GuardError(
+                f"The disk cannot be written ({describe(error)}). The cell did not run."
+            ) from None
+
+    def _send(
+        self,
+        cell: Cell,
+        options: Options,
+        folder: Path,
+        earlier: Run | None,
+        snapshot: Snapshot | None,
+        listener: Listener,
+    ) -> tuple[Sent, Request]:
+        needs, imports = needs_of(cell.python), imports_in(parse(cell.program))
+        if cell.program != cell.python:
+            inner = needs_of(cell.program)
+            needs.required |= inner.required
+            needs.optional |= inner.optional
+        if snapshot:
+            needs.optional |= {
+                anchor.step[1] for anchor in read_anchors(snapshot.folder) if anchor.parent < 0
+            }
+        undo = self.undo.changes if self.undo and self.undo.run == earlier else None
+        child = self.children.get(options.blocking)
+        first_device_use = child.versions.get("GPU", "none used") == "none used"
+        order = Order(needs, imports, self._assignments, undo, self.limits.room().free, first_device_use)
+        with in_transit(listener, "send") as meter:
+            sent = send(self.site, order, folder, self._store, meter)
+        return sent, Request(
+            cell, options, str(folder),
+            resume=str(snapshot.folder) if snapshot else None,
+            imports=[*self.children.imports, *(name for name in imports if name in sys.modules)],
+            stamps=self._stamps.update(),
+            live_tokens=live_tokens(),
+        )  # fmt: skip
+
+    def _dispatch(
+        self, request: Request, header: bytes, run: Run, listener: Listener, parent_id: str | None
+    ) -> Watch:
+        for last_try in (False, True):
+            child = self.children.ready(request.options.blocking, listener)
+            child.link(run.folder)
+            try:
+                watch = self.follow(child, request, header, listener, parent_id)
+            except BaseException:
+                self.children.discard()
+                raise
+            child.link(None)
+            never_began = "accepted" not in watch.events and not watch.stop
+            if last_try or not never_began:
+                break
+            self.children.discard()  # its imports are out of date, or it died while idle
+        if "refused" in watch.events:
+            raise GuardError(watch.events["refused"])
+        if "fault" in watch.events:
+            self.children.discard()
+            raise _fault(watch)
+        return watch
+
+    def follow(
+        self, child: Child, request: Request, header: bytes, listener: Listener, parent_id: str | None = None
+    ) -> Watch:
+        fresh = {name: text for name, text in self.sources.by_name.items() if name not in child.sources}
+        fresh |= {
+            name: self.sources.by_name[name]
+            for name in (request.cell.filename, TIMED)
+            if name in self.sources.by_name
+        }
+        watch = Watch(child, request.options, listener, self.sources, self.limits)
+        child.sources.update(fresh)
+        child.cells += 1
+        child.run(dataclasses.replace(request, sources=fresh), header, parent_id)
+        watch.follow()
+        return watch
+
+    def _take_back(
+        self, watch: Watch, evidence: Evidence, sent: Sent, folder: Path, run: Run, listener: Listener
+    ) -> dict[str, Any]:
+        if not watch.has_finished or (evidence.nonfinite and evidence.options.nan == "stop"):
+            seek_to_end(sent.files)
+            return {}
+        try:
+            with in_transit(listener, "return") as meter:
+                changes = read_changes(self.site, sent, folder, meter)
+        except Exception as error:
+            raise CannotCross(
+                f"The cell ran, but its results could not be read here ({describe(error)}). "
+                "Your variables are as they were before it."
+            ) from None
+        undo = self._inverse(changes, sent, run) if evidence.raised else None
+        changes.apply(self.site)
+        if undo:
+            names = sent.names & self.site.namespace.keys() - changes.bound.keys()
+            self.undo = recovery.Undo(run, undo, {name: self.site.namespace[name] for name in names})
+        evidence.variables_kept = True
+        evidence.notes += changes.notes
+        extra: dict[str, Any] = changes.extra
+        return extra
+
+    def _inverse(self, changes: Changes, sent: Sent, run: Run) -> Changes | None:
+        if snapshots := run.snapshots():
+            covered = set.intersection(*(set(snapshot.info.memory) for snapshot in snapshots))
+            return changes.inverse(self.site, {id(sent.object(number)) for number in covered})
+        return None
+
+    def _tidy(self) -> None:
+        keep = self.failure.request.inputs if self.failure else None
+        for path in (*self.scratch.path.glob("in-*"), *self.scratch.path.glob("out-*")):
+            if str(path) != keep:
+                shutil.rmtree(path, ignore_errors=True)
+        self._store.prune(self._store.current() | (self.failure.stored if self.failure else set()))
+
+    def close(self) -> None:
+        self.children.discard()
+        self.scratch.close()
+
+
+def _fault(watch: Watch) -> GuardError:
+    line, trace = watch.events["fault"]
+    if "ending" in watch.events:
+        what = "The cell ran, but its results could not be sent back"
+    elif "running" in watch.events:
+        what = "colabguard itself failed while the cell ran"
+    else:
+        what = "The cell did not run: the variables could not be rebuilt in the child"
+    error = GuardError(f"{what} ({line}). Your variables are as they were before it.")
+    error.__cause__ = RuntimeError(trace)  # for `%tb` and bug reports
+    return error

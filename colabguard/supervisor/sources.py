@@ -1,0 +1,74 @@
+"""Notebook process: the text of the notebook's cells, and frames put in terms of them."""
+
+from __future__ import annotations
+
+import dataclasses
+import linecache
+import os
+from collections.abc import Sequence
+
+from colabguard.model.report import Frame
+from colabguard.model.request import Source
+from colabguard.transfer.code import OURS, is_local_file
+
+
+def _key(text: str) -> str:
+    return "\n".join(text.splitlines()).strip()
+
+
+class Sources:
+    def __init__(self) -> None:
+        self.by_name: dict[str, Source] = {}
+        self._numbers: dict[str, int] = {}
+        self._history = 0
+        self._seen: set[str] = set()
+
+    def update(self, history: Sequence[str]) -> None:
+        """Each kernel names a cell's file in its own way, so cells are recognised by their text."""
+        self._numbers.update((_key(history[number]), number) for number in range(self._history, len(history)))
+        self._history = len(history)
+        for name in linecache.cache.keys() - self._seen:
+            self._seen.add(name)
+            if len(entry := linecache.cache.get(name, ())) == 4 and name not in self.by_name:
+                text = "".join(entry[2])
+                if text.strip() and _key(text) in self._numbers:
+                    self.by_name[name] = Source(text, self._numbers[_key(text)])
+
+    def frame(self, frame: Frame) -> Frame:
+        if source := self.by_name.get(frame.file):
+            text = "".join(source.text.split("\n")[frame.line - 1 : frame.line])
+            return Frame(
+                f"Cell [{source.cell}]", frame.line + source.offset, frame.function, text.strip()[:500]
+            )
+        own = is_local_file(frame.file)
+        if own:
+            linecache.checkcache(frame.file)
+        text = linecache.getline(frame.file, frame.line) if os.path.isfile(frame.file) else ""
+        return dataclasses.replace(
+            frame, file=_shorten(frame.file), source=text.strip()[:500], library=not own
+        )
+
+    def stack(self, frames: list[Frame]) -> list[Frame]:
+        """Without the frames of the kernel, of ours, and of a fork's parent."""
+        for marker in ("multiprocessing/process.py:_bootstrap", "interactiveshell.py:run_code"):
+            starts = [
+                at for at, frame in enumerate(frames) if f"{frame.file}:{frame.function}".endswith(marker)
+            ]
+            if starts:
+                frames = frames[starts[-1 if "process" in marker else 0] + 1 :]
+                break
+        else:  # outside the cell's code: in a transfer, say
+            ours = [at for at, frame in enumerate(frames) if frame.file.startswith(f"{OURS}child/runner")]
+            frames = frames[ours[-1] :] if ours else frames
+        return [self.frame(frame) for frame in frames if not frame.file.startswith(OURS)]
+
+
+def _shorten(path: str) -> str:
+    """A report gets pasted into forums, and needs no one's home folder."""
+    if "-packages/" in path:
+        return path.rpartition("-packages/")[2]
+    for base in (os.path.dirname(os.__file__), *([os.getcwd()] if os.path.isdir(".") else [])):
+        if path.startswith(base + "/"):
+            return path[len(base) + 1 :]
+    home = os.path.expanduser("~/")
+    return "~/" + path.removeprefix(home) if path.startswith(home) else path

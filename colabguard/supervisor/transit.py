@@ -1,0 +1,32 @@
+"""Notebook process: show progress while this process is itself busy with a transfer."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterator
+
+from colabguard.model.evidence import Progress
+from colabguard.model.report import Phase
+from colabguard.supervisor.watch import Listener
+from colabguard.transfer.buffers import Meter
+
+
+@contextlib.contextmanager
+def in_transit(listener: Listener, phase: Phase) -> Iterator[Meter]:
+    meter, done, began = Meter(), threading.Event(), time.monotonic()
+
+    def report() -> None:
+        while not done.wait(0.5):
+            listener.progress(
+                Progress(time.monotonic() - began, phase, moved=meter.moved, to_move=meter.total)
+            )
+
+    thread = threading.Thread(target=report, name="colabguard progress", daemon=True)
+    thread.start()
+    try:
+        yield meter
+    finally:
+        done.set()
+        thread.join()
