@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from ipykernel.displayhook import ZMQDisplayHook
 from ipykernel.kernelapp import IPKernelApp
 
 from colabguard.child import last_words
@@ -30,15 +31,13 @@ class ChildApp(IPKernelApp):
         )
         sys.stdout = Stream("stdout", STDOUT, self.sender)
         sys.stderr = Stream("stderr", STDERR, self.sender)
+        self.displayhook = sys.displayhook = ZMQDisplayHook(self.session, self.iopub_socket)
 
     def init_poller(self) -> None:
         """The keeper watches the notebook, and needs no GIL to do it."""
 
     def init_code(self) -> None:
         """Start-up files are the user's code, and have run in the notebook."""
-
-    def log_connection_info(self) -> None:
-        self.ports = {}
 
 
 def main() -> None:

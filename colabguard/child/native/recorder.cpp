@@ -96,7 +96,7 @@ void add(Record& record, const c10::TensorImpl* impl) {
   if (impl->is_python_dispatch() || impl->is_nested() || impl->has_symbolic_sizes_strides()) return;
   try {
     const auto sizes = impl->sizes();
-    const auto device = impl->device_opt().value_or(c10::Device(c10::kCPU));
+    const auto device = impl->device();
     const size_t dims = std::min<size_t>(sizes.size(), kDims);
     tensor.dtype = static_cast<uint8_t>(impl->dtype().toScalarType());
     tensor.device = static_cast<uint8_t>(device.type());

@@ -91,15 +91,15 @@ def check_room(regions: Iterable[Region], *, first_use: bool) -> None:
 
 
 def versions() -> dict[str, str]:
-    torch, found = sys.modules["torch"], {}
-    found["CUDA"] = torch.version.cuda or "none"
+    torch = sys.modules["torch"]
+    found = {"CUDA": torch.version.cuda or "none", "cuDNN": "none", "GPU": "none used"}
     with contextlib.suppress(Exception):
         major, minor, patch = torch._C._cudnn.getCompileVersion()
         found["cuDNN"] = f"{major}.{minor}.{patch}"
     with contextlib.suppress(Exception):
         if cuda := _cuda():
             found["GPU"] = ", ".join(cuda.get_device_name(index) for index in range(cuda.device_count()))
-    return {"cuDNN": "none", "GPU": "none used"} | found
+    return found
 
 
 def read_generators() -> dict[Any, Any]:
