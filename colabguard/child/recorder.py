@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import mmap
+import os
 import sys
 from typing import Any
 
@@ -57,3 +58,4 @@ def trial() -> None:
     torch.mm(torch.ones(2, 3, requires_grad=True), torch.ones(3, 5)).sum().backward()
     recorder.end_cell()
     assert any(op.name == "aten::mm" and op.shapes == [[2, 3], [3, 5]] for op in ring.recent(memory))
+    os._exit(0)  # Python would unmap the ring before the thread lets go of its lane

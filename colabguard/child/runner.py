@@ -31,7 +31,7 @@ from colabguard.rundir.channel import Sender
 from colabguard.rundir.childdir import SURVEY_SIGNAL, ChildDir, map_file
 from colabguard.transfer import ambient
 from colabguard.transfer.adapters import device
-from colabguard.transfer.names import assigned_attributes, parse
+from colabguard.transfer.names import assigned_attributes, imports_in, parse
 from colabguard.transfer.receive import Received, import_quietly
 from colabguard.transfer.send import Header
 from colabguard.transfer.site import Site
@@ -163,8 +163,10 @@ class Runner:
                 signal.pause()
         if request.changes and not (cell.nonfinite and request.options.nan == "stop"):
             self._board.phase = "return"
-            extra = {"error": error, "results": execution.results or None}
-            assignments = assigned_attributes(parse(request.cell.program))
+            tree = parse(request.cell.program)
+            imports = [name for name in imports_in(tree) if "." in name and name in sys.modules]
+            extra = {"error": error, "results": execution.results or None, "imports": imports or None}
+            assignments = assigned_attributes(tree)
             size = self._received.write_changes(
                 Path(request.changes), assignments, extra, board_meter(self._board)
             )

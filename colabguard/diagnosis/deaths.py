@@ -6,7 +6,7 @@ import signal
 
 from colabguard.diagnosis.draft import Draft
 from colabguard.model.evidence import Evidence, Memory
-from colabguard.model.report import Op
+from colabguard.model.report import Op, with_empty_input
 from colabguard.model.units import size_text
 
 _MEANINGS = {
@@ -59,11 +59,7 @@ def death(evidence: Evidence) -> Draft:
 
 def guess_from_inputs(draft: Draft, running: list[Op]) -> None:
     """For a crash that no message explains."""
-    # The innermost module or the ops under it: an empty argument further out is no suspect.
-    modules = [at for at, op in enumerate(running) if op.role == "module"]
-    suspects = running[modules[-1] if modules else 0 :]
-    first_op = next((at for at, op in enumerate(suspects) if op.role == "op"), len(suspects))
-    if any(op.has_empty_input for op in suspects[: first_op + 1]):
+    if with_empty_input(running):
         draft.because(
             "empty-input", "an input is empty", "Skip that call when a batch or a selection has no elements."
         )

@@ -278,6 +278,7 @@ FAULTS = (
             "corrupted size vs. prev_size",
             "corrupted double-linked list",
             "malloc(): ",
+            "malloc_consolidate(): ",
             "free(): invalid",
             "munmap_chunk(): ",
             "malloc.c:",

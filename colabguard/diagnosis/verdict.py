@@ -134,7 +134,7 @@ def _errors(draft: Draft, evidence: Evidence, raised: Raised | None, running: li
     errors = []
     if draft.kind in ("crash", "exit", "cuda", "worker"):
         errors = causes.last_lines(evidence.native_output)
-    if raised and draft.kind == "cuda":
+    if raised and draft.kind != "interrupted":
         errors += causes.last_lines(f"{raised.name}: {raised.message}", 100)[:2]
     elif evidence.ending and evidence.ending.device_error:
         errors.append(evidence.ending.device_error)
@@ -170,7 +170,8 @@ def _stack(evidence: Evidence, raised: Raised | None) -> list[Frame]:
         evidence.threads, key=lambda t: (not (failed and t.current and innermost_own(t.frames)), not t.main)
     )
     stack = threads[0].frames if threads else []
-    # SIGKILL leaves no stack, and faulthandler's ends after 100 frames.
+    # SIGKILL leaves no stack, faulthandler's ends after 100 frames, and a stray write can ruin a line.
+    stack = [frame for frame in stack if frame.function != "<module>" or frame.source or frame.library]
     in_cell = evidence.phase in ("run", "snapshot") and (not threads or threads[0].main)
     if (
         evidence.line

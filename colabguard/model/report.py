@@ -40,8 +40,9 @@ class Op:
     sequence: int = -1  # autograd's number, shared by a forward op and its backward node
 
     @property
-    def has_empty_input(self) -> bool:
-        return any(0 in shape for shape in self.shapes)
+    def empty_inputs(self) -> list[str]:
+        inputs = zip(self.shapes, self.dtypes, strict=False)
+        return list(dict.fromkeys(f"{dtype}{shape}" for shape, dtype in inputs if 0 in shape))
 
     def __str__(self) -> str:
         inputs = (
@@ -125,6 +126,13 @@ class Report:
 
     def __repr__(self) -> str:
         return f"<Report {self.run}: {self.headline}>"
+
+
+def with_empty_input(running: list[Op]) -> Op | None:
+    """Among the innermost module and the op that it called. Ops inside an op make empty tensors as a rule."""
+    start = max((at for at, op in enumerate(running) if op.role == "module"), default=0)
+    end = next((at for at, op in enumerate(running) if at >= start and op.role == "op"), len(running))
+    return next((op for op in reversed(running[start : end + 1]) if op.empty_inputs), None)
 
 
 def innermost_own(frames: list[Frame]) -> Frame | None:

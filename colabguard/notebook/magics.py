@@ -129,11 +129,11 @@ class GuardMagics(Magics):
                 print(f"colabguard: no replay. {str(error) or 'It was interrupted.'}", file=sys.stderr)
         # An exception that has nothing to do with torch reads best as a plain cell's would.
         plain = report.kind in ("exception", "interrupted") and report.variables_kept
-        plain &= not (report.cause or report.running or report.errors or report.replay or report.observations)
+        plain &= not (report.cause or report.running or report.replay or report.observations)
         plain &= report.kind == "interrupted" or not report.curves
         if report.kind == "ok" or plain:
             view.report(report) if view.was_shown and report.kind == "ok" else view.dismiss()
-            if lines := report.errors + (report.notes if plain or not view.was_shown else []):
+            if lines := [] if view.was_shown and not plain else report.notes + report.errors * (not plain):
                 print("\n".join(f"colabguard: {line}" for line in lines), file=sys.stderr)
         else:
             self._commands.show(report, view, outcome.run)

@@ -6,7 +6,7 @@ import itertools
 from typing import NamedTuple
 
 from colabguard.model.evidence import Progress
-from colabguard.model.report import Frame, Op, Report, innermost_own
+from colabguard.model.report import Frame, Op, Report, innermost_own, with_empty_input
 from colabguard.model.units import counted, duration_text, size_text
 
 
@@ -40,15 +40,8 @@ def answer(report: Report) -> list[Row]:
         rows.append(Row(frame.place, frame.source, True))
     if report.running:
         rows.append(Row("Running", chain(report.running), True))
-        inputs = (
-            (op, shape, dtype)
-            for op in report.running
-            for shape, dtype in zip(op.shapes, op.dtypes, strict=False)
-        )
-        if empty := next(
-            (f"{dtype}{shape}, given to {op.name}" for op, shape, dtype in inputs if 0 in shape), None
-        ):
-            rows.append(Row("Empty tensor", empty, True))
+        if op := with_empty_input(report.running):
+            rows.append(Row("Empty tensor", f"{' and '.join(op.empty_inputs)}, given to {op.name}", True))
     rows += [Row("Error", line, True) for line in report.errors]
     rows += [Row("Seen", text) for text in report.observations]
     if report.origin:

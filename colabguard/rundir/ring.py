@@ -135,7 +135,7 @@ class LaneWriter:
 
     def __init__(self, ring: mmap.mmap, index: int, thread: int) -> None:
         self._ring, self._at = ring, HEADER_SIZE + index * LANE_SIZE
-        self._words = memoryview(ring)[self._at : self._at + LANE.size].cast("I")
+        self._words = memoryview(ring)[self._at : self._at + LANE.size].cast("i")
         self._counts = memoryview(ring)[self._at : self._at + LANE.size].cast("Q")
         self._words[0], self._words[1] = thread, 0
 

@@ -35,6 +35,7 @@ def of_the_dead(folder: ChildDir, pid: int, sources: Sources) -> Stacks:
     """What the child and its subprocesses wrote as they died."""
     stacks = Stacks(_threads(parse_dump(read_tail(folder.dump(pid))), sources))
     stacks.failed_thread, frames = parse_native(read_tail(folder.native_stack))
+    frames = [frame for frame in frames if not frame[0].startswith("last_words-")]
     names = _demangle([symbol or "?" for _, symbol in frames])
     named = [f"{name} in {library}" for (library, _), name in zip(frames, names, strict=True)]
     stacks.native_frames = [text for at, text in enumerate(named) if text not in named[:at]][:_NATIVE_FRAMES]
@@ -122,7 +123,7 @@ def _spy(pid: int) -> list[str]:
             threads = json.loads(subprocess.run(command, capture_output=True, timeout=2).stdout)
             frames = next((thread["frames"] for thread in threads if thread["os_thread_id"] == pid), [])
             native = [frame for frame in frames[:_NATIVE_FRAMES] if frame["module"]]
-            return [f"{frame['name'][:160]} in {Path(frame['module']).name}" for frame in native]
+            return [f"{_plain(frame['name'])} in {Path(frame['module']).name}" for frame in native]
     return []
 
 
@@ -133,4 +134,9 @@ def _demangle(symbols: list[str]) -> list[str]:
             done = subprocess.run(["c++filt", "-p"], input=text, capture_output=True, text=True, timeout=2)
             if len(names := done.stdout.splitlines()) == len(symbols):
                 symbols = names
-    return [symbol[:160] for symbol in symbols]
+    return list(map(_plain, symbols))
+
+
+def _plain(symbol: str) -> str:
+    """Without template arguments, which run to pages."""
+    return symbol.partition("<")[0][:160]

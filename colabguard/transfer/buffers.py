@@ -156,6 +156,7 @@ class Inbox:
                 self._shared[index] = Mapping(
                     self._path(span), span.offset, span.size,
                     writable=span.access != "read", shared=span.access in ("read", "write"),
+                    whole=span.access == "store",
                 ).region()  # fmt: skip
             elif span.members > 1:
                 self._shared[index] = allocate(span.size)

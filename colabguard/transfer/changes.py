@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import pickle
-from collections.abc import Collection
+import sys
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,7 @@ from colabguard.transfer.buffers import Inbox, Meter
 from colabguard.transfer.facets import Patch
 from colabguard.transfer.memory import Memory
 from colabguard.transfer.reader import Reader
+from colabguard.transfer.receive import import_quietly
 from colabguard.transfer.send import OBJECTS, Sent
 from colabguard.transfer.site import Site, bulk_work
 
@@ -57,6 +60,24 @@ class Changes:
         return Changes({name: site.namespace[name] for name in names}, patches=patches)
 
 
+@contextlib.contextmanager
+def _silenced() -> Iterator[None]:
+    """What a module prints on import was seen when the cell imported it.
+
+    The streams themselves stay, because the module may keep them for its logging.
+    """
+    streams = [
+        stream for stream in (sys.stdout, sys.stderr) if "write" not in getattr(stream, "__dict__", ["write"])
+    ]
+    for stream in streams:
+        vars(stream)["write"] = len
+    try:
+        yield
+    finally:
+        for stream in streams:
+            vars(stream).pop("write", None)
+
+
 def read_changes(site: Site, sent: Sent, folder: Path, meter: Meter) -> Changes:
     """If this raises, the notebook is as it was."""
     early, settings, left, notes = pickle.loads((folder / "summary").read_bytes())
@@ -65,7 +86,12 @@ def read_changes(site: Site, sent: Sent, folder: Path, meter: Meter) -> Changes:
     with bulk_work(), (folder / OBJECTS).open("rb") as file:
         reader = Reader(file, site, Inbox(folder, lazy=False, meter=meter), sent.object)
         try:
-            bound, deleted, patches, extra = reader.read()
+            with _silenced():
+                bound, deleted, patches, extra = reader.read()
+                # `import a.b` binds only `a`.
+                import_quietly(
+                    name for name in extra.get("imports") or () if name.partition(".")[0] in sys.modules
+                )
         except BaseException:
             ambient.apply(before, ambient.EARLY, whole=True)
             raise

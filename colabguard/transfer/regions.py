@@ -76,13 +76,16 @@ def allocate(size: int) -> Region:
 class Mapping:
     """A mapped file. `mmap.mmap` would hold a descriptor each, and a dataset can have thousands."""
 
-    def __init__(self, path: str, offset: int, size: int, *, writable: bool, shared: bool) -> None:
+    def __init__(
+        self, path: str, offset: int, size: int, *, writable: bool, shared: bool, whole: bool = True
+    ) -> None:
         lead = offset % mmap.PAGESIZE
         protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
         flags = mmap.MAP_SHARED if shared else mmap.MAP_PRIVATE
         fd = os.open(path, os.O_RDWR if writable and shared else os.O_RDONLY)
         try:
-            if os.fstat(fd).st_size < offset + size:
+            # A user's file may be short of its mapping on the other side too.
+            if whole and os.fstat(fd).st_size < offset + size:
                 raise OSError(f"{path} is shorter than the {offset + size} bytes expected")
             start = _libc.mmap(None, size + lead, protection, flags, fd, offset - lead)
         finally:

@@ -61,7 +61,7 @@ struct Thread {
   Lane* lane = nullptr;
   const void* owners[kDepth];
   ~Thread() {
-    if (lane) lane->thread = 0;
+    if (lane && !lane->depth) lane->thread = 0;  // exit() inside an op runs this too
   }
 };
 

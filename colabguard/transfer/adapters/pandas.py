@@ -63,7 +63,7 @@ def _class_attribute(obj: object, name: str) -> object:
 
 class Names(Summary):
     def read(self, obj: Any) -> Any:
-        return list(obj.names), getattr(obj, "_references", None)
+        return list(obj.names), vars(obj).get("_references")
 
     def apply(self, obj: Any, content: Any) -> None:
         names, references = content

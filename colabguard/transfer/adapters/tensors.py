@@ -80,7 +80,8 @@ def _is_dense(tensor: torch.Tensor) -> bool:
 def _geometry(tensor: torch.Tensor) -> tuple[Any, ...]:
     """A function and its arguments that make a tensor over the same storages."""
     if _is_dense(tensor):
-        form = tensor.dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
+        shape = tuple(torch.Tensor.size(tensor))  # a lazy parameter refuses `.shape`
+        form = tensor.dtype, tensor.storage_offset(), shape, tensor.stride()
         return dense, tensor.untyped_storage(), *form, tensor.is_conj(), tensor.is_neg()
     data = tensor.detach()
     if data.layout in _SPARSE_PARTS:

@@ -1,0 +1,94 @@
+import site
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.driver import Notebook
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+class Shared:
+    """One notebook for many tests, as a child takes seconds to import torch."""
+
+    def __init__(self, folder, **options):
+        self._folder, self._options, self._notebook = folder, options, None
+
+    def get(self):
+        self._notebook = self._notebook or Notebook(self._folder, **self._options)
+        self._notebook.ok("%reset -f")
+        return self._notebook
+
+    def close(self):
+        if self._notebook:
+            self._notebook.__exit__()
+        self._notebook = None
+
+    def lend(self, request):
+        failures = request.session.testsfailed
+        yield self.get()
+        if request.session.testsfailed > failures:  # it may be stuck
+            self.close()
+
+
+@pytest.fixture(scope="session")
+def python_without_torch(tmp_path_factory):
+    """An environment with all of this one's packages except torch."""
+    home = tmp_path_factory.mktemp("without-torch")
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", home], check=True, timeout=60)
+    packages = next(home.glob("lib/python*/site-packages"))
+    for folder in filter(None, [*site.getsitepackages(), *(p for p in sys.path if p.endswith("site"))]):
+        for entry in Path(folder).glob("*"):
+            if not entry.name.startswith(("torch", "functorch")) and not (packages / entry.name).exists():
+                (packages / entry.name).symlink_to(entry)
+    return home / "bin" / "python"
+
+
+@pytest.fixture(scope="session")
+def shared(tmp_path_factory, python_without_torch):
+    notebooks = {
+        "torch": Shared(tmp_path_factory.mktemp("guarded")),
+        "light": Shared(tmp_path_factory.mktemp("light"), python=python_without_torch),
+        "plain": Shared(tmp_path_factory.mktemp("plain"), guarded=False),
+    }
+    yield notebooks
+    for notebook in notebooks.values():
+        notebook.close()
+
+
+@pytest.fixture
+def nb(shared, request):
+    yield from shared["torch"].lend(request)
+
+
+@pytest.fixture
+def light(shared, request):
+    """Without torch, so its children start in under a second."""
+    yield from shared["light"].lend(request)
+
+
+@pytest.fixture
+def plain(shared, request):
+    yield from shared["plain"].lend(request)
+
+
+@pytest.fixture
+def start(tmp_path, python_without_torch):
+    """Starts notebooks of the test's own, all in one folder."""
+    started = []
+
+    def start(*, torch=False, **options):
+        started.append(
+            Notebook(tmp_path, python=sys.executable if torch else python_without_torch, **options)
+        )
+        return started[-1]
+
+    yield start
+    for notebook in started:
+        notebook.__exit__()

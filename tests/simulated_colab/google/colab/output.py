@@ -1,0 +1,5 @@
+callbacks = {}
+
+
+def register_callback(name, function):
+    callbacks[name] = function

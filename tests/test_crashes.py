@@ -1,0 +1,130 @@
+import json
+
+import pytest
+
+from tests.cells import SEGFAULT, SETUP, WEIGHTS, loop, names, sources
+
+
+def test_a_segfault_in_backward(nb):
+    nb.ok(SETUP + "labels[5] = 0")
+    before = nb.value(WEIGHTS)
+    output = nb.guarded(loop(loss="F.pdist(model(x)[y == 1]).sum() + model(x).mean()"))
+    report = nb.report()
+    assert (output.error, len(output.of_type("error"))) == ("CellFailed", 1)
+    assert (report["kind"], report["signal"], report["good_steps"]) == ("crash", "SIGSEGV", 5)
+    assert report["last_step"]["variables"] == {"step": 4}
+    assert (report["stack"][0]["line"], report["stack"][0]["source"]) == (6, "loss.backward()")
+    assert report["running"][-1]["name"] == "aten::_pdist_backward"
+    assert [0, 5] in report["running"][-1]["shapes"]
+    assert report["cause"] == "empty-input"
+    assert any("pdist" in frame for frame in report["native_frames"])
+    assert report["versions"].keys() == {"Python", "torch", "CUDA", "cuDNN", "GPU"}
+    assert "step 4 loss" in output.stdout
+    assert "f32[0, 5]" in output.shown("text/html")
+    assert nb.value("str(__import__('colabguard').last_report())") in output.shown("text/plain")
+    assert "colabguard" not in json.dumps(report["stack"])
+    assert nb.value(WEIGHTS) == before
+    assert nb.guarded("print(6 * 7)").stdout == "42\n"
+
+
+def test_no_op_is_blamed_when_none_was_running(nb):
+    nb.ok(SETUP + "def stop():\n    os._exit(0)")
+    nb.guarded(loop("step == 3 and stop()"))
+    report = nb.report()
+    assert (report["kind"], report["exit_code"], report["running"]) == ("exit", 0, [])
+    assert sources(report["stack"]) == ["step == 3 and stop()", "os._exit(0)"]
+    assert "aten::" in names(report["recent"])
+
+
+def test_the_ring_survives_sigkill_and_sees_other_threads(nb):
+    nb.ok(SETUP + "model.register_forward_hook(lambda *_: os.kill(os.getpid(), signal.SIGKILL));")
+    nb.guarded(
+        "import threading\nthread = threading.Thread(target=model, args=(X[0],))\nthread.start()\nthread.join()"
+    )
+    report = nb.report()
+    assert (report["kind"], report["signal"]) == ("crash", "SIGKILL")
+    assert [(op["name"], op["shapes"], op["dtypes"]) for op in report["running"]] == [
+        ("Linear", [[16, 8]], ["f32"])
+    ]
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind", "signal", "code"),
+    [
+        (SEGFAULT, "crash", "SIGSEGV", None),
+        ("os.abort()", "crash", "SIGABRT", None),
+        ("os.kill(os.getpid(), 9)", "crash", "SIGKILL", None),
+        ("os.kill(os.getpid(), 15)", "crash", "SIGTERM", None),
+        ("os._exit(3)", "exit", None, 3),
+        ("libc.exit(0)", "exit", None, 0),
+    ],
+)
+def test_last_words_are_kept(light, fault, kind, signal, code):
+    light.ok("import ctypes, os\nkept = [1]")
+    output = light.guarded(f"""
+        libc = ctypes.PyDLL(None)
+        kept.append(2)
+        print("unflushed", end="")
+        libc.printf(b"from C")
+        os.write(2, b"the real error \\xff")
+        {fault}
+        """)
+    report = light.report()
+    assert (report["kind"], report["signal"], report["exit_code"]) == (kind, signal, code)
+    assert "unflushed" in output.stdout
+    assert "from C" in output.stdout
+    assert "the real error" in "".join(report["errors"])
+    assert sources(report["stack"])[0] == fault
+    assert light.value("kept") == [1]
+
+
+def test_a_stack_overflow_in_c_still_names_the_line(light):
+    light.guarded(
+        "import sys\nsys.setrecursionlimit(10**7)\ndef f(n):\n    return list(map(f, [n]))\nf(0)",
+        "--max-memory 2GB",
+    )
+    assert sources(light.report()["stack"])[0] == "f(0)"
+
+
+def test_an_exception_keeps_its_type_and_shows_only_the_users_frames(nb):
+    nb.ok(SETUP + "labels[6, 11] = 5")
+    output = nb.guarded(loop())
+    report = nb.report()
+    assert (output.error, report["kind"], report["cause"]) == (
+        "IndexError",
+        "exception",
+        "label-out-of-range",
+    )
+    assert "y[11] is 5, but there are 5 classes (0 to 4)" in output.text
+    assert "----> 4     loss = F.cross_entropy(model(x), y)" in output.traceback
+    assert "colabguard" not in output.traceback
+    assert "nll_loss" in names(report["running"])
+    assert nb.value("step") == 6
+
+
+def test_an_exception_caught_earlier_does_not_put_the_blame_on_its_op(nb):
+    nb.guarded("import torch\ntry:\n    torch.ones(2) @ torch.ones(3)\nexcept RuntimeError:\n    pass\n1 / 0")
+    assert nb.report()["running"] == []
+
+
+def test_an_exception_without_torch_reads_like_a_plain_one(light):
+    output = light.guarded("x = 1\n\nraise KeyError('k')")
+    assert (output.error, output.displays) == ("KeyError", {})
+    assert "----> 4 raise KeyError('k')" in output.traceback
+
+
+def test_secrets_stay_out_of_reports(start):
+    notebook = start(env={"SERVICE_TOKEN": "s3cr3t-of-the-env", "PLAIN_SETTING": "some-setting-1234"})
+    notebook.guarded(
+        """
+        import getpass, os
+        typed = getpass.getpass("key: ")
+        os.write(2, f"{typed} {os.environ['SERVICE_TOKEN']} {os.environ['PLAIN_SETTING']}\\n".encode())
+        api_key = "written-in-the-cell"; os.abort()
+        """,
+        answers=["typed-by-hand"],
+    )
+    stored = "".join(path.read_text() for path in notebook.folder.glob("runs/*/*.json"))
+    for secret in ("s3cr3t-of-the-env", "some-setting-1234", "typed-by-hand", "written-in-the-cell"):
+        assert secret not in stored + str(notebook.report())
+    assert "os.abort()" in stored

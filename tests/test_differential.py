@@ -1,0 +1,64 @@
+"""Run each scenario plain, then with its even cells guarded, then its odd ones, and compare."""
+
+import importlib.util
+import re
+from pathlib import Path
+
+import pytest
+
+
+def scenarios():
+    for path in sorted(Path(__file__).with_name("scenarios").glob("*.txt")):
+        _, *parts = re.split(r"^=== (.*)\n", path.read_text(encoding="utf-8"), flags=re.MULTILINE)
+        for title, text in zip(parts[::2], parts[1::2], strict=True):
+            name, *needs = title.split()
+            missing = [module for module in needs if not importlib.util.find_spec(module)]
+            marks = [
+                pytest.mark.skipif(bool(missing), reason=f"needs {missing}"),
+                *[pytest.mark.once] * bool(needs),
+            ]
+            yield pytest.param(text.rstrip().split("\n---\n"), id=f"{path.stem}-{name}", marks=marks)
+
+
+def seen(output):
+    """In order, with neighbouring text of one stream joined, and addresses blanked."""
+    events = []
+    for message in output.messages:
+        kind, content = message["msg_type"], message["content"]
+        if kind == "stream":
+            if events and events[-1][0] == content["name"]:
+                events[-1][1] += content["text"]
+            else:
+                events.append([content["name"], content["text"]])
+        elif kind == "error":
+            events.append([content["ename"], re.sub(r" \(\S+, line \d+\)", "", content["evalue"])])
+        elif "data" in content and not kind.startswith("comm"):
+            text = content["data"].get("text/plain", "")
+            if text and 'class="cg ' not in content["data"].get(
+                "text/html", ""
+            ):  # a slow machine's live view
+                events.append([kind, f"{sorted(content['data'])} {text}"])
+        elif kind == "clear_output":
+            events.append([kind, ""])
+    return [(kind, re.sub(r"0x[0-9a-f]{6,}", "0x", text)) for kind, text in events]
+
+
+def play(notebook, cells, guard):
+    notebook.ok("%reset -f")
+    outputs = []
+    for number, cell in enumerate(cells):
+        guarded = guard is not None and number % 2 == guard and not cell.startswith("# plain")
+        output = notebook.run(f"%%guarded\n{cell}" if guarded else cell)
+        assert (output.error is not None) == ("# raises" in cell), (
+            f"cell {number}, guarded: {guarded}\n{output.text}"
+        )
+        outputs.append(seen(output))
+    return outputs
+
+
+@pytest.mark.parametrize("cells", list(scenarios()))
+def test_guarding_changes_nothing(nb, plain, cells):
+    expected = play(plain, cells, None)
+    assert any(expected), "the scenario shows nothing"
+    for guard in (1, 0):
+        assert play(nb, cells, guard) == expected, f"with the {('even', 'odd')[guard]} cells guarded"

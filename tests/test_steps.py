@@ -1,0 +1,71 @@
+import pytest
+
+from tests.cells import SETUP, loop
+
+STEP = "model(X[0]).sum().backward(); opt.step()"
+
+
+@pytest.mark.parametrize(
+    ("cell", "count", "variables"),
+    [
+        (f"for epoch in range(2):\n    for i, x in enumerate(X):\n        {STEP}", 20, {"epoch": 1, "i": 9}),
+        (f"def train():\n    for k in range(3):\n        {STEP}\ntrain()", 3, {"k": 2}),
+        (f"n = 0\nwhile n < 4:\n    n += 1\n    {STEP}", 4, {"n": 4}),
+        (f"for j in range(50):\n    abs(j)\nfor i in range(3):\n    {STEP}", 3, {"i": 2}),
+        ("for i in range(6):\n    model(X[0]).sum().backward()\n    if i % 2: opt.step()", 3, {"i": 5}),
+        (
+            f"other = torch.optim.SGD([model.bias], 0.1)\nfor i in range(4):\n    {STEP}; other.step()",
+            4,
+            {"i": 3},
+        ),
+        ("for i in range(7):\n    abs(i)", 7, {"i": 6}),
+        ("import colabguard\nfor i in range(6):\n    if i % 2: colabguard.step(reward=i)", 3, {"i": 5}),
+        (
+            "scaler = torch.amp.GradScaler('cpu')\nfor i in range(3):\n"
+            "    scaler.scale(model(X[0]).sum() * 1e38).backward(); scaler.step(opt); scaler.update()",
+            3,
+            {"i": 2},
+        ),
+    ],
+)
+def test_steps_are_found_without_edits(nb, cell, count, variables):
+    nb.ok(SETUP)
+    assert nb.guarded(cell).error is None
+    report = nb.report()
+    assert (report["good_steps"], report["last_step"]["variables"]) == (count, variables)
+
+
+def test_step_adds_curves(nb):
+    nb.ok(SETUP + "import colabguard")
+    output = nb.guarded(loop() + "    colabguard.step(accuracy=torch.tensor(step / 10), text='no number')")
+    curves = nb.report()["curves"]
+    assert curves.keys() == {"loss", "accuracy"}
+    assert f"step 9 loss {curves['loss'][-1][1]:.4f}" in output.stdout
+    assert [count for count, _ in curves["accuracy"]] == list(range(1, 11))
+
+
+def test_compile_compiles_once(nb):
+    nb.ok(SETUP)
+    output = nb.guarded(
+        "graphs = []\nfast = torch.compile(model, backend=lambda graph, _: graphs.append(1) or graph.forward, fullgraph=True)"
+        + loop(loss="F.cross_entropy(fast(x), y)")
+    )
+    assert (output.error, output.stderr, nb.value("graphs"), nb.report()["good_steps"]) == (None, "", [1], 10)
+
+
+@pytest.mark.once
+def test_without_a_compiler_python_records_and_says_so(start, plain):
+    notebook = start(torch=True, env={"CXX": "no-such-compiler"})
+    evaluate = (
+        "with torch.no_grad(): out = nn.TransformerEncoderLayer(8, 2, batch_first=True).eval()(X).tolist()"
+    )
+    for each in (notebook, plain):
+        each.ok(SETUP)
+    notebook.guarded(loop() + evaluate)
+    plain.ok(loop() + evaluate)
+    assert notebook.value("out, loss.item()") == plain.value("out, loss.item()")
+    notebook.guarded("F.cross_entropy(model(X[0]), labels[0] + 9)")
+    assert notebook.report()["running"][-1]["shapes"] == [[16, 5], [16]]
+    output = notebook.guarded("F.pdist(model(X[0, :0])).sum().backward()")
+    assert notebook.report()["running"][-1]["name"] == "PdistBackward0"
+    assert "no C++ compiler" in output.text
