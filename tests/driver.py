@@ -99,17 +99,24 @@ class Notebook:
         self.kill()
         self._manager.shutdown_kernel(now=True)
 
-    def run(self, code, *, on=None, answers=(), timeout=150):
-        """`on(output, message)` sees each message. If it returns True, the wait ends there."""
+    def run(self, code, *, on=None, until=None, answers=(), timeout=150):
+        """`on(output, message)` sees each message. `until` is a condition, and what to do once it holds.
+
+        If either returns True, the wait ends there.
+        """
         output, began, answers = Output(), time.perf_counter(), list(answers)
         code = textwrap.dedent(code).lstrip("\n") if code.startswith("\n") else code
         request = self.client.execute(code, allow_stdin=bool(answers), stop_on_error=False)
         while time.perf_counter() < began + timeout:
+            if until and until[0]():
+                action, until = until[1], None
+                if action() is True:
+                    return output
             if answers and self.client.stdin_channel.msg_ready():
                 output.add(self.client.get_stdin_msg())
                 self.client.input(answers.pop(0))
             try:
-                message = self.client.get_iopub_msg(timeout=0.05 if answers else 1)
+                message = self.client.get_iopub_msg(timeout=0.05 if answers or until else 1)
             except queue.Empty:
                 assert self._manager.is_alive(), f"the notebook died:\n{output.text}"
                 continue

@@ -54,13 +54,13 @@ def test_config_sets_the_defaults_and_refuses_bad_values(start):
     assert notebook.report()["kind"] == "hang"
 
 
-@pytest.mark.parametrize("above", ["# a comment\n", "#@title Train\n\n", "\n"])
+@pytest.mark.parametrize("above", ["# a comment\n", "#@title Train\n\n", " \n"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_lines_above_the_magic_and_windows_line_ends(light, above, newline):
     light.run(f"{above}%%guarded\n\nx = 1\nraise ValueError\n".replace("\n", newline))
     (frame,) = light.report()["stack"]
     assert frame["source"] == "raise ValueError"
-    assert frame["line"] == 4 + (above.count("\n") if "#" in above else 0)
+    assert frame["line"] == 4 + above.count("\n")
 
 
 def test_time_under_guarded(light):
@@ -141,6 +141,7 @@ def test_a_package_installed_after_the_child_warmed_up(start, python_without_tor
     notebook.guarded("pass")
     module = next(python_without_torch.parents[1].glob("lib/*/site-packages")) / "latecomer.py"
     for version in (1, 22):
+        module.unlink(missing_ok=True)  # as pip does
         module.write_text(f"version = {version}\n")
         assert notebook.guarded("from latecomer import version").error is None
         assert notebook.value("version") == version

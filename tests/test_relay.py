@@ -42,7 +42,8 @@ def test_a_widget_made_in_the_cell_is_one_widget_throughout(light):
     output = light.guarded(
         "import ipywidgets\nslider = ipywidgets.IntSlider(1)\nseen = []\nslider.observe(lambda change: seen.append(change.new), 'value')\ndisplay(slider)\nslider.value = 2"
     )
-    model = output.shown_widgets()[0]
+    assert output.error is None, output.text
+    (model,) = output.shown_widgets()
     assert model in [message["content"]["comm_id"] for message in output.of_type("comm_open")]
     assert output.of_type("comm_msg")[-1]["content"]["data"]["state"] == {"value": 2}
     assert not output.of_type("comm_close")

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ipykernel.displayhook import ZMQDisplayHook
+from ipykernel.iostream import IOPubThread
 from ipykernel.kernelapp import IPKernelApp
 
 from colabguard.child import last_words
@@ -24,6 +25,11 @@ from colabguard.rundir.childdir import ChildDir
 
 class ChildApp(IPKernelApp):
     sender: Sender
+
+    def init_iopub(self, context: Any) -> None:
+        # Its pipe for forks would listen on a TCP port. Forks write to the channel instead.
+        IOPubThread._setup_pipe_in = lambda thread: None  # type: ignore[method-assign,assignment]
+        super().init_iopub(context)
 
     def init_io(self) -> None:
         self.iopub_thread.send_multipart = lambda parts, *args, **kwargs: self.sender.message(

@@ -38,6 +38,8 @@ class GuardMagics(Magics):
     def attach(self) -> None:
         shell = self.shell
         shell.register_magics(self)
+        # Below other code, IPython takes `%%guarded` for a line magic of this name.
+        shell.magics_manager.magics["line"]["%guarded"] = self.guarded
         shell.configurables.append(self._config)
         shell.input_transformers_cleanup.insert(0, cells.lift_magic)
         shell.events.register("post_run_cell", self._after_cell)
@@ -46,7 +48,7 @@ class GuardMagics(Magics):
 
     def detach(self) -> None:
         shell = self.shell
-        for kind, name in (("line", "guard"), ("line", "guarded"), ("cell", "guarded")):
+        for kind, name in (("line", "guard"), ("line", "guarded"), ("line", "%guarded"), ("cell", "guarded")):
             shell.magics_manager.magics[kind].pop(name, None)
         shell.configurables.remove(self._config)
         shell.input_transformers_cleanup.remove(cells.lift_magic)

@@ -64,6 +64,8 @@ def rerun(guard: Guard, failure: Failure, replay: Replay, listener: Listener) ->
         step_timeout = 60 + _TRACING_COST * max(
             first.longest_step, first.seconds if not first.good_steps else 0
         )
+    if request.options.step_timeout and not first.stall:
+        step_timeout = min(step_timeout, _TRACING_COST * request.options.step_timeout)
     options = dataclasses.replace(
         request.options,
         timeout=step_timeout + 60 + 3 * first.seconds,

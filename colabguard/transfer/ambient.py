@@ -213,12 +213,12 @@ LATE = {
 _ALL = EARLY | LATE
 
 
+def is_in_use(name: str) -> bool:
+    return _ALL[name].module in sys.modules
+
+
 def capture(names: Iterable[str] = _ALL) -> Values:
-    return {
-        name: _ALL[name].read(sys.modules[_ALL[name].module])
-        for name in names
-        if _ALL[name].module in sys.modules
-    }
+    return {name: _ALL[name].read(sys.modules[_ALL[name].module]) for name in names if is_in_use(name)}
 
 
 def _differ(old: object, new: object) -> bool:

@@ -80,7 +80,7 @@ def _silenced() -> Iterator[None]:
 
 def read_changes(site: Site, sent: Sent, folder: Path, meter: Meter) -> Changes:
     """If this raises, the notebook is as it was."""
-    early, settings, left, notes = pickle.loads((folder / "summary").read_bytes())
+    early, late, left, notes = pickle.loads((folder / "summary").read_bytes())
     before = ambient.capture(early)
     ambient.apply(early, ambient.EARLY)  # what comes back may be imported from a new `sys.path`
     with bulk_work(), (folder / OBJECTS).open("rb") as file:
@@ -101,4 +101,5 @@ def read_changes(site: Site, sent: Sent, folder: Path, meter: Meter) -> Changes:
         if placeholder._token in left:
             placeholder._what = left[placeholder._token]
             placeholder._names = frozenset(sent.names | {name for name in bound if isinstance(name, str)})
+    settings = {name: pickle.loads(values) for name, values in late.items() if ambient.is_in_use(name)}
     return Changes(bound, deleted, patches, extra, settings, notes + reader.failures)

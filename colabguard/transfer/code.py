@@ -12,6 +12,7 @@ import enum
 import functools
 import importlib
 import importlib.util
+import io
 import marshal
 import os
 import site
@@ -246,7 +247,12 @@ def fill_class(cls: type, body: dict[str, Any]) -> None:
 def _reduce_method(writer: Writer, method: types.MethodType) -> Any:
     function, owner = method.__func__, method.__self__
     name = getattr(function, "__name__", "")
-    if isinstance(owner, type) and is_importable(owner) and getattr(owner, name, None) == method:
+    # Each side has its own class of `sys.stdout`.
+    shared = issubclass(type(owner), io.TextIOBase) or (isinstance(owner, type) and is_importable(owner))
+    if shared and getattr(type(owner) if not isinstance(owner, type) else owner, name, None) in (
+        function,
+        method,
+    ):
         return getattr, (owner, name)
     return types.MethodType, (function, owner)
 

@@ -141,7 +141,9 @@ class Received:
             if any(map(_has_finalizer, writer.handlings)):
                 self._handled = list(writer.numbered().values())
         early = {name: settings.pop(name) for name in ambient.EARLY if name in settings}
-        (folder / "summary").write_bytes(cloudpickle.dumps((early, settings, left, notes)))
+        # One by one, as unpickling torch's would import torch into a notebook that has no use for it.
+        late = {name: cloudpickle.dumps(values) for name, values in settings.items()}
+        (folder / "summary").write_bytes(pickle.dumps((early, late, left, notes)))
         return meter.total
 
     def _is_new(self, value: object) -> bool:

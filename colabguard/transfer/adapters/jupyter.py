@@ -1,4 +1,4 @@
-"""The shell, comms and widgets.
+"""The shell, comms, widgets and progress bars.
 
 A widget crosses as data, with a comm of the same id on the other side. So the browser sees one
 widget throughout, and once the cell has ended its callbacks run in the notebook.
@@ -38,6 +38,7 @@ class Callbacks(Summary):
 def new_comm(cls: Any, comm_id: str, target: str) -> Any:
     comm = cls(target_name=target, comm_id=comm_id, primary=False)  # secondary: no comm_open is sent
     if kernel := getattr(get_ipython(), "kernel", None):
+        comm.kernel = kernel  # a widget sends nothing through a comm that has none
         kernel.comm_manager.comms.setdefault(comm_id, comm)
     return comm
 
@@ -70,6 +71,12 @@ def forget_comms(keep: set[str]) -> None:
             widget_registry().pop(comm_id, None)
 
 
+def new_bar(cls: Any) -> Any:
+    """tqdm makes its class's lock in `__new__`."""
+    cls.get_lock()
+    return new(cls)
+
+
 def _part(*names: str) -> Handling:
     return Handling(lambda writer, obj: (of_shell, names))
 
@@ -83,6 +90,7 @@ HANDLINGS: dict[str, Any] = {
     "comm.base_comm.CommManager": _part("kernel", "comm_manager"),
     "ipykernel.comm.comm.Comm": _COMM,
     "comm.base_comm.BaseComm": _COMM,
+    "tqdm.std.tqdm": lambda cls: raw(cls, make=new_bar),
     # Their own __getstate__ drops the observers.
     "ipywidgets.widgets.widget.Widget": lambda cls: raw(cls, WidgetAttributes(), new),
     "traitlets.traitlets.HasTraits": lambda cls: raw(cls, make=new),

@@ -3,12 +3,11 @@
 import itertools
 import time
 
+from google.colab import output
 from ipykernel.ipkernel import IPythonKernel
 from ipykernel.zmqshell import ZMQInteractiveShell
 from IPython import get_ipython
 from traitlets import Type
-
-from google.colab import output
 
 __all__ = ["Kernel", "ask", "output"]
 _numbers = itertools.count(1)

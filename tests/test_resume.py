@@ -1,0 +1,168 @@
+import json
+import shutil
+
+import pytest
+
+from tests.cells import SEGFAULT, WEIGHTS
+
+SETUP = """
+import os, torch, torch.nn as nn, torch.nn.functional as F, numpy as np, random
+from torch.utils.data import DataLoader, TensorDataset
+from tqdm import tqdm
+torch.manual_seed(0); np.random.seed(0); random.seed(0); torch.set_num_threads(1)
+model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.2), nn.Linear(8, 1))
+encoder = model[0]
+opt = torch.optim.Adam(model.parameters())
+sched = torch.optim.lr_scheduler.OneCycleLR(opt, 0.1, total_steps=100)
+scaler = torch.amp.GradScaler("cpu", growth_interval=3)
+X = torch.randn(40, 4)
+loader = DataLoader(TensorDataset(X, torch.randn(40, 1)), 8, shuffle=True, num_workers={workers})
+history = []
+def train_on(x, y):
+    loss = F.mse_loss(model(x + np.random.rand() + random.random()), y)
+    opt.zero_grad(); scaler.scale(loss).backward(); scaler.step(opt); scaler.update(); sched.step()
+    return loss.item()
+"""
+NESTED = """
+best = 9
+for epoch in range(3):
+    total = 0
+    bar = tqdm(loader, disable=True)
+    for i, (x, y) in enumerate(bar):
+        if len(history) == {at}: {fault}
+        history.append(train_on(x, y))
+        total += history[-1]
+    best = min(best, total + torch.rand(1).item())
+"""
+WHILE = """
+best = 0
+with open("resume.log", "w") as log:
+    while len(history) < 12:
+        if len(history) == {at}: {fault}
+        history.append(train_on(X[torch.randperm(40)[:8]], X[:8, :1]))
+        best += 1
+"""
+STATE = f"{WEIGHTS}, history, best, sched.get_last_lr(), scaler.get_scale(), torch.rand(1).item(), random.random()"
+
+
+def uninterrupted(plain, cell, workers=0, at=-1):
+    plain.ok(SETUP.format(workers=workers))
+    plain.ok(cell.format(at=at, fault="pass"))
+    return plain.value(STATE)
+
+
+@pytest.mark.parametrize(
+    ("cell", "at", "every", "fault", "workers"),
+    [
+        (NESTED, 7, 3, SEGFAULT, 0),
+        (NESTED, 10, 5, "os.kill(os.getpid(), 9)", 1),
+        (NESTED, 13, 4, "raise ValueError", 0),
+        (NESTED, 1, 1, "raise KeyboardInterrupt", 0),
+        (WHILE, 7, 2, "X[99]", 0),
+    ],
+)
+def test_resume_is_bit_identical_after_the_faulty_line_is_fixed(nb, plain, cell, at, every, fault, workers):
+    nb.ok(SETUP.format(workers=workers))
+    assert nb.guarded(cell.format(at=at, fault=fault), f"--snapshot-every {every}").error
+    assert nb.report()["snapshot"]["count"] == at // every * every
+    output = nb.guarded(cell.format(at=at, fault="pass"), "--resume")
+    assert output.error is None, output.text
+    assert nb.value(STATE) == uninterrupted(plain, cell, workers)
+    assert nb.report()["good_steps"] == nb.value("len(history)")
+
+
+def test_restore_in_place_then_after_a_restart_resume(start, plain):
+    notebook = start(torch=True)
+    notebook.ok(SETUP.format(workers=0))
+    cell = NESTED.format(at=8, fault="print('ready'); __import__('signal').pause()")
+    notebook.guarded(cell, "--snapshot-every 3", on=notebook.when("ready", lambda: True))
+    assert notebook.kill() == []
+
+    notebook = start(torch=True)
+    assert "lost" in notebook.ok("%guard runs").stdout
+    shown = notebook.ok("%guard report").text
+    assert "after 8 good steps (last good: epoch = 1, i = 2" in shown
+    assert "aten::" in shown
+    assert "Run the cell that defines it first" in notebook.run("%guard restore").traceback
+    notebook.ok(SETUP.format(workers=0))
+    assert "snapshot of step 6 (epoch = 1, i = 0" in notebook.ok("%guard restore").stdout
+    plain.ok(SETUP.format(workers=0))
+    plain.run(NESTED.format(at=6, fault="raise ValueError"))
+    state = f"{WEIGHTS}, history, encoder is model[0], opt.state[encoder.weight]['exp_avg'].tolist()"
+    assert notebook.value(state) == plain.value(state)
+
+    notebook.ok(SETUP.format(workers=0))
+    assert notebook.guarded(NESTED.format(at=8, fault="pass"), "--resume").error is None
+    assert notebook.value(STATE) == uninterrupted(plain, NESTED)
+
+
+def test_a_loop_inside_a_function_can_be_restored_but_not_resumed(nb):
+    nb.ok(
+        SETUP.format(workers=0)
+        + "def fit():\n    for x, y in loader:\n        history.append(train_on(x, y))\n    1 / 0"
+    )
+    nb.guarded("fit()", "--snapshot-every 2")
+    output = nb.guarded("fit()", "--resume")
+    assert "cannot be re-entered" in output.traceback
+    assert "%guard restore" in output.traceback
+    assert "snapshot of step 4" in nb.ok("%guard restore").stdout
+    assert nb.value("int(opt.state[encoder.weight]['step'])") == 4
+
+
+COUNTING = "for i in range(9):\n    state[0] = i\n    if i == 7: {}"
+
+
+def run_folder(notebook):
+    return notebook.folder / "runs" / notebook.report()["run"]
+
+
+def test_a_snapshot_leaves_out_what_is_only_read(light):
+    light.ok("import numpy as np\ndata, state = np.ones(4_000_000), [0]")
+    light.guarded(COUNTING.format(f"data.sum(), {SEGFAULT}"), "--snapshot-every 2")
+    files = [path for path in (run_folder(light) / "snapshots").rglob("*") if path.is_file()]
+    assert sum(path.stat().st_size for path in files) < 100_000
+    assert len({path.parent for path in files}) == 2
+
+
+def test_a_damaged_snapshot_gives_way_to_the_one_before(light):
+    light.ok("state = [0]")
+    light.guarded(COUNTING.format(SEGFAULT), "--snapshot-every 2")
+    older, newest = sorted((run_folder(light) / "snapshots").glob("0*"))
+    (newest / "objects").write_bytes(b"damaged")
+    assert "snapshot of step 4" in light.ok("%guard restore").stdout
+    assert light.value("state") == [3]
+    info = json.loads((older / "snapshot.json").read_text())
+    (older / "snapshot.json").write_text(json.dumps(info | {"version": 99}))
+    assert "newer colabguard" in light.run("%guard restore").traceback
+
+
+def test_a_snapshot_over_the_disk_limit_does_not_stop_the_cell(start):
+    notebook = start()
+    notebook.ok("%config ColabGuard.disk_limit = '1MB'\nimport numpy as np\nstate = np.zeros(500_000)")
+    output = notebook.guarded(COUNTING.format("pass"), "--snapshot-every 2")
+    assert output.error is None
+    assert "more than ColabGuard.disk_limit" in output.stderr
+
+
+def test_damaged_and_newer_runs_get_a_clear_message(start):
+    notebook = start()
+    notebook.guarded(SEGFAULT)
+    folder = run_folder(notebook)
+    for suffix, text in (("aaaaaa", '{"version": 1, "kind": [}'), ("bbbbbb", '{"version": 2}')):
+        shutil.copytree(folder, copy := folder.with_name(folder.name[:-6] + suffix))
+        (copy / "report.json").write_text(text)
+    listing = notebook.ok("%guard runs").stdout
+    assert all(word in listing for word in ("crash", "is damaged", "newer colabguard"))
+    assert "is damaged" in notebook.run("%guard report aaaaaa").traceback
+    assert "SIGSEGV" in notebook.ok(f"%guard report {folder.name}").text
+
+
+def test_two_notebooks_share_a_folder(start):
+    first, second = start(), start()
+    for notebook, name in ((first, "state"), (second, "other")):
+        notebook.ok(f"{name} = [0]")
+        notebook.guarded(COUNTING.replace("state", name).format(SEGFAULT), "--snapshot-every 3")
+    second.guarded("print('ready'); import signal; signal.pause()", on=second.when("ready", lambda: True))
+    assert "running" in first.ok("%guard runs").stdout
+    first.ok("%guard restore")
+    assert first.value("state, 'other' in globals()") == ([5], False)
