@@ -4,7 +4,10 @@ import os
 
 import torch
 
-ASSERT = "Loss.cu:250: nll_loss_forward: block: [0,0,0], thread: [{},0,0] Assertion `t >= 0 && t < n_classes` failed.\n"
+ASSERT = (
+    "Loss.cu:250: nll_loss_forward: block: [0,0,0], thread: "
+    "[{},0,0] Assertion `t >= 0 && t < n_classes` failed.\n"
+)
 
 
 class AcceleratorError(RuntimeError):
@@ -30,4 +33,4 @@ def cross_entropy(logits, labels):
         return torch.nn.functional.cross_entropy(logits, labels)
     except IndexError:
         pass
-    fail("CUDA error: CUBLAS_STATUS_NOT_INITIALIZED when calling `cublasCreate(handle)`")
+    return fail("CUDA error: CUBLAS_STATUS_NOT_INITIALIZED when calling `cublasCreate(handle)`")

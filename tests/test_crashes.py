@@ -39,7 +39,8 @@ def test_no_op_is_blamed_when_none_was_running(nb):
 def test_the_ring_survives_sigkill_and_sees_other_threads(nb):
     nb.ok(SETUP + "model.register_forward_hook(lambda *_: os.kill(os.getpid(), signal.SIGKILL));")
     nb.guarded(
-        "import threading\nthread = threading.Thread(target=model, args=(X[0],))\nthread.start()\nthread.join()"
+        "import threading\nthread = threading.Thread(target=model, args=(X[0],))\nthread.start()\n"
+        "thread.join()"
     )
     report = nb.report()
     assert (report["kind"], report["signal"]) == ("crash", "SIGKILL")

@@ -23,7 +23,8 @@ def test_going_in_is_refused_by_path(light, made, kind):
 
 def test_what_stays_behind_explains_itself_and_lives_on_in_the_child(light):
     output = light.guarded(
-        "import threading\nnumbers = (n for n in range(5))\nstate = {'lock': threading.Lock(), 'n': next(numbers)}"
+        "import threading\nnumbers = (n for n in range(5))\n"
+        "state = {'lock': threading.Lock(), 'n': next(numbers)}"
     )
     assert "`numbers` (a generator)" in output.stderr
     assert "`state['lock']`" in output.stderr
@@ -71,7 +72,8 @@ def test_a_large_array_that_is_only_read_is_written_once_and_not_copied(light):
 def test_a_copy_that_cannot_fit_is_refused_with_the_numbers(light):
     light.ok("""
         import numpy as np, shutil
-        real, shutil.disk_usage = shutil.disk_usage, lambda path: real(path)._replace(free=1 << 20)  # simulated
+        real = shutil.disk_usage
+        shutil.disk_usage = lambda path: real(path)._replace(free=1 << 20)  # simulated
         big = np.arange(1 << 20)
         """)
     output = light.guarded("big.sum()")

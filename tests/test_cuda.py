@@ -33,7 +33,7 @@ def test_a_simulated_assert_behind_a_cublas_error(nb):
     assert output.text.count("t >= 0 && t < n_classes") == 1
     assert "1,999 more GPU threads" in output.text
     assert nb.value(WEIGHTS) == before
-    assert "y[11] is 5, but there are 5 classes (0 to 4)" in nb.ok("%guard why").text
+    assert "labels[11] is 5, but there are 5 classes (0 to 4)" in nb.ok("%guard why").text
     assert nb.guarded("print(os.getpid(), model.weight.sum().item())").stdout.split()[0] != child.strip()
 
 
@@ -61,7 +61,10 @@ def test_a_simulated_out_of_memory_keeps_the_work_and_the_child(nb):
 @gpu
 def test_a_cuda_model_goes_there_and_back(nb, plain):
     cell = "model.train()" + loop("x = F.dropout(x)") + "made = model(X[0]).detach()[2:]"
-    state = f"{WEIGHTS}, str(model.weight.device), str(made.device), made.tolist(), torch.rand(1, device='cuda').item()"
+    state = (
+        f"{WEIGHTS}, str(model.weight.device), str(made.device), made.tolist(), torch.rand(1, "
+        "device='cuda').item()"
+    )
     for notebook in (nb, plain):
         notebook.ok(ON_GPU + "opt = torch.optim.Adam(model.parameters(), fused=True)")
     assert nb.guarded(cell).error is None
@@ -100,10 +103,14 @@ def test_a_bad_embedding_index(nb):
 def test_an_illegal_access(nb):
     nb.ok(
         ON_GPU
-        + "class Wild:\n    __cuda_array_interface__ = {'shape': (1 << 34,), 'typestr': '<f4', 'data': (0, False), 'version': 2}"
+        + (
+            "class Wild:\n    __cuda_array_interface__ = {'shape': (1 << 34,), 'typestr': '<f4', "
+            "'data': (0, False), 'version': 2}"
+        )
     )
     nb.guarded(
-        "Wild.__cuda_array_interface__['data'] = X.data_ptr(), False\ntorch.as_tensor(Wild(), device='cuda')[-99:].add_(1)",
+        "Wild.__cuda_array_interface__['data'] = X.data_ptr(), False\n"
+        "torch.as_tensor(Wild(), device='cuda')[-99:].add_(1)",
         "--why",
     )
     report = nb.report()

@@ -13,14 +13,14 @@ FAULTS = {
     "sigkill": "os.kill(os.getpid(), 9)",
     "exit": "os._exit(3)",
     "hang": "signal.pause()",
-    "interrupt": "signal.pause()",
+    "interrupt": "threading.Event().wait()",
     "notebook-killed": "signal.pause()",
     # No file of this process may grow, so a write fails as it does on a full disk.
     "full-disk": "resource.setrlimit(resource.RLIMIT_FSIZE, (0, -1))",
 }
 KINDS = {"segfault": "crash", "sigkill": "crash", "exit": "exit", "hang": "hang", "interrupt": "interrupted"}
 TRAP = """
-import os, resource, signal, sys
+import os, resource, signal, threading
 def fire(phase):
     if os.path.exists(f"armed-{{phase}}") and os.getpid() != {notebook}:
         os.unlink(f"armed-{{phase}}")
@@ -144,7 +144,8 @@ def test_a_fault_at_the_start(trapped, start, tmp_path, fault):
         assert_lost(notebook, start, listed=False)
         return
     assert output.error == ("KeyboardInterrupt" if fault == "interrupt" else "GuardError")
-    assert ("had not begun" if fault == "interrupt" else "The child could not start") in output.traceback
+    said = {"interrupt": "had not begun", "full-disk": "File too large"}
+    assert said.get(fault, "The child could not start") in output.traceback
     assert notebook.value("state") == []
     notebook.ok("%guard reset")
     assert leftovers(notebook) == ([], [])
@@ -153,7 +154,8 @@ def test_a_fault_at_the_start(trapped, start, tmp_path, fault):
 def test_a_disk_that_is_full_for_a_while_does_not_stop_training(light):
     light.ok("import resource\nstate = []")
     output = light.guarded(
-        "for i in range(6):\n    state.append(i)\n    resource.setrlimit(resource.RLIMIT_FSIZE, (0 if i > 1 else -1, -1))\n"
+        "for i in range(6):\n    state.append(i)\n"
+        "    resource.setrlimit(resource.RLIMIT_FSIZE, (0 if i > 1 else -1, -1))\n"
         "resource.setrlimit(resource.RLIMIT_FSIZE, (-1, -1))",
         "--snapshot-every 2",
     )

@@ -82,11 +82,12 @@ def test_an_interrupt_during_a_freeze_gives_the_evidence(start):
 def test_an_ignored_interrupt_becomes_a_kill(light):
     light.ok("kept = [1]")
     output = light.guarded(
-        "import signal\nsignal.signal(signal.SIGINT, signal.SIG_IGN)\nkept.append(2)\nprint('ready')\nsignal.pause()",
+        "import signal, time\nsignal.signal(signal.SIGINT, signal.SIG_IGN)\nkept.append(2)\n"
+        "print('ready')\ntime.sleep(999)",
         on=light.when("ready", light.interrupt),
     )
     assert "ignored the interrupt" in output.text
-    assert (sources(light.report()["stack"]), light.value("kept")) == (["signal.pause()"], [1])
+    assert (sources(light.report()["stack"]), light.value("kept")) == (["time.sleep(999)"], [1])
 
 
 WORKER = """
@@ -131,7 +132,8 @@ def test_equal_stacks_of_workers_are_merged(nb):
 def test_a_fork_after_openmp(nb):
     nb.ok(SETUP + "import multiprocessing as mp\ndef work():\n    torch.ones(2000, 2000).exp()")
     nb.guarded(
-        "torch.set_num_threads(2)\nwork()\np = mp.get_context('fork').Process(target=work)\np.start()\np.join()",
+        "torch.set_num_threads(2)\nwork()\np = mp.get_context('fork').Process(target=work)\n"
+        "p.start()\np.join()",
         "--step-timeout 2",
     )
     assert nb.report()["cause"] == "fork-after-openmp"
@@ -152,7 +154,8 @@ def rank(number, store):
     )
     nb.guarded(
         "store = os.path.abspath('store')\n"
-        "[mp.get_context('fork').Process(target=rank, args=(n, store)).start() for n in (1, 2)]\nrank(0, store)",
+        "[mp.get_context('fork').Process(target=rank, args=(n, store)).start() for n in (1, 2)]\n"
+        "rank(0, store)",
         "--step-timeout 4",
     )
     report = nb.report()
@@ -175,7 +178,8 @@ def test_graphs_kept_in_a_list_are_named_at_the_memory_limit(nb):
 
 def test_subprocesses_count_but_shared_pages_and_cache_do_not(light):
     light.ok(
-        "import multiprocessing as mp, numpy as np, signal\ndef grow():\n    block = np.ones(75_000_000)\n    signal.pause()"
+        "import multiprocessing as mp, numpy as np, signal\ndef grow():\n"
+        "    block = np.ones(75_000_000)\n    signal.pause()"
     )
     healthy = light.guarded(
         "def main():\n    block = np.ones(50_000_000)\n    with mp.get_context('fork').Pool(4) as pool:\n"

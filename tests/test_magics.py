@@ -153,8 +153,12 @@ def test_a_terminal_gets_text(python_without_torch, tmp_path):
     (tmp_path / "script.ipy").write_text(script)
     done = subprocess.run(
         [python_without_torch, "-m", "IPython", "script.ipy"],
-        cwd=tmp_path, env=os.environ | {"XDG_CACHE_HOME": str(tmp_path)}, capture_output=True, text=True, timeout=100,
-    )  # fmt: skip
+        cwd=tmp_path,
+        env=os.environ | {"XDG_CACHE_HOME": str(tmp_path)},
+        capture_output=True,
+        text=True,
+        timeout=100,
+    )
     assert re.search(r"before\n.*Crashed with SIGSEGV.*alive", done.stdout, re.DOTALL), done
 
 

@@ -40,7 +40,8 @@ def test_many_lines_all_arrive(light):
 
 def test_a_widget_made_in_the_cell_is_one_widget_throughout(light):
     output = light.guarded(
-        "import ipywidgets\nslider = ipywidgets.IntSlider(1)\nseen = []\nslider.observe(lambda change: seen.append(change.new), 'value')\ndisplay(slider)\nslider.value = 2"
+        "import ipywidgets\nslider = ipywidgets.IntSlider(1)\nseen = []\n"
+        "slider.observe(lambda change: seen.append(change.new), 'value')\ndisplay(slider)\nslider.value = 2"
     )
     assert output.error is None, output.text
     (model,) = output.shown_widgets()

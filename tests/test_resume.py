@@ -42,7 +42,10 @@ with open("resume.log", "w") as log:
         history.append(train_on(X[torch.randperm(40)[:8]], X[:8, :1]))
         best += 1
 """
-STATE = f"{WEIGHTS}, history, best, sched.get_last_lr(), scaler.get_scale(), torch.rand(1).item(), random.random()"
+STATE = (
+    f"{WEIGHTS}, history, best, sched.get_last_lr(), scaler.get_scale(), torch.rand(1).item(), "
+    "random.random()"
+)
 
 
 def uninterrupted(plain, cell, workers=0, at=-1):

@@ -47,8 +47,8 @@ def test_step_adds_curves(nb):
 def test_compile_compiles_once(nb):
     nb.ok(SETUP)
     output = nb.guarded(
-        "graphs = []\nfast = torch.compile(model, backend=lambda graph, _: graphs.append(1) or graph.forward, fullgraph=True)"
-        + loop(loss="F.cross_entropy(fast(x), y)")
+        "graphs = []\nfast = torch.compile(model, backend=lambda graph, _: "
+        "graphs.append(1) or graph.forward, fullgraph=True)" + loop(loss="F.cross_entropy(fast(x), y)")
     )
     assert (output.error, output.stderr, nb.value("graphs"), nb.report()["good_steps"]) == (None, "", [1], 10)
 

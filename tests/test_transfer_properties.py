@@ -32,8 +32,9 @@ def take(box):
     if isinstance(box, torch.Tensor): return box.numpy() if len(box) % 2 else box[1:]
 """
 MAKERS = (
-    "[]", "{}", "set()", "collections.deque()", "collections.OrderedDict()", "Node()", "Slotted()", "({a}, {b})",
-    "np.arange(6.0)", "torch.arange(7.0)", "np.zeros(140_000)", "torch.zeros(270_001)", "1.5", "'text'",
+    "[]", "{}", "set()", "collections.deque()", "collections.OrderedDict()", "Node()", "Slotted()",
+    "({a}, {b})", "np.arange(6.0)", "torch.arange(7.0)", "np.zeros(140_000)", "torch.zeros(270_001)",
+    "1.5", "'text'",
 )  # fmt: skip
 NAMES = "abcdefgh"
 

@@ -42,13 +42,13 @@ def explain(message: str, tensors: Named, scopes: list[FrameType]) -> str | None
 
     found, rest = None, ""
     if match := re.search(r"Target (-?\d+) is out of bounds", message):
-        found = first(["target", *tensors], lambda tensor: tensor == int(match[1]))
+        found = first(["target", *tensors], torch.tensor(int(match[1]), device="cpu").eq)
         rest = within(size_of(["input", "self"], 1), "classes")
     elif "index out of range in self" in message and (rows := size_of(["weight", "self"], 0)):
         found = first(["indices", "index", "input"], lambda tensor: (tensor < 0) | (tensor >= rows))
         rest = within(rows, "rows")
     elif match := re.search(r"index (-?\d+) is out of bounds for dimension \d+ with size (\d+)", message):
-        found = first(["index", "indices", *tensors], lambda tensor: tensor == int(match[1]))
+        found = first(["index", "indices", *tensors], torch.tensor(int(match[1]), device="cpu").eq)
         rest = within(int(match[2]), "entries")
     elif match := re.search(r"all elements of (input|target) should be between 0 and 1", message):
         found = first([match[1], "self"], lambda tensor: ~((tensor >= 0) & (tensor <= 1)), floating=True)

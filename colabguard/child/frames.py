@@ -127,10 +127,7 @@ def loop_variables(frames: list[FrameType]) -> dict[str, float]:
     found: dict[str, float] = {}
     for frame in reversed(frames):
         code = frame.f_code
-        if is_users(frame):
-            names = _loop_names(code.co_filename, frame.f_lineno)
-        else:
-            names = _library_counters(code)
+        names = _loop_names(code.co_filename, frame.f_lineno) if is_users(frame) else _library_counters(code)
         if names:
             scope = variables_of(frame) if code.co_flags & _OPTIMIZED else frame.f_locals
             if "batch_idx" in names and hasattr(trainer := scope.get("trainer"), "current_epoch"):
@@ -149,9 +146,8 @@ def loop_items(frames: list[FrameType]) -> Iterator[Any]:
     for frame in filter(is_users, frames):
         scope = variables_of(frame)
         for value in map(scope.get, _loop_names(frame.f_code.co_filename, frame.f_lineno)):
-            yield from (
-                value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
-            )
+            parts = list(value.values()) if isinstance(value, dict) else value
+            yield from parts if isinstance(parts, list | tuple) else [value]
 
 
 @functools.lru_cache(maxsize=1024)

@@ -20,7 +20,7 @@ _CONTAINERS = (list, tuple, set, deque, dict)
 
 def _graph(tensor: Any) -> tuple[int, int]:
     """The nodes of a tensor's autograd graph, and the bytes that they keep."""
-    pending, seen, sizes = [tensor.grad_fn], set(), {}
+    pending, seen, sizes = [tensor.grad_fn], set[Any](), {}
     while pending and len(seen) < _MOST_NODES:
         if (node := pending.pop()) is None or node in seen:
             continue

@@ -28,8 +28,8 @@ class ChildApp(IPKernelApp):
 
     def init_iopub(self, context: Any) -> None:
         # Its pipe for forks would listen on a TCP port. Forks write to the channel instead.
-        IOPubThread._setup_pipe_in = lambda thread: None  # type: ignore[method-assign,assignment]
-        super().init_iopub(context)
+        IOPubThread._setup_pipe_in = lambda thread: None  # type: ignore[method-assign]
+        super().init_iopub(context)  # type: ignore[no-untyped-call]
 
     def init_io(self) -> None:
         self.iopub_thread.send_multipart = lambda parts, *args, **kwargs: self.sender.message(

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from colabguard.child import build
-from colabguard.rundir.childdir import DUMP_SIGNAL, ChildDir
+from colabguard.rundir.childdir import DUMP_SIGNAL, FREEZE_SIGNAL, ChildDir
 from colabguard.rundir.dumps import MAIN, OURS
 
 _PR_SET_PDEATHSIG = 1
@@ -40,6 +40,7 @@ def protect(folder: ChildDir) -> None:
         native.colabguard_last_words(
             os.open(folder.native_stack, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         )
+    signal.signal(FREEZE_SIGNAL, signal.SIG_DFL)
     _start_dumping(folder.path)
     # C's exit(), as libgomp calls it, now raises the dump signal first. This needs no compiler.
     libc["__cxa_atexit"](libc["raise"], ctypes.c_void_p(DUMP_SIGNAL), None)
@@ -65,6 +66,7 @@ def _start_dumping(path: Path) -> None:
 def rearm() -> None:
     faulthandler.enable(_dump, all_threads=True)
     faulthandler.register(DUMP_SIGNAL, _dump, all_threads=True)
+    faulthandler.register(FREEZE_SIGNAL, _dump, all_threads=True, chain=True)
 
 
 def _write(line: str) -> None:

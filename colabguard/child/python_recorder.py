@@ -74,7 +74,7 @@ class PythonRecorder:
         self._memory, self._clock, self._pid = memory, itertools.count(1), os.getpid()
         self._free = list(range(ring.LANES))[::-1]
         self._local = threading.local()
-        self._mode = _Mode(self)
+        self._mode: Any = _Mode(self)
         self._suspended: int | None = None
         self.enabled = False
         torch._dynamo.eval_frame.skip_code(_Mode.__torch_function__.__code__)

@@ -12,7 +12,8 @@ from colabguard.model.units import counted
 _LAST_LINES = 8
 # What every CUDA error says, whatever it is. In a guarded cell the advice in it has been followed.
 _BOILERPLATE = re.compile(
-    r"CUDA kernel errors might be|For debugging consider|Compile with `TORCH_USE_CUDA_DSA|Search for `cuda|frame #\d"
+    r"CUDA kernel errors might be|For debugging consider|Compile with `TORCH_USE_CUDA_DSA|"
+    r"Search for `cuda|frame #\d"
 )
 
 

@@ -8,11 +8,10 @@ from __future__ import annotations
 import re
 
 from colabguard.diagnosis.draft import Draft
-from colabguard.model.evidence import Evidence, Stall, Subprocess
+from colabguard.model.evidence import BUSY, Evidence, Stall, Subprocess
 from colabguard.model.report import Frame, Op, Stack, innermost_own
 from colabguard.model.units import counted, duration_text
 
-_BUSY = 0.3  # cores
 _COLLECTIVE = ("torch/distributed/", "torch/nn/parallel/distributed", "torch/autograd/")
 _WAITS_FOR_PROCESS = (
     "multiprocessing/",
@@ -38,9 +37,12 @@ def notice(stall: Stall, running: list[Op], line: int) -> str:
     if ops_advance(stall):
         state = "Ops still advance" + (f", mostly in {_spot(stall, 0)}" if stall.hotspots else "")
     else:
-        state = ("Busy" if stall.cpu > _BUSY else "Waiting") + (f" in {running[-1]}" if running else "")
+        state = ("Busy" if stall.is_busy else "Waiting") + (f" in {running[-1]}" if running else "")
     where = f" (line {line})" if line else ""
-    return f"No step for {duration_text(stall.seconds)}. {state}{where}. Still waiting; interrupt to see the stacks."
+    return (
+        f"No step for {duration_text(stall.seconds)}. {state}{where}. Still waiting; "
+        "interrupt to see the stacks."
+    )
 
 
 def _spot(stall: Stall, index: int) -> str:
@@ -61,7 +63,7 @@ def explain(draft: Draft, evidence: Evidence, stall: Stall, stack: list[Frame]) 
         )
     elif evidence.subprocesses and _waits_for_process(evidence, stall, stack):
         _waiting(draft, evidence.subprocesses, stack)
-    elif stall.cpu > _BUSY:
+    elif stall.is_busy:
         draft.observations.append(
             f"{stall.cpu:.0%} of a core was in use, and no op started for {duration_text(stall.quiet)}."
         )
@@ -125,7 +127,7 @@ def _in_data_parallel(evidence: Evidence, stack: list[Frame]) -> bool:
 def _waits_for_process(evidence: Evidence, stall: Stall, stack: list[Frame]) -> bool:
     ranks = any(process.label.startswith("rank ") for process in evidence.subprocesses)
     return _within(stack, (*_WAITS_FOR_PROCESS, *(_COLLECTIVE if ranks else ()))) or (
-        ranks and stall.cpu < _BUSY
+        ranks and not stall.is_busy
     )
 
 
@@ -142,7 +144,8 @@ def _waiting(draft: Draft, processes: list[Subprocess], stack: list[Frame]) -> N
         draft.because(
             "rank-never-arrived",
             f"waiting for another process: {names} never reached the collective",
-            "Give every rank the same number of batches, or wrap the loop in DistributedDataParallel's `join()`.",
+            "Give every rank the same number of batches, "
+            "or wrap the loop in DistributedDataParallel's `join()`.",
         )
     elif forked := [process for process in processes if _is_stuck_in_openmp(process)]:
         suspects = forked
@@ -153,11 +156,12 @@ def _waiting(draft: Draft, processes: list[Subprocess], stack: list[Frame]) -> N
             "Call `torch.set_num_threads(1)` first in the new process, or use the `spawn` start method.",
         )
     elif suspects:
-        busy = suspects[0].cpu > _BUSY
+        busy = suspects[0].cpu > BUSY
         advice = None if busy else "A lock that is held during a fork stays held in the copy for ever."
         draft.because(
             "waiting-for-process",
-            f"waiting for another process: {_names(suspects)}, {'busy' if busy else 'blocked'} at the origin line",
+            f"waiting for another process: {_names(suspects)}, "
+            f"{'busy' if busy else 'blocked'} at the origin line",
             advice,
         )
     else:
@@ -166,7 +170,7 @@ def _waiting(draft: Draft, processes: list[Subprocess], stack: list[Frame]) -> N
 
 
 def _is_stuck_in_openmp(process: Subprocess) -> bool:
-    if process.cpu > _BUSY or not process.frames:
+    if process.cpu > BUSY or not process.frames:
         return False
     file = process.frames[-1].file
     computing = file.startswith("torch/") and not file.startswith(_NOT_COMPUTING)

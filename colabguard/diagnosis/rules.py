@@ -179,7 +179,8 @@ FAULTS = (
             "[CUDA]: out of memory",
         ),
         "the GPU's memory is full",
-        "Use a smaller batch. GPU variables of earlier cells exist twice during a guarded cell: move them to the GPU inside it.",
+        "Use a smaller batch. GPU variables of earlier cells exist twice during a guarded cell: "
+        "move them to the GPU inside it.",
     ),
     Rule(
         "cuda-in-forked-process",
@@ -284,7 +285,8 @@ FAULTS = (
             "malloc.c:",
         ),
         "native code wrote outside its memory, perhaps well before this line",
-        "Check indices given to sparse tensors and extensions: `torch.sparse.check_sparse_tensor_invariants.enable()`.",
+        "Check indices given to sparse tensors and extensions: "
+        "`torch.sparse.check_sparse_tensor_invariants.enable()`.",
     ),
     Rule(
         "thread-limit",

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from colabguard.diagnosis import causes, deaths, freezes
 from colabguard.diagnosis.draft import Draft
 from colabguard.diagnosis.workers import dead_worker
@@ -24,7 +26,8 @@ _ARRIVALS = {
     ),
     "gradient": (
         "it arrived in a gradient, while the loss was finite",
-        "Look for sqrt, log, pow or a division at 0. Masking the result afterwards does not mask its gradient.",
+        "Look for sqrt, log, pow or a division at 0. "
+        "Masking the result afterwards does not mask its gradient.",
     ),
     "update": (
         "it arrived in the update, while the gradient was finite",
@@ -190,7 +193,7 @@ def _visible(ops: list[Op]) -> list[Op]:
         for op, inner in zip(ops, [*ops[1:], None], strict=False)
         if not inner or op.name != prefix + inner.name
     ]
-    return [Op(**vars(op) | {"name": op.name.removeprefix(prefix)}) for op in kept]
+    return [replace(op, name=op.name.removeprefix(prefix)) for op in kept]
 
 
 def _headline(draft: Draft, evidence: Evidence) -> str:

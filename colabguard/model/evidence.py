@@ -10,6 +10,7 @@ from colabguard.model.report import Frame, Op, Phase, Step
 from colabguard.model.request import Ending, NonFinite, Raised
 
 Stop = Literal["timeout", "step-timeout", "interrupt", "max-memory", "machine-memory"]
+BUSY = 0.2  # cores
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,10 @@ class Stall:
     moving: bool = False  # the Python stack changed between looks
     waits_on: str | None = None
     hotspots: list[Hotspot] = field(default_factory=list)
+
+    @property
+    def is_busy(self) -> bool:
+        return self.cpu > BUSY
 
 
 @dataclass(frozen=True)

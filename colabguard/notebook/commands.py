@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 from colabguard.diagnosis.verdict import diagnose
 from colabguard.model.errors import GuardError
 from colabguard.model.evidence import Progress
-from colabguard.model.process import this_process
 from colabguard.model.report import Report
 from colabguard.model.units import counted, size_text
 from colabguard.notebook.config import ColabGuard
@@ -107,7 +106,6 @@ class Commands:
 
     def explain(self, failure: Failure, listener: Listener) -> Report:
         failure.report = self._guard.file(failure.run, replay.why(self._guard, failure, listener))
-        this_process.last_report = failure.report
         return failure.report
 
     def repro(self, folder: str | None, python: str | None) -> None:

@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, prog: str, **settings: Any) -> None:
-        super().__init__(prog, **settings | {"add_help": False, "allow_abbrev": False})
+        super().__init__(prog, add_help=False, allow_abbrev=False, **settings)
 
     def error(self, message: str) -> NoReturn:
         usage = " ".join(self.format_usage().split())

@@ -11,7 +11,6 @@ from IPython.core.error import UsageError
 from IPython.core.magic import Magics, line_cell_magic, line_magic, magics_class
 
 from colabguard.model.errors import CellFailed, GuardError, describe
-from colabguard.model.process import this_process
 from colabguard.notebook import cells, flags
 from colabguard.notebook.commands import Commands, ProgressOnly
 from colabguard.notebook.config import ColabGuard
@@ -39,7 +38,7 @@ class GuardMagics(Magics):
         shell = self.shell
         shell.register_magics(self)
         # Below other code, IPython takes `%%guarded` for a line magic of this name.
-        shell.magics_manager.magics["line"]["%guarded"] = self.guarded
+        shell.magics_manager.magics["line"]["%guarded"] = shell.find_line_magic("guarded")
         shell.configurables.append(self._config)
         shell.input_transformers_cleanup.insert(0, cells.lift_magic)
         shell.events.register("post_run_cell", self._after_cell)
@@ -116,7 +115,6 @@ class GuardMagics(Magics):
 
     def _conclude(self, outcome: Outcome, view: View, why: bool) -> None:
         shell, report, failure = self.shell, outcome.report, self._guard.failure
-        this_process.last_report = report
         for result in outcome.results:
             shell.displayhook.update_user_ns(result)
             shell.displayhook.fill_exec_result(result)
@@ -140,12 +138,15 @@ class GuardMagics(Magics):
         else:
             self._commands.show(report, view, outcome.run)
         if raised := outcome.raised:
-            error = outcome.error if isinstance(outcome.error, BaseException) else stand_in(raised)
-            raise_as_cell(shell, error, raised.traceback)
+            own = outcome.error if isinstance(outcome.error, BaseException) else stand_in(raised)
+            raise_as_cell(shell, own, raised.traceback)
         if report.kind == "interrupted":
             raise_as_cell(shell, KeyboardInterrupt(), ["KeyboardInterrupt"])
         if report.kind != "ok":
             raise CellFailed(report.headline)
+        if outcome.unheard_interrupt:  # Run All must still stop
+            said = "KeyboardInterrupt: the cell had finished, and its results were kept."
+            raise_as_cell(shell, KeyboardInterrupt(), [said])
 
     @line_magic
     def guard(self, line: str) -> None:

@@ -14,7 +14,7 @@ from colabguard.notebook.assets import asset
 Action = Callable[[Callable[[str], None]], str]  # gets a way to show progress, and returns the result
 
 
-class GuardWidget(anywidget.AnyWidget):  # type: ignore[misc]
+class GuardWidget(anywidget.AnyWidget):
     """With `html`, the live view. With `run`, the buttons under that run's report."""
 
     _esm = asset("widget.js")

@@ -15,6 +15,11 @@ def _prose(text: str) -> str:
     return re.sub(r"`([^`]{1,200})`", r"<code>\1</code>", escape(text))
 
 
+def _row(row: rows.Row) -> str:
+    text = f"<code>{escape(row.text)}</code>" if row.code else _prose(row.text)
+    return f"<dt>{escape(row.label)}</dt><dd>{text}</dd>"
+
+
 def _frame(state: str, body: str, run: str = "") -> str:
     # The last two classes keep MathJax from reading `$` in the user's text.
     return f'<div class="cg cg-{state} tex2jax_ignore mathjax_ignore" data-run="{escape(run)}">{body}</div>'
@@ -31,10 +36,7 @@ def _folded(title: str, lines: list[str], name: str = "") -> str:
 
 
 def report_html(report: Report) -> str:
-    answer = "".join(
-        f"<dt>{escape(row.label)}</dt><dd>{f'<code>{escape(row.text)}</code>' if row.code else _prose(row.text)}</dd>"
-        for row in rows.answer(report)
-    )
+    answer = "".join(map(_row, rows.answer(report)))
     afterwards = "".join(f"<p>{_prose(line)}</p>" for line in rows.afterwards(report))
     if report.kind == "ok":
         return _frame(
@@ -52,7 +54,7 @@ def report_html(report: Report) -> str:
         *stacks,
         _folded("Last finished ops", list(map(str, report.recent)), "cg-ops"),
         _folded("Last output", report.output),
-        f'<p class="cg-figures">{escape(", ".join(filter(None, (rows.versions(report), f"run {report.run}"))))}</p>',
+        f'<p class="cg-figures">{escape(rows.footer(report))}</p>',
     ]
     return _frame("failed", "".join(body), report.run)
 

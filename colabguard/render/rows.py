@@ -88,6 +88,10 @@ def versions(report: Report) -> str:
     return ", ".join(f"{name} {version}" for name, version in report.versions.items())
 
 
+def footer(report: Report) -> str:
+    return ", ".join(filter(None, (versions(report), f"run {report.run}")))
+
+
 def can_replay(report: Report) -> bool:
     return report.kind not in ("ok", "lost", "interrupted", "memory") and report.phase == "run"
 

@@ -28,7 +28,7 @@ def report_text(report: Report) -> str:
     lines.append("")
     for title, section in sections:
         lines += [f"{title}:", *(f"  {line}" for line in section)] if section else []
-    return "\n".join([*lines, ", ".join(filter(None, (rows.versions(report), f"run {report.run}")))])
+    return "\n".join([*lines, rows.footer(report)])
 
 
 def with_text(report: Report) -> Report:

@@ -8,8 +8,9 @@ from pathlib import Path
 
 from colabguard.rundir import board, ring
 
-# Ignored by default, so a process that has replaced our handler by `exec` survives it.
-DUMP_SIGNAL = signal.SIGURG
+# Both make a process write its stacks. The second then stops it until SIGCONT: a signal ends a wait
+# in C such as sleep() or pause(), and the process would run on while it is being looked at.
+DUMP_SIGNAL, FREEZE_SIGNAL = signal.SIGURG, signal.SIGTSTP
 SURVEY_SIGNAL = getattr(signal, "SIGRTMIN", signal.SIGUSR2 - 5) + 5
 
 

@@ -34,7 +34,7 @@ class Dump:
 
 
 def parse_dump(text: str) -> Dump:
-    dump, names, seen = Dump(), {}, set()
+    dump, names, seen = Dump(), {}, set[int]()
     frames: list[Frame] = []
     for line in text.split("\n"):
         line = line[:_LONGEST_LINE]

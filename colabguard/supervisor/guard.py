@@ -20,6 +20,7 @@ from colabguard.diagnosis.verdict import diagnose
 from colabguard.model.errors import CannotCross, GuardError, describe
 from colabguard.model.evidence import Evidence
 from colabguard.model.options import Options
+from colabguard.model.process import this_process
 from colabguard.model.report import Report
 from colabguard.model.request import Cell, Raised, Request
 from colabguard.render.text import with_text
@@ -56,6 +57,7 @@ class Outcome:
     error: BaseException | None = None  # the cell's own, if it came back
     results: list[Any] = field(default_factory=list)
     payloads: list[Any] = field(default_factory=list)
+    unheard_interrupt: bool = False  # it came when the cell's code had ended
 
 
 @dataclass
@@ -107,7 +109,12 @@ class Guard:
             recovery.to_resume(self.runs, self.notebook, source) if options.resume else (None, None)
         )
         info = RunInfo(
-            this_notebook(), time.time(), self.notebook, cell.number, source, earlier and earlier.name
+            this_notebook(),
+            time.time(),
+            self.notebook,
+            cell.number,
+            source,
+            earlier.name if earlier else None,
         )
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(self._tidy)
@@ -128,7 +135,7 @@ class Guard:
             header = cloudpickle.dumps(sent.header)
             watch = self._dispatch(request, header, run, listener, parent_id)
             # A user who keeps pressing Stop must not lose the work that the first press saved.
-            with Interrupts().held():
+            with (interrupts := Interrupts()).held():
                 evidence = collect(watch, cell, self.sources)
                 evidence.run, evidence.notes = run.name, notes + sent.notes + evidence.notes
                 add_snapshot(evidence, recovery.with_snapshots(self.runs, run) if earlier else run)
@@ -150,6 +157,7 @@ class Guard:
                     extra.get("error"),
                     extra.get("results") or [],
                     watch.events.get("payloads", []),
+                    bool(interrupts.count) or watch.interrupted_late,
                 )
 
     def file(self, run: Run, report: Report) -> Report:
@@ -159,7 +167,8 @@ class Guard:
             run.save(report)
         except OSError as error:
             report.notes.append(f"This report could not be stored ({describe(error)}).")
-        return with_text(report)
+        this_process.last_report = report = with_text(report)
+        return report
 
     def _editor_text(self, cell: Cell) -> str:
         source = self.sources.by_name[cell.filename if cell.program == cell.python else TIMED]
@@ -170,7 +179,10 @@ class Guard:
         try:
             return self.runs.create(info), []
         except OSError as error:
-            note = f"{self.runs.folder} cannot be written ({describe(error)}), so this run ends with the notebook."
+            note = (
+                f"{self.runs.folder} cannot be written ({describe(error)}), "
+                "so this run ends with the notebook."
+            )
         try:
             return Runs(self.scratch.path / "runs").create(info), [note]
         except OSError as error:

@@ -186,7 +186,8 @@ def _write(guard: Guard, failure: Failure, chosen: Path | None, verdicts: list[s
         lines = [
             f"repro.py holds {about['what']}, in {len(script.splitlines())} lines.",
             *verdicts,
-            f"inputs.pt ({size}) holds your real data, so look before you share it: {'; '.join(about['holds']) or 'nothing'}.",
+            f"inputs.pt ({size}) holds your real data, so look before you share it: "
+            f"{'; '.join(about['holds']) or 'nothing'}.",
         ]
     raised = failure.evidence.raised
     error = redact_text(f"{raised.name}: {raised.message}", guard.secrets()) if raised else ""

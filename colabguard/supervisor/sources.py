@@ -6,6 +6,7 @@ import dataclasses
 import linecache
 import os
 from collections.abc import Sequence
+from typing import Any
 
 from colabguard.model.report import Frame
 from colabguard.model.request import Source
@@ -29,7 +30,8 @@ class Sources:
         self._history = len(history)
         for name in linecache.cache.keys() - self._seen:
             self._seen.add(name)
-            if len(entry := linecache.cache.get(name, ())) == 4 and name not in self.by_name:
+            entry: Any = linecache.cache.get(name, ())
+            if len(entry) == 4 and name not in self.by_name:
                 text = "".join(entry[2])
                 if text.strip() and _key(text) in self._numbers:
                     self.by_name[name] = Source(text, self._numbers[_key(text)])

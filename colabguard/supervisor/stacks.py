@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import json
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -13,8 +14,8 @@ from pathlib import Path
 
 import psutil
 
-from colabguard.model.evidence import Subprocess, Thread
-from colabguard.rundir.childdir import DUMP_SIGNAL, ChildDir, read_tail
+from colabguard.model.evidence import Stall, Subprocess, Thread
+from colabguard.rundir.childdir import FREEZE_SIGNAL, ChildDir, read_tail
 from colabguard.rundir.dumps import Dump, parse_dump, parse_native
 from colabguard.supervisor.sources import Sources
 from colabguard.supervisor.stalls import cpu_seconds
@@ -48,26 +49,36 @@ def of_the_dead(folder: ChildDir, pid: int, sources: Sources) -> Stacks:
 
 
 def of_the_living(
-    folder: ChildDir, pid: int, family: list[psutil.Process], sources: Sources, *, stuck: bool
+    folder: ChildDir, pid: int, family: list[psutil.Process], sources: Sources, stuck: Stall | None
 ) -> Stacks:
-    """Ask each process for its stacks. A `stuck` child is worth a longer look."""
+    """Freeze each process and read its stacks. They stay frozen until `thaw`."""
     family = [process for process in family if folder.dump(process.pid).exists()][:_MOST_PROCESSES]
-    started, used = time.monotonic(), {process.pid: cpu_seconds(process.pid) for process in family}
-    # Before the signal: it makes a waiting thread leave its system call for a moment.
-    libraries = {process.pid: _waiting_in(process.pid) for process in family}
+    others = [process.pid for process in family if process.pid != pid]
+    native = {other: _waiting_in(other) for other in others}
+    started, used = time.monotonic(), {other: cpu_seconds(other) for other in others}
+    if stuck:
+        native |= {each: frames for each in (pid, *others[:2]) if (frames := _spy(each))}
+        time.sleep(max(0.0, started + 0.2 - time.monotonic()) if others else 0)
+    cpu = {
+        other: (cpu_seconds(other) - used[other]) / max(0.1, time.monotonic() - started) for other in others
+    }
     dumps = _ask(folder, family)
-    stacks = Stacks(_threads(dumps.get(pid, Dump()), sources))
-    for _ in range(4 if stuck else 0):
-        time.sleep(0.04)
-        again = _ask(folder, [process for process in family if process.pid == pid])
-        stacks.moving |= _threads(again.get(pid, Dump()), sources) != stacks.threads
-    stacks.native_frames = _spy(pid) if stuck else []
-    for at, other in enumerate(other for other in dumps if other != pid):
+    stacks = Stacks(_threads(dumps.get(pid, Dump()), sources), native_frames=native.get(pid, []))
+    for other in (other for other in others if other in dumps):
         found = _subprocess(other, dumps[other], sources, True)
-        cpu = (cpu_seconds(other) - used[other]) / max(0.1, time.monotonic() - started)
-        native = (_spy(other) if stuck and at < 2 else []) or libraries[other]
-        stacks.subprocesses.append(dataclasses.replace(found, cpu=cpu, native_frames=native))
+        stacks.subprocesses.append(dataclasses.replace(found, cpu=cpu[other], native_frames=native[other]))
+    child = [process for process in family if process.pid == pid]
+    for _ in range(6 if stuck and stuck.is_busy else 0):
+        thaw(child)
+        time.sleep(0.02)
+        stacks.moving |= _threads(_ask(folder, child).get(pid, Dump()), sources) != stacks.threads
     return stacks
+
+
+def thaw(family: list[psutil.Process]) -> None:
+    for process in family:
+        with contextlib.suppress(psutil.Error):
+            process.send_signal(signal.SIGCONT)
 
 
 def _ask(folder: ChildDir, processes: list[psutil.Process]) -> dict[int, Dump]:
@@ -81,15 +92,23 @@ def _ask(folder: ChildDir, processes: list[psutil.Process]) -> dict[int, Dump]:
     before = last = sizes()
     for process in processes:
         with contextlib.suppress(psutil.Error):
-            process.send_signal(DUMP_SIGNAL)
+            process.send_signal(FREEZE_SIGNAL)
     deadline = time.monotonic() + 0.5
     while time.monotonic() < deadline:
         time.sleep(0.01)
         now = sizes()
-        if now == last and all(size > before.get(pid, 0) for pid, size in now.items()):
+        written = now == last and all(size > before.get(pid, 0) for pid, size in now.items())
+        # A SIGCONT that came before the stop would be lost.
+        if written and all(map(_is_still, processes)):
             break
         last = now
     return {pid: parse_dump(read_tail(folder.dump(pid))) for pid in last}
+
+
+def _is_still(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE)
+    return True
 
 
 def _threads(dump: Dump, sources: Sources) -> list[Thread]:
@@ -121,7 +140,7 @@ def _spy(pid: int) -> list[str]:
         if program:
             command = [program, "dump", "--native", "--json", "--pid", str(pid)]
             threads = json.loads(subprocess.run(command, capture_output=True, timeout=2).stdout)
-            frames = next((thread["frames"] for thread in threads if thread["os_thread_id"] == pid), [])
+            frames = {thread["os_thread_id"]: thread["frames"] for thread in threads}[pid]
             native = [frame for frame in frames[:_NATIVE_FRAMES] if frame["module"]]
             return [f"{_plain(frame['name'])} in {Path(frame['module']).name}" for frame in native]
     return []

@@ -82,7 +82,7 @@ class StallWatch:
             return now - self.last_output > min(_SHORTEST_NOTICE, silence)
         return now - max(self.since, self.last_output) > max(silence, 2 * (self._usual or 0))
 
-    def summary(self, *, moving: bool = False) -> Stall:
+    def summary(self) -> Stall:
         now, total = time.monotonic(), sum(self._samples.values())
         then, used = self._cpu[0] if self._cpu else (now, 0.0)
         hotspots = [
@@ -97,7 +97,6 @@ class StallWatch:
             ops=self._counts[0] - self._start[0],
             nodes=self._counts[1] - self._start[1],
             stepping=self._usual is not None and now - self.since < max(0.5, 3 * self._usual),
-            moving=moving,
             waits_on=_waits_on(self._pid),
             hotspots=hotspots,
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import signal
 import time
@@ -57,6 +58,7 @@ class Watch:
         self.transcript, self.curves = Transcript(listener.text), Curves(child.board)
         self.memory, self.stalls = MemoryWatch(limits, options.max_memory), StallWatch(child.ring, self.pid)
         self.stop: Stop | None = None
+        self.interrupted_late = False
         # As they were when the child was interrupted or stopped.
         self.stacks: stacks.Stacks | None = None
         self.stall: Stall | None = None
@@ -70,7 +72,7 @@ class Watch:
 
     @property
     def has_finished(self) -> bool:
-        return "done" in self.events or "changes" in self.events
+        return not self.stop and ("done" in self.events or "changes" in self.events)
 
     @property
     def was_interrupted(self) -> bool:
@@ -155,6 +157,8 @@ class Watch:
 
     def _overdue(self, now: float, steps: int) -> Stop | None:
         stalls = self.stalls
+        if self._forwarded:
+            stacks.thaw(self._family)  # one that was deep in Linux froze only after the first
         if now > self._kill_at:
             # A cell that caught the interrupt and left its loop may be saving or evaluating.
             caught = self.child.board.words[words.INTERRUPTS] and steps <= self._steps_at_interrupt + 1
@@ -174,6 +178,7 @@ class Watch:
 
     def _interrupt(self) -> None:
         self._forwarded = self._interrupts.count
+        self.interrupted_late |= "ending" in self.events
         if "running" not in self.events:
             self._stop("interrupt")
             return
@@ -182,14 +187,15 @@ class Watch:
             self._look(stuck=True)
         self._steps_at_interrupt = self.child.board.words[words.GOOD_STEPS]
         self.child.process.send_signal(signal.SIGINT, group=True)
+        stacks.thaw(self._family)
 
     def _look(self, *, stuck: bool) -> None:
         self.running = ring.running(ring.read_lanes(self.child.ring))
         stall = self.stalls.summary()
-        family = self.child.process.family()
-        stuck = stuck and not stall.stepping
-        self.stacks = stacks.of_the_living(self.child.folder, self.pid, family, self._sources, stuck=stuck)
-        self.stall = Stall(**vars(stall) | {"moving": self.stacks.moving})
+        self._family = self.child.process.family()
+        closely = stall if stuck and not stall.stepping else None
+        self.stacks = stacks.of_the_living(self.child.folder, self.pid, self._family, self._sources, closely)
+        self.stall = dataclasses.replace(stall, moving=self.stacks.moving)
 
     def _stop(self, stop: Stop) -> None:
         for_memory = stop in ("max-memory", "machine-memory")
@@ -199,6 +205,7 @@ class Watch:
             self._look(stuck=not for_memory)
         if for_memory:
             self.child.process.send_signal(SURVEY_SIGNAL)
+            self.child.process.send_signal(signal.SIGCONT)
             deadline = time.monotonic() + 1
             while (
                 "holders" not in self.events

@@ -58,7 +58,7 @@ def _write_process(sys: Any, key: str, value: Any) -> None:
         getattr(sys, key)[:] = value
 
 
-def _read_filters(_: Any) -> dict[str, Any]:
+def _read_filters(warnings: Any) -> dict[str, Any]:
     return {
         "filters": [
             (action, message, category.__module__, category.__qualname__, module, line)
@@ -98,7 +98,8 @@ def _write_logger(_: Any, name: str | None, value: Any) -> None:
 
 
 def _read_shell(_: Any) -> dict[Any, Any]:
-    if (shell := get_ipython()) is None:
+    shell: Any = get_ipython()
+    if shell is None:
         return {}
     extensions = shell.extension_manager.loaded - {"colabguard", "autoreload", "storemagic"}
     return {
@@ -110,7 +111,7 @@ def _read_shell(_: Any) -> dict[Any, Any]:
 
 
 def _write_shell(_: Any, key: Any, value: Any) -> None:
-    shell = get_ipython()
+    shell: Any = get_ipython()
     if key == "interactivity":
         shell.ast_node_interactivity = value
     elif key == "xmode":

@@ -204,7 +204,7 @@ class State(Facet):
         reduced = obj.__reduce_ex__(4)  # protocol 5 would hand out buffers that keep changing
         if isinstance(reduced, str):
             return None, None
-        function, args, state, items, entries, *_ = (*reduced, None, None, None)
+        function, args, state, items, entries = [*reduced, None, None, None][:5]
         return (function, args, items and list(items), entries and list(entries)), state
 
     def views(self, objects: Sequence[Any], baseline: Baseline) -> list[Any]:

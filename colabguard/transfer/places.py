@@ -31,9 +31,10 @@ def _holder(site: Site, place: Place) -> Any:
     """The dict that holds a place, unless it is an attribute."""
     if isinstance(place, str):
         return site.namespace
+    shell: Any = get_ipython()
     if place[0] == "magic":
-        return get_ipython().magics_manager.magics[place[1]]
-    manager = getattr(getattr(get_ipython(), "kernel", None), "comm_manager", None)
+        return shell.magics_manager.magics[place[1]]
+    manager = getattr(getattr(shell, "kernel", None), "comm_manager", None)
     return {} if manager is None else manager.comms if place[0] == "comm" else manager.targets
 
 
@@ -85,7 +86,7 @@ def assigned(site: Site, chains: Iterable[tuple[str, ...]]) -> Iterator[Place]:
 
 def _is_shared(obj: object) -> bool:
     if issubclass(type(obj), types.ModuleType):
-        return obj.__name__ != "__main__"  # type: ignore[attr-defined]
+        return vars(obj).get("__name__") not in ("__main__", None)
     return issubclass(type(obj), type) and is_importable(obj)
 
 

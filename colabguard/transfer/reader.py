@@ -53,7 +53,7 @@ class Reader:
 
     def finish(self) -> list[Any]:
         """Everything that was read, numbered as the writer's memo numbers it."""
-        objects = list(self._unpickler.memo.copy().values())  # type: ignore[attr-defined]
+        objects = list(self._unpickler.memo.copy().values())
         self._unpickler = _Unpickler(io.BytesIO())
         return objects
 

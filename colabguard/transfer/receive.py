@@ -81,7 +81,9 @@ class Received:
         fresh = [
             module for name in sys.modules.keys() - self._modules if is_local(module := sys.modules[name])
         ]
-        sent_modules = {place[1] for place in self.places if place[0] == "attribute" and is_local(place[1])}
+        sent_modules: set[Any] = {
+            place[1] for place in self.places if place[0] == "attribute" and is_local(place[1])
+        }
         candidates = {
             *(place for place in self.places if not isinstance(place, str)),
             *places.handlers(),

@@ -41,7 +41,7 @@ class Writer(pickle.Pickler):
         self.memo = {id(obj): (index, obj) for index, obj in enumerate(site.fixtures())}
         self.site, self.direction, self.baseline, self._attach = site, direction, baseline, attach
         self.handlings = baseline.handlings if baseline else Handlings()
-        self.outbox = Outbox()
+        self.outbox: Outbox = Outbox()
         self.blocked: dict[int, tuple[object, str | None]] = {}  # id -> the object and its token
         self.attached: set[str] = set()
         self.uses: list[Uses] = []

@@ -12,7 +12,8 @@ import torch
 from colabguard.child import frames
 from colabguard.model.report import Frame
 
-next_sequence = torch._C._autograd._get_sequence_nr  # type: ignore[attr-defined]
+next_sequence = torch._C._autograd._get_sequence_nr
+_UNNUMBERED = 1 << 63  # AccumulateGrad has the largest number there is
 
 
 def current_line() -> Frame | None:
@@ -39,8 +40,8 @@ class Lines:
     def _trace(self, frame: FrameType, event: str, argument: Any) -> Any:
         if event == "line":
             self._note(frame)
-        elif event == "return" and frame.f_back:
-            if caller := next(filter(frames.is_users, frames.outward(frame.f_back)), None):
+        elif event == "return":
+            for caller in [caller for caller in frames.outward(frame) if frames.is_users(caller)][1:2]:
                 self._note(caller)
         return self._trace
 
@@ -52,7 +53,7 @@ class Lines:
 
     def of(self, sequence: int) -> Frame | None:
         index = bisect.bisect_right(self._starts, sequence) - 1
-        return self._lines[index] if index >= 0 and sequence < next_sequence() else None
+        return self._lines[index] if index >= 0 and sequence < _UNNUMBERED else None
 
     def table(self) -> list[Any]:
         """For the notebook, which looks up the node that was running after this process has died."""

@@ -67,7 +67,7 @@ class NanTracker(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, lines: Lines) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._lines, self._births = lines, [Birth("", None)]
         self._labels: dict[tuple[int, int], tuple[Any, torch.Tensor]] = {}
         self._forward: dict[int, tuple[str, Named]] = {}
@@ -183,7 +183,7 @@ class NanTracker(TorchDispatchMode):
         self, op: Any, call: Any, inputs: list[torch.Tensor], output: torch.Tensor, where: torch.Tensor
     ) -> Birth:
         value = "NaN" if output[where].isnan().any() else "an infinity"
-        node = torch._C._current_autograd_node()  # type: ignore[attr-defined]
+        node = torch._C._current_autograd_node()
         if node is None:
             what, line, named = f"{_name(op)} made {value}", current_line(), _named(inputs)
         else:

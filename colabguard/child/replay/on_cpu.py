@@ -27,7 +27,7 @@ class CpuFirst(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, tell: Callable[[Finding | None], None]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._tell, self._told = tell, False
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -181,7 +181,8 @@ class Script:
         only_tensors = all(
             isinstance(leaf, torch.Tensor) for leaf in torch.utils._pytree.tree_leaves(self.data)
         )
-        load = f'saved = torch.load(Path(__file__).with_name("inputs.pt"){"" if only_tensors else ", weights_only=False"})'
+        trust = "" if only_tensors else ", weights_only=False"
+        load = f'saved = torch.load(Path(__file__).with_name("inputs.pt"){trust})'
         imports = [line for line in self._imports if line != "import torch"]
         head = "\n".join(["import faulthandler", "from pathlib import Path", "", "import torch", *imports])
         tail = "\n".join(["faulthandler.enable()", load, *self._loads, *body])

@@ -36,7 +36,7 @@ class DeviceRegion(Region):
 
         start = self.address - self.owner.data_ptr()
         return torch.empty(0, dtype=torch.uint8, device=self.owner.device).set_(
-            self.owner, start, (self.size,)
+            self.owner, start, (self.size,), (1,)
         )
 
     def on_host(self) -> Region:

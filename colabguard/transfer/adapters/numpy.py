@@ -12,7 +12,7 @@ from colabguard.transfer.adapters.stdlib import shared_or_copied
 from colabguard.transfer.facets import ATTRIBUTES, Attributes, Edge, Facet
 from colabguard.transfer.handling import Handling
 from colabguard.transfer.instances import STATE, fill
-from colabguard.transfer.regions import Region
+from colabguard.transfer.regions import Region, allocate
 
 if TYPE_CHECKING:
     from colabguard.transfer.baseline import Baseline
@@ -82,7 +82,7 @@ class Objects(Facet):
     """The elements of an array of Python objects or of variable-width strings."""
 
     def view(self, obj: Array) -> Collection[Any]:
-        if not obj.dtype.hasobject or (obj.dtype == object and _root(obj) is not obj):
+        if not obj.dtype.hasobject or (obj.dtype.kind == "O" and _root(obj) is not obj):
             return ()
         items: list[Any] = np.asarray(obj).ravel().tolist()
         return items
@@ -118,7 +118,7 @@ def _reduce(writer: Writer, array: Array) -> Any:
     cls, root, dtype = type(array), _root(array), array.dtype
     form = cls, array.shape, dtype, array.strides
     state: list[tuple[Facet, Any]] = []
-    if dtype.hasobject and (root is array or dtype != object or root.dtype != object):
+    if dtype.hasobject and (root is array or dtype.kind != "O" or root.dtype.kind != "O"):
         reduced: Any = new_empty, (cls, array.shape, dtype, "F" if array.flags.fnc else "C")
         state.append((OBJECTS, OBJECTS.content(array)))
     elif root is not array:
@@ -148,7 +148,7 @@ def new_root(where: Any, offset: int, cls: Any, shape: Any, dtype: Any, strides:
         array = np.ndarray.__new__(cls, shape, dtype, order="F")
     if array.strides != strides and array.size:
         span = sum((size - 1) * abs(step) for size, step in zip(shape, strides, strict=True)) + dtype.itemsize
-        array = np.ndarray.__new__(cls, shape, dtype, memory.allocate(span).buffer(), offset, strides)
+        array = np.ndarray.__new__(cls, shape, dtype, allocate(span).buffer(), offset, strides)
     memory.settle(where, array, MEMORY.region(array))
     return array
 

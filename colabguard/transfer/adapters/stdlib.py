@@ -100,7 +100,7 @@ def new_finalizer(target: object, function: Any, args: Any, kwargs: Any) -> Any:
 
 def _exception(cls: type) -> Handling:
     """Pickle would call the class with `args`, which fails for most that define `__init__`."""
-    base = native_base(cls)
+    base: Any = native_base(cls)
 
     def reduce(writer: Writer, error: BaseException) -> Any:
         _, args, *state = base.__reduce__(error) if base.__module__ == "builtins" else (None, error.args)

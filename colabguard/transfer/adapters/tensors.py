@@ -107,8 +107,8 @@ def sparse(parts: Any, layout: str, shape: Any, coalesced: bool) -> Any:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         if layout == "sparse_coo":
-            return torch.sparse_coo_tensor(*tensors, shape, check_invariants=False)._coalesced_(coalesced)  # type: ignore[call-arg,arg-type]
-        return torch.sparse_compressed_tensor(  # type: ignore[misc]
+            return torch.sparse_coo_tensor(*tensors, shape, check_invariants=False)._coalesced_(coalesced)  # type: ignore[call-arg]
+        return torch.sparse_compressed_tensor(  # type: ignore[call-arg]
             *tensors, shape, layout=getattr(torch, layout), device=tensors[0].device, check_invariants=False
         )
 
@@ -131,7 +131,7 @@ def _stump(name: str) -> Any:
                 "or detach() it."
             )
 
-    Stump._backward_cls.__name__ = name  # type: ignore[attr-defined]
+    Stump._backward_cls.__name__ = name
     return Stump
 
 

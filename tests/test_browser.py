@@ -1,0 +1,166 @@
+"""JupyterLab in Chromium, with colabguard from a wheel. COLABGUARD_SCREENSHOTS names a folder for pictures."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import nbformat
+import pytest
+
+sync_api = pytest.importorskip("playwright.sync_api")
+pytest.importorskip("jupyterlab")
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+pytestmark = [
+    pytest.mark.browser,
+    pytest.mark.once,
+    pytest.mark.skipif(not CHROMIUM, reason="needs Chromium"),
+]
+
+CELLS = [
+    """%load_ext colabguard
+%config ColabGuard.directory = "runs"
+%config ColabGuard.snapshot_every = 20
+import colabguard, os, time, torch, torch.nn.functional as F
+assert "wheel" in colabguard.__file__
+torch.manual_seed(0)
+model, centres = torch.nn.Linear(8, 4), torch.randn(4, 8)
+opt = torch.optim.SGD(model.parameters(), lr=0.02)
+def batches():
+    while True:
+        time.sleep(0.02)
+        y = torch.arange(16) % 4 * (not os.path.exists("crash"))
+        yield centres[y] + torch.randn(16, 8), y""",
+    """%%guarded
+for step, (x, y) in enumerate(batches()):
+    z = model(x)
+    spread = F.pdist(z[y == 1]).mean()
+    loss = F.cross_entropy(z, y) + 0.01 * spread
+    opt.zero_grad()
+    loss.backward()
+    opt.step()""",
+    """print("restored to", step + 1)""",
+    """%%guarded
+Evil = type("<img src=x onerror=window.hacked=1>", (torch.nn.Identity,), {"forward": lambda *_: 1 / 0})
+Evil()(centres)""",
+]
+
+
+@pytest.fixture
+def lab(tmp_path):
+    root, wheel = Path(__file__).parents[1], tmp_path / "wheel"
+    install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-build-isolation", "--target"]
+    subprocess.run([*install, wheel, root], check=True, timeout=120)
+    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, CELLS)))
+    notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
+    nbformat.write(notebook, tmp_path / "train.ipynb")
+    homes = (
+        "JUPYTER_RUNTIME_DIR",
+        "JUPYTER_CONFIG_DIR",
+        "JUPYTERLAB_SETTINGS_DIR",
+        "JUPYTERLAB_WORKSPACES_DIR",
+    )
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST")}
+    environment |= {"PYTHONPATH": str(wheel)} | {name: str(tmp_path / f".{name}") for name in homes}
+    options = [
+        "--no-browser", "--allow-root", "--ip=127.0.0.1", "--expose-app-in-browser", "--LabApp.news_url=None",
+        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate", "--LabApp.extension_manager=readonly",
+    ]  # fmt: skip
+    server = subprocess.Popen([sys.executable, "-m", "jupyterlab", *options], cwd=tmp_path, env=environment)
+    try:
+        while not (found := list(tmp_path.glob(".JUPYTER_RUNTIME_DIR/jpserver-*-open.html"))):
+            assert server.poll() is None
+            time.sleep(0.1)
+        info = json.loads(Path(str(found[0]).replace("-open.html", ".json")).read_text())
+        yield f"{info['url']}lab/tree/train.ipynb?token={info['token']}"
+    finally:
+        server.terminate()
+        server.wait(30)
+
+
+def shoot(locator, name):
+    if folder := os.environ.get("COLABGUARD_SCREENSHOTS"):
+        locator.screenshot(path=Path(folder) / f"{name}.png")
+
+
+def test_from_live_steps_to_the_report_and_back(lab, tmp_path):
+    expect = sync_api.expect
+    expect.set_options(timeout=90_000)
+    with sync_api.sync_playwright() as playwright:
+        browser = playwright.chromium.launch(
+            executable_path=CHROMIUM, args=["--disable-background-networking"]
+        )
+        context = browser.new_context(
+            viewport={"width": 1250, "height": 1500}, permissions=["clipboard-read", "clipboard-write"]
+        )
+        page = context.new_page()
+        page.goto(lab)
+
+        def command(name, arguments=None):
+            page.evaluate(
+                "([name, args]) => { jupyterapp.commands.execute(name, args) }", [name, arguments or {}]
+            )
+
+        def run(number):
+            page.evaluate("n => { jupyterapp.shell.currentWidget.content.activeCellIndex = n }", number)
+            command("notebook:run-cell")
+            return page.locator(".jp-Notebook .jp-CodeCell").nth(number)
+
+        page.wait_for_function(
+            "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'",
+            timeout=90_000,
+        )
+        expect(run(0).locator(".jp-InputPrompt")).to_have_text("[1]:")
+        cell = run(1)
+        title = cell.locator(".cg-running .cg-title")
+        expect(title).to_contain_text("last good: step =")
+        first = title.inner_text()
+        expect(title).not_to_have_text(first)
+        assert int(re.search(r"\d+", title.inner_text())[0]) > int(re.search(r"\d+", first)[0])
+        expect(cell.locator(".cg-figures")).to_contain_text(re.compile(r"steps/s.*RAM.*snapshot"))
+        assert cell.locator(".jp-OutputArea button").count() == 0
+        shoot(cell, "live")
+
+        (tmp_path / "crash").touch()
+        report = cell.locator("div.cg-failed")
+        expect(report).to_contain_text("Crashed with SIGSEGV")
+        expect(report).to_contain_text("failing step")
+        expect(cell.get_by_role("button", name="Restore")).to_be_visible()
+        shoot(cell, "report")
+        expect(report.get_by_label("Filter ops")).to_have_count(1)
+        report.locator("svg").hover()
+        expect(report.locator(".cg-reading")).to_contain_text("at good step")
+        report.locator("figure").press("Home")
+        expect(report.locator(".cg-reading")).to_contain_text(re.compile("at good step 1$"))
+        report.get_by_text("Last finished ops").click()
+        report.get_by_label("Filter ops").fill("logsoftmax")
+        expect(report.locator(".cg-ops li:visible")).to_have_count(1)
+        cell.get_by_role("button", name="Copy report").click()
+        assert page.evaluate("navigator.clipboard.readText()").startswith("Crashed with SIGSEGV")
+
+        cell.get_by_role("button", name="Restore").press("Enter")
+        status = cell.locator(".cg-tools output")
+        expect(status).to_contain_text("Restored the snapshot of step")
+        expect(run(2)).to_contain_text(f"restored to {re.search(r'[0-9]+', status.inner_text())[0]}")
+        cell.get_by_role("button", name="Why").click()
+        expect(report).to_contain_text("Replay")
+
+        expect(run(3).locator("div.cg-failed")).to_contain_text("<img src=x")
+        assert page.evaluate("window.hacked") is None
+        command("apputils:change-theme", {"theme": "JupyterLab Dark"})
+        expect(page.locator("body")).to_have_attribute("data-jp-theme-light", "false")
+        expect(page.locator("#jupyterlab-splash")).to_have_count(0)
+        command("application:toggle-left-area")
+        page.set_viewport_size({"width": 460, "height": 2200})
+        assert report.evaluate("view => view.scrollWidth <= view.clientWidth")
+        shoot(cell, "dark-narrow")
+
+        page.evaluate("jupyterapp.shell.currentWidget.context.save()")
+        saved = nbformat.read(tmp_path / "train.ipynb", 4).cells[1].outputs[0].data
+        assert saved.keys() == {"text/plain", "text/html"}
+        assert "Crashed with SIGSEGV" in saved["text/html"]
+        browser.close()

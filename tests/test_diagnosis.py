@@ -1,0 +1,162 @@
+import html.parser
+
+import pytest
+
+from colabguard.diagnosis.rules import FAULTS, MISTAKES
+from colabguard.diagnosis.verdict import diagnose
+from colabguard.model.evidence import Evidence, Memory, Stall, Subprocess, Thread
+from colabguard.model.options import Options
+from colabguard.model.report import Frame, Op, Report, Step
+from colabguard.model.request import Ending, Raised
+from colabguard.render.html import report_html
+from colabguard.render.markdown import report_markdown
+from colabguard.render.text import report_text
+from colabguard.supervisor.limits import Limits
+
+pytestmark = pytest.mark.once
+
+GIB = 1 << 30
+CELL = Frame("Cell [3]", 7, "<module>", "loss.backward()")
+
+
+def raising(message, **evidence):
+    return diagnose(Evidence(ending=Ending(Raised("RuntimeError", "builtins", message, [])), **evidence))
+
+
+@pytest.mark.parametrize("rule", [*MISTAKES, *FAULTS], ids=lambda rule: rule.cause)
+def test_no_rule_is_shadowed_by_an_earlier_one(rule):
+    for sign in rule.signs:
+        report = diagnose(
+            Evidence(returncode=-6, native_output=f"noise\nTarget 3{sign} and more\n" + "later\n" * 50)
+        )
+        assert report.cause == rule.cause
+        assert sign in report_text(report)
+
+
+def test_an_unknown_assert_is_shown_whole():
+    line = "Own.cu:1: mine: block: [0,0,0], thread: [0,0,0] Assertion `x < `y`` failed."
+    report = raising("cuDNN error: CUDNN_STATUS_EXECUTION_FAILED", asserts={line: 1})
+    assert (report.cause, report.errors[0]) == ("device-assert-unknown", line)
+
+
+@pytest.mark.parametrize(
+    ("code", "cause", "said"),
+    [
+        (
+            "nn.Embedding(4, 2)(ids)",
+            "embedding-index-out-of-range",
+            "ids[1] is 7, but there are 4 rows (0 to 3)",
+        ),
+        ("torch.ones(5)[ids]", "tensor-index-out-of-range", "ids[1] is 7, but there are 5 entries"),
+        ("torch.ones(5).gather(0, ids)", "gather-index-out-of-range", "ids[1] is 7"),
+        ("F.one_hot(ids, 3)", "gather-index-out-of-range", "ids[1] is 7"),
+        ("nn.BCELoss()(p, torch.ones(2))", "bce-input-not-probability", "p[1] is NaN"),
+        ("torch.multinomial(p, 1)", "invalid-probabilities", "p[1] is NaN"),
+    ],
+)
+def test_the_cpu_forms_name_the_value(nb, code, cause, said):
+    nb.ok(
+        "import torch, torch.nn as nn, torch.nn.functional as F\n"
+        "ids, p = torch.tensor([0, 7]), torch.tensor([0.5, torch.nan])"
+    )
+    assert said in nb.guarded(code).text
+    assert nb.report()["cause"] == cause
+
+
+@pytest.mark.parametrize(("counted", "kind"), [(True, "memory"), (False, "crash")])
+def test_sigkill_is_memory_only_on_evidence(counted, kind):
+    assert diagnose(Evidence(returncode=-9, memory=Memory(oom_killed=counted))).kind == kind
+
+
+@pytest.mark.parametrize(
+    ("free", "cause"), [(1 << 20, "shared-memory-full"), (5 * GIB, "mapped-file-truncated")]
+)
+def test_shared_memory_is_blamed_only_when_it_was_short(free, cause):
+    report = raising(
+        "DataLoader worker (pid 9) is killed by signal: Bus error. It is possible that ...",
+        subprocesses=[Subprocess(9, frames=[CELL], fatal="SIGBUS", alive=False)],
+        memory=Memory(shm_free=free, shm_total=6 * GIB),
+    )
+    assert (report.kind, report.signal, report.cause) == ("worker", "SIGBUS", cause)
+
+
+@pytest.mark.parametrize("blocking", [True, False])
+def test_a_simulated_data_parallel_deadlock_points_to_no_blocking(blocking):
+    stack = [CELL, Frame("torch/nn/parallel/comm.py", 1, "broadcast_coalesced", library=True)]
+    evidence = Evidence(
+        options=Options(timeout=9, blocking=blocking), stop="timeout",
+        threads=[Thread("main", stack, main=True)], stall=Stall(9, 9, cpu=1.0),
+    )  # fmt: skip
+    assert ("--no-blocking" in report_text(diagnose(evidence))) == blocking
+
+
+@pytest.mark.parametrize(
+    ("membership", "folder", "files"),
+    [
+        ("0::/a/b", "sys/fs/cgroup/a", ("max", "current", "")),
+        ("4:memory:/a", "sys/fs/cgroup/memory/a", ("limit_in_bytes", "usage_in_bytes", "total_")),
+        ("0::/../../jupyter-children", "var/colab/cgroup/jupyter-children", ("max", "current", "")),
+    ],
+)
+def test_simulated_cgroup_layouts(tmp_path, membership, folder, files):
+    limit, usage, prefix = files
+    for path, text in {
+        "proc/meminfo": "MemTotal: 16777216 kB\nMemAvailable: 12582912 kB\n",
+        "proc/self/cgroup": membership,
+        f"{folder}/memory.{limit}": 4 * GIB,
+        f"{folder}/memory.{usage}": 4 * GIB,
+        f"{folder}/memory.stat": f"{prefix}inactive_file {GIB}\n",
+    }.items():
+        (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / path).write_text(str(text))
+    assert Limits(tmp_path).room() == (GIB, 4 * GIB)
+
+
+def test_a_system_without_proc_says_what_it_lacks(tmp_path):
+    assert "not Linux" in Limits(tmp_path).shortfall()
+    assert Limits(tmp_path).room().free > 0
+
+
+def test_the_users_text_stays_text():
+    evil = '"><script>`<img src=x>`</script>\n```'
+    frame = Frame(evil, 1, evil, evil)
+    report = Report(
+        "crash", evil, run=evil, errors=[evil], observations=[evil], stack=[frame], origin=frame, advice=evil,
+        running=[Op(evil)], recent=[Op(evil)], output=[evil], notes=[evil], versions={evil: evil},
+        curves={evil: [[1, 1], [2, 2]]}, snapshot=Step(1), native_frames=[evil], replay=[evil],
+    )  # fmt: skip
+    tags, parser = [], html.parser.HTMLParser()
+    parser.handle_starttag = lambda tag, attributes: tags.append(tag)
+    parser.feed(report_html(report))
+    assert not {"script", "img"} & set(tags)
+    assert all(
+        part.startswith(("\n", "### ")) and "<" not in part
+        for part in report_markdown(report).split("````")[::2]
+    )
+
+
+def test_the_text_of_a_report():
+    library = [Frame(f"torch/{name}.py", 5, name, "call()", library=True) for name in ("a", "b", "c")]
+    evidence = Evidence(
+        run="r", returncode=-11, good_steps=5, last_step=Step(5, 1.0, {"step": 4}, {"loss": 1.6082}),
+        threads=[Thread("main", [CELL, *library], main=True, current=True)], snapshot=Step(5), resumable=True,
+        running=[Op("PdistBackward0", role="node"), Op("aten::_pdist_backward", [[0, 4]], ["f32"], ["cpu"])],
+        versions={"torch": "2.13.0"},
+    )  # fmt: skip
+    assert report_text(diagnose(evidence)).split("\n") == [
+        "Crashed with SIGSEGV after 5 good steps (last good: step = 4, loss 1.608)",
+        "  Cell [3], line 7    loss.backward()",
+        "  Running             PdistBackward0 > aten::_pdist_backward(f32[0, 4])",
+        "  Empty tensor        f32[0, 4], given to aten::_pdist_backward",
+        "  Seen                SIGSEGV means that native code touched memory that it may not.",
+        "  Likely cause        an input is empty",
+        "  Try                 Skip that call when a batch or a selection has no elements.",
+        "Your variables are as they were before this cell.",
+        "Next: %guard restore (snapshot of step 5), %%guarded --resume, %guard why, %guard repro",
+        "",
+        "Stack:",
+        "  Cell [3], line 7: loss.backward()",
+        "  ... 2 frames in torch",
+        "  torch/c.py, line 5, in c: call()",
+        "torch 2.13.0, run r",
+    ]
