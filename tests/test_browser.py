@@ -1,4 +1,4 @@
-"""JupyterLab in Chromium, with colabguard from a wheel. COLABGUARD_SCREENSHOTS names a folder for pictures."""
+"""JupyterLab in Chromium, from a wheel. COLABGUARD_SCREENSHOTS names a folder for pictures."""
 
 import json
 import os
@@ -67,9 +67,14 @@ def lab(tmp_path):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST")}
     environment |= {"PYTHONPATH": str(wheel)} | {name: str(tmp_path / f".{name}") for name in homes}
     options = [
-        "--no-browser", "--allow-root", "--ip=127.0.0.1", "--expose-app-in-browser", "--LabApp.news_url=None",
-        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate", "--LabApp.extension_manager=readonly",
-    ]  # fmt: skip
+        "--no-browser",
+        "--allow-root",
+        "--ip=127.0.0.1",
+        "--expose-app-in-browser",
+        "--LabApp.news_url=None",
+        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
+        "--LabApp.extension_manager=readonly",
+    ]
     server = subprocess.Popen([sys.executable, "-m", "jupyterlab", *options], cwd=tmp_path, env=environment)
     try:
         while not (found := list(tmp_path.glob(".JUPYTER_RUNTIME_DIR/jpserver-*-open.html"))):
@@ -137,7 +142,7 @@ def test_from_live_steps_to_the_report_and_back(lab, tmp_path):
         report.locator("figure").press("Home")
         expect(report.locator(".cg-reading")).to_contain_text(re.compile("at good step 1$"))
         report.get_by_text("Last finished ops").click()
-        report.get_by_label("Filter ops").fill("logsoftmax")
+        report.get_by_label("Filter ops").fill("logsoftmaxbackward")
         expect(report.locator(".cg-ops li:visible")).to_have_count(1)
         cell.get_by_role("button", name="Copy report").click()
         assert page.evaluate("navigator.clipboard.readText()").startswith("Crashed with SIGSEGV")

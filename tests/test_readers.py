@@ -1,6 +1,7 @@
 """Our readers give a partial answer for damaged input, and never an exception."""
 
 import dataclasses
+import itertools
 import json
 import mmap
 import os
@@ -189,4 +190,4 @@ def test_curves_stay_small_and_span_the_run():
     counts = [count for count, _ in curves.points()["loss"]]
     assert (counts[0], counts[-1]) == (1, 20_000)
     assert len(counts) <= 240
-    assert max(after - before for before, after in zip(counts, counts[1:], strict=False)) < 1500
+    assert max(after - before for before, after in itertools.pairwise(counts)) < 1500

@@ -1,0 +1,39 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
+SHOWS = {
+    "quick-start": ["Crashed with SIGSEGV after 12 good steps", "aten::matmul", "30 steps after"],
+    "empty-batch": ["an input is empty", "It reproduces"],
+    "slow-backward": ["slow, not stuck", "SelectBackward0"],
+    "asleep-after-one-step": ["was forked after OpenMP"],
+    "replica-deadlock": ["rank 1 never reached the collective"],
+    "late-nan": ["after 600 good steps", "squared[3] is 0"],
+    "resume": ["Killed by SIGKILL after 53 good steps", "epoch 2\nepoch 3\n80 steps in all"],
+}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(path.stem, marks=[pytest.mark.once] * (path.stem != "quick-start"))
+        for path in sorted(NOTEBOOKS.glob("*.ipynb"))
+    ],
+)
+def test_a_notebook_shows_what_it_says(name, tmp_path):
+    profile = tmp_path / "profile_default"
+    profile.mkdir()
+    (profile / "ipython_config.py").write_text(f"c.ColabGuard.directory = {str(tmp_path)!r}")
+    done = subprocess.run(
+        [sys.executable, NOTEBOOKS / "run.py", NOTEBOOKS / f"{name}.ipynb"],
+        env=os.environ | {"IPYTHONDIR": str(tmp_path)},
+        capture_output=True,
+        text=True,
+        timeout=220,
+    )
+    assert done.returncode == 0, done.stderr
+    assert all(text in done.stdout for text in SHOWS[name]), done.stdout
