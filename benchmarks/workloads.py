@@ -8,7 +8,8 @@ torch.set_num_threads(1)
 MODELS = {
     "CNN": (
         """
-def block(a, b): return nn.Sequential(nn.Conv2d(a, b, 3, padding=1), nn.BatchNorm2d(b), nn.ReLU(), nn.MaxPool2d(2))
+def block(a, b):
+    return nn.Sequential(nn.Conv2d(a, b, 3, padding=1), nn.BatchNorm2d(b), nn.ReLU(), nn.MaxPool2d(2))
 model = nn.Sequential(block(3, 32), block(32, 64), block(64, 64), nn.Flatten(), nn.Linear(1024, 10))
 x, y = torch.randn(48, 3, 32, 32), torch.randint(10, (48,))
 """,

@@ -60,6 +60,7 @@ def lab(tmp_path):
     nbformat.write(notebook, tmp_path / "train.ipynb")
     homes = (
         "JUPYTER_RUNTIME_DIR",
+        "JUPYTER_DATA_DIR",
         "JUPYTER_CONFIG_DIR",
         "JUPYTERLAB_SETTINGS_DIR",
         "JUPYTERLAB_WORKSPACES_DIR",
@@ -94,7 +95,7 @@ def shoot(locator, name):
 
 def test_from_live_steps_to_the_report_and_back(lab, tmp_path):
     expect = sync_api.expect
-    expect.set_options(timeout=90_000)
+    expect.set_options(timeout=60_000)
     with sync_api.sync_playwright() as playwright:
         browser = playwright.chromium.launch(
             executable_path=CHROMIUM, args=["--disable-background-networking"]
@@ -143,7 +144,9 @@ def test_from_live_steps_to_the_report_and_back(lab, tmp_path):
         expect(report.locator(".cg-reading")).to_contain_text(re.compile("at good step 1$"))
         report.get_by_text("Last finished ops").click()
         report.get_by_label("Filter ops").fill("logsoftmaxbackward")
-        expect(report.locator(".cg-ops li:visible")).to_have_count(1)
+        assert set(report.locator(".cg-ops li:visible").all_inner_texts()) == {
+            "LogSoftmaxBackward0(f32[16, 4])"
+        }
         cell.get_by_role("button", name="Copy report").click()
         assert page.evaluate("navigator.clipboard.readText()").startswith("Crashed with SIGSEGV")
 

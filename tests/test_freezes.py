@@ -122,6 +122,7 @@ def test_a_dead_worker_has_its_own_signal_and_stack(nb, fault, signal, cause):
 def test_equal_stacks_of_workers_are_merged(nb):
     nb.ok(SETUP + WORKER.format("pass").replace("return X[i]", "signal.pause()"))
     output = nb.guarded(LOAD, "--step-timeout 2")
+    assert nb.report()["origin"], output.text
     assert (nb.report()["cause"], nb.report()["origin"]["source"]) == (
         "waiting-for-process",
         "signal.pause()",

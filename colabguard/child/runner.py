@@ -43,7 +43,7 @@ if TYPE_CHECKING:
 class Runner:
     def __init__(self, kernel: Any, folder: ChildDir, sender: Sender) -> None:
         self._kernel, self._folder, self._sender = kernel, folder, sender
-        self._shell, self._freshness = Shell(kernel), Freshness()
+        self._shell, self._freshness = Shell(kernel, lambda: sender.event("traceback")), Freshness()
         self._site = Site(kernel.shell.user_ns, kernel.shell.user_ns_hidden)
         self._empty = dict(self._site.namespace)
         self._ring, self._board = map_file(folder.ring), Board(map_file(folder.board))

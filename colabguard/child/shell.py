@@ -27,7 +27,8 @@ class Execution:
 
 
 class Shell:
-    def __init__(self, kernel: Any) -> None:
+    def __init__(self, kernel: Any, on_traceback: Callable[[], None]) -> None:
+        self._on_traceback = on_traceback
         self._kernel, self._shell = kernel, kernel.shell
         self._cell = Cell("", 0, "", "")
         self._execution = Execution()
@@ -104,5 +105,6 @@ class Shell:
         ends_cell = result is None or result.error_in_exec is not None or result.error_before_exec is not None
         if frame is None and (ends_cell or issubclass(cls, SyntaxError)):
             self._execution.traceback = list(getattr(lines, "stb", lines))  # Colab wraps the list
+            self._on_traceback()
         else:
             self._send(cls, error, lines)

@@ -33,6 +33,7 @@ class GuardMagics(Magics):
         self._guard = Guard(Site(shell.user_ns, shell.user_ns_hidden), Runs(self._config.runs_folder()))
         self._commands = Commands(shell, self._config, self._guard)
         self._blocking, self._history, self._pid = self._config.blocking, 0, os.getpid()
+        self._relay: Relay | None = None
 
     def attach(self) -> None:
         shell = self.shell
@@ -60,6 +61,9 @@ class GuardMagics(Magics):
             self._guard.close()
 
     def _after_cell(self, *_: object) -> None:
+        relay, self._relay = self._relay, None
+        if relay:
+            relay.release()
         self._catch_up()
         self._guard.children.warm(self._blocking)
 
@@ -93,7 +97,7 @@ class GuardMagics(Magics):
         self._catch_up()
         guard.sources.update(shell.history_manager.input_hist_parsed)
         code, view = cells.prepare(shell, cell, guard.sources), self._commands.view()
-        relay = Relay(shell, view, code.number, options.nan == "warn", guard.typed_secrets)
+        self._relay = relay = Relay(shell, view, code.number, options.nan == "warn", guard.typed_secrets)
         kernel = getattr(shell, "kernel", None)
         parent = shell.parent_header.get("header", {}).get("msg_id") if kernel else None
         self._blocking = options.blocking

@@ -26,6 +26,7 @@ class Relay(Listener):
         self._shell, self._kernel = shell, getattr(shell, "kernel", None)
         self._view, self._number, self._warns, self._secrets = view, number, warns, secrets
         self._requests: dict[int, tuple[int, bool]] = {}  # our number -> the child's, and is it for a secret
+        self._held: list[dict[str, Any]] | None = None
         self.streams = Streams()
 
     def text(self, stream: str, text: str) -> None:
@@ -36,12 +37,23 @@ class Relay(Listener):
         self._view.progress(progress)
 
     def event(self, name: str, value: Any) -> None:
-        if name == "nonfinite" and self._warns:
+        if name == "traceback":
+            self._held = []
+        elif name == "nonfinite" and self._warns:
             self.text("stderr", f"colabguard: {decode(NonFinite, value)}. Going on, as --nan is warn.\n")
+
+    def release(self) -> None:
+        """Show the figures of a cell that raised, which in a plain cell come after the traceback."""
+        held, self._held = self._held, None
+        for message in held or ():
+            self.message(message)
 
     def message(self, message: dict[str, Any]) -> None:
         kind, content, publisher = message["type"], message["content"], self._shell.display_pub
         if kind in ("status", "execute_input"):
+            return
+        if self._held is not None and kind == "display_data":
+            self._held.append(message)
             return
         self.streams.flush()
         self._view.is_last &= kind.startswith(("comm_", "update_"))

@@ -170,6 +170,8 @@ class Watch:
             ("step-timeout", self.options.step_timeout, stalls.since),
         ]
         for stop, limit, since in limits:
+            if limit and "accepted" not in self.events:  # it is still freeing what the last cell left
+                limit += _BUSY_TRANSFER
             if limit and not in_cell:  # importing and copying take what they take, unless they stall
                 since = min(stalls.last_busy, stalls.since + _BUSY_TRANSFER)
             if limit and now - since > limit:
