@@ -1,6 +1,9 @@
+import importlib.util
+
 import pytest
 
 from tests.cells import SETUP, loop
+from tests.test_differential import scenarios
 
 STEP = "model(X[0]).sum().backward(); opt.step()"
 
@@ -44,6 +47,15 @@ def test_step_adds_curves(nb):
     assert [count for count, _ in curves["accuracy"]] == list(range(1, 11))
 
 
+def test_recording_goes_on_after_a_fast_optimizer_raised(nb):
+    nb.ok(SETUP)
+    nb.guarded(
+        f"for i in range(300):\n    {STEP}\nopt.param_groups[0]['lr'] = None\n"
+        "try: opt.step()\nexcept TypeError: pass\nmodel(X[0, :, :3])"
+    )
+    assert [op["name"] for op in nb.report()["running"][:2]] == ["Linear", "aten::linear"]
+
+
 def test_compile_compiles_once(nb):
     nb.ok(SETUP)
     output = nb.guarded(
@@ -69,3 +81,19 @@ def test_without_a_compiler_python_records_and_says_so(start, plain):
     output = notebook.guarded("F.pdist(model(X[0, :0])).sum().backward()")
     assert notebook.report()["running"][-1]["name"] == "PdistBackward0"
     assert "no C++ compiler" in output.text
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("library", "scenario"), [("transformers", "hugging-face"), ("lightning", "lightning")]
+)
+def test_the_steps_of_trainers(nb, library, scenario):
+    if not importlib.util.find_spec(library):
+        pytest.skip(f"needs {library}")
+    setup, train, _ = next(found.values[0] for found in scenarios() if scenario in found.id)
+    nb.ok(setup)
+    nb.guarded(train, "--snapshot-every 4")
+    report = nb.report()
+    assert (report["good_steps"], report["last_step"]["variables"]["epoch"]) == (8, 1)
+    assert (len(report["curves"]["loss"]), report["snapshot"]["count"], report["notes"]) == (8, 8, [])
+    assert "snapshot of step 8" in nb.ok("%guard restore").stdout

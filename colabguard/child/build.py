@@ -35,7 +35,7 @@ def recorder(fallback: Path) -> Path:
     assert spec is not None and spec.origin is not None
     home = Path(spec.origin).parent
     flags = [
-        "-O2",
+        "-O3",
         "-std=c++20" if torch.__version__ >= "2.11" else "-std=c++17",
         "-DNDEBUG",  # without it, RecordFunction's layout disagrees with the library's
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",

@@ -6,7 +6,7 @@ import contextlib
 import math
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -59,8 +59,8 @@ def _is_ruined(tensor: torch.Tensor) -> bool:
 
 
 class FiniteCheck:
-    def __init__(self, site: Site) -> None:
-        self._site = site
+    def __init__(self, site: Site, may_be_nonfinite: Callable[[torch.Tensor], bool]) -> None:
+        self._site, self._may_be_nonfinite = site, may_be_nonfinite
         self.modules: dict[int, weakref.ref[Any]] = {}
         self._parameters: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
         self._buffers: list[tuple[weakref.ref[Any], str]] = []  # by name: a buffer may be replaced
@@ -86,10 +86,12 @@ class FiniteCheck:
                         if not _checkable(buffer) or not _nonfinite([buffer]):
                             self._buffers.append((self.modules[key], name))
 
+    def watches(self, optimizer: Any) -> bool:
+        return self._optimizers.get(optimizer) == len(optimizer.param_groups)
+
     def watch_optimizer(self, optimizer: Any) -> None:
-        count = sum(len(group["params"]) for group in optimizer.param_groups)
-        if self._optimizers.get(optimizer) != count and not device.is_capturing():
-            self._optimizers[optimizer] = count
+        if not device.is_capturing():
+            self._optimizers[optimizer] = len(optimizer.param_groups)
             self._watch(parameter for group in optimizer.param_groups for parameter in group["params"])
 
     def watch_variables(self) -> None:
@@ -115,7 +117,8 @@ class FiniteCheck:
         buffers = [module._buffers.get(name) for ref, name in self._buffers if (module := ref()) is not None]
         tensors = [*filter(_checkable, buffers), *self._parameters.values()]
         inputs, self._inputs = self._inputs, deque(maxlen=16)
-        for tensor in _nonfinite(tensors):
+        suspects = list(filter(self._may_be_nonfinite, tensors))
+        for tensor in _nonfinite(suspects) if suspects else ():
             is_parameter = id(tensor) in self._parameters
             if not is_parameter and not _is_ruined(tensor):
                 continue

@@ -150,8 +150,7 @@ def loop_items(frames: list[FrameType]) -> Iterator[Any]:
             yield from parts if isinstance(parts, list | tuple) else [value]
 
 
-@functools.lru_cache(maxsize=1024)
 def _library_counters(code: Any) -> tuple[str, ...]:
-    if code.co_filename.startswith(OURS) or "/torch/" in code.co_filename:
+    if "/torch/" in code.co_filename or code.co_filename.startswith(OURS):
         return ()
-    return tuple(name for name in _LIBRARY_COUNTERS if name in code.co_varnames)
+    return tuple(filter(code.co_varnames.__contains__, _LIBRARY_COUNTERS))

@@ -111,6 +111,9 @@ class PythonRecorder:
     def enable(self, enabled: bool) -> None:
         self.enabled = enabled
 
+    def may_be_nonfinite(self, tensor: torch.Tensor) -> bool:
+        return True
+
     def _pop(self) -> bool:
         on_top = torch.overrides._get_current_function_mode() is self._mode
         if on_top:

@@ -32,12 +32,18 @@ class NativeRecorder:
         self._enter.argtypes = [pointer, ctypes.c_char_p, pointer, pointer, pointer, pointer]
         self.exit.argtypes, self.enable.argtypes = [pointer], [ctypes.c_bool]
         self._enter.restype = self.exit.restype = self.enable.restype = None
+        self._scan = library.colabguard_may_be_nonfinite
+        self._scan.argtypes, self._scan.restype = [pointer], ctypes.c_bool
         library.colabguard_start(pointer(ctypes.addressof(ctypes.c_char.from_buffer(memory))))
 
     def enter(self, module: Any, inputs: tuple[Any, ...]) -> None:
         """Pair with `exit(id(module))`."""
         found = [value._cdata for value in inputs if type(value) in _EXACT]
         self._enter(id(module), type(module).__name__.encode(), *(*found, 0, 0, 0, 0)[:4])
+
+    def may_be_nonfinite(self, tensor: torch.Tensor) -> bool:
+        """False for a small float32 tensor on the CPU that is finite, at a tenth of an op's cost."""
+        return bool(self._scan(tensor._cdata))
 
     def start_cell(self) -> None:
         self.enable(True)

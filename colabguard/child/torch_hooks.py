@@ -7,12 +7,11 @@ would have compiled anyway.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import mmap
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -28,12 +27,39 @@ if TYPE_CHECKING:
     from colabguard.child.training import Training
 
 
+class Unrecorded:
+    """For our own tensor work in the middle of a cell, unseen by the ring and by the user's modes.
+
+    A class, because a generator would cost a fast training step several percent.
+    """
+
+    _local = threading.local()
+
+    def __init__(self, recorder: NativeRecorder | PythonRecorder) -> None:
+        self._recorder = recorder
+        self._guards: tuple[Any, ...] = ()
+
+    def __enter__(self) -> None:
+        if not getattr(self._local, "inside", False):
+            self._local.inside = True
+            self._recorder.enable(False)
+            self._guards = torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction()
+            for guard in self._guards:
+                guard.__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        if self._guards:
+            for guard in reversed(self._guards):
+                guard.__exit__(*error)
+            self._local.inside = False
+            self._recorder.enable(True)
+
+
 class TorchHooks:
     def __init__(self, ring: mmap.mmap, fallback: Path) -> None:
         self.training: Training | None = None  # set while a cell runs
         self.limitation: str | None = None
         self._depth = 0
-        self._local = threading.local()
         self._ours: list[Any] = []
         # Before Dynamo is imported: it treats modules specially only if this is the method it saw.
         torch.nn.Module._call_impl = self._wrap_modules(torch.nn.Module._call_impl)  # type: ignore[method-assign]
@@ -92,8 +118,7 @@ class TorchHooks:
             compiler = set_eval_frame(None)
             try:
                 if self.training is not None:
-                    with self.unrecorded():
-                        getattr(self.training, event)(*args, *kwargs.values())
+                    getattr(self.training, event)(*args, *kwargs.values())
             finally:
                 set_eval_frame(compiler)
 
@@ -110,17 +135,8 @@ class TorchHooks:
         self._ours += [tell, wrapper, original] if original is _nothing else [tell, wrapper]
         return wrapper
 
-    @contextlib.contextmanager
-    def unrecorded(self) -> Iterator[None]:
-        """For our own tensor work in the middle of a cell, unseen by the ring and by the user's modes."""
-        outermost, self._local.unrecorded = not getattr(self._local, "unrecorded", False), True
-        self.recorder.enable(False)
-        try:
-            with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-                yield
-        finally:
-            self._local.unrecorded = not outermost
-            self.recorder.enable(outermost)
+    def unrecorded(self) -> Unrecorded:
+        return Unrecorded(self.recorder)
 
     def _label_ranks(self) -> None:
         """So that a stuck process can be named by its rank."""

@@ -63,7 +63,9 @@ class WatchedCell:
             from colabguard.child.finite import FiniteCheck
             from colabguard.child.training import Training
 
-            self.training = Training(hooks, self.steps, FiniteCheck(self.site))
+            self.training = Training(
+                hooks, self.steps, FiniteCheck(self.site, hooks.recorder.may_be_nonfinite)
+            )
             self.steps.examine = self._examine
         self.snapshots: Snapshots | None = None
         if request.snapshots:
@@ -121,7 +123,8 @@ class WatchedCell:
         finally:
             this_process.on_step = None
             del vars(builtins)[instrument.GUARD]
-            if self.hooks:
+            if self.hooks and self.training:
+                self.training.record_each_op()
                 self.hooks.training = None
                 self.hooks.recorder.end_cell()
 

@@ -45,7 +45,8 @@ class Sources:
         own = is_local_file(frame.file)
         if own:
             linecache.checkcache(frame.file)
-        text = linecache.getline(frame.file, frame.line) if os.path.isfile(frame.file) else ""
+        readable = frame.file in linecache.cache or os.path.isfile(frame.file)
+        text = linecache.getline(frame.file, frame.line) if readable else ""
         return dataclasses.replace(
             frame, file=_shorten(frame.file), source=text.strip()[:500], library=not own
         )

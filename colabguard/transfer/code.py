@@ -55,6 +55,7 @@ def is_local(module: object) -> bool:
     return isinstance(path, str) and is_local_file(path)
 
 
+@functools.cache
 def is_local_file(path: str) -> bool:
     return path.startswith("/") and not path.startswith(_INSTALLED) and "-packages/" not in path
 

@@ -219,5 +219,20 @@ void colabguard_enter(const void* owner, const char* name, const c10::TensorImpl
 
 void colabguard_exit(const void* owner) { finish(self, owner); }
 
+// The one function that reads values. A larger tensor is left to torch, which has threads.
+bool colabguard_may_be_nonfinite(const c10::TensorImpl* impl) try {
+  if (!impl->is_cpu() || impl->layout() != c10::kStrided || impl->dtype() != c10::kFloat ||
+      impl->numel() > 1 << 15 || !impl->is_contiguous() ||
+      impl->storage().nbytes() < (impl->storage_offset() + impl->numel()) * sizeof(float))
+    return true;
+  const auto* bits = static_cast<const uint32_t*>(impl->data());
+  uint32_t found = 0;
+  // Adding 1 to an exponent of all ones carries into the sign.
+  for (int64_t i = 0, count = impl->numel(); i < count; ++i) found |= (bits[i] & 0x7f800000) + 0x00800000;
+  return found >> 31;
+} catch (...) {
+  return true;
+}
+
 void colabguard_enable(bool enabled) { at::enableRecordFunction(enabled); }
 }

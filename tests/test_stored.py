@@ -1,0 +1,46 @@
+"""Runs that earlier releases stored must open, whole. The folders in stored/ are never regenerated."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.cells import WEIGHTS
+
+STORED = Path(__file__).with_name("stored")
+SETUP = """
+import numpy as np, torch
+torch.manual_seed(0)
+model = torch.nn.Linear(2, 1)
+torch.nn.init.constant_(model.weight, 1); torch.nn.init.constant_(model.bias, 0)
+opt = torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.5)
+history, totals = [], np.zeros(2)
+"""
+CELL = """
+for epoch in range(2):
+    for i, x in enumerate(torch.eye(2)):
+        if len(history) == 3: {}
+        loss = model(x).sum()
+        opt.zero_grad(); loss.backward(); opt.step()
+        history.append(loss.item()); totals[i] += 1
+"""
+STATE = f"{WEIGHTS}, history, totals.tolist()"
+
+
+@pytest.mark.parametrize("version", sorted(path.name for path in STORED.iterdir()))
+def test_a_stored_run_is_shown_restored_and_resumed(start, plain, tmp_path, version):
+    shutil.copytree(STORED / version, tmp_path / "runs")
+    notebook = start(torch=True)
+    listing = notebook.ok("%guard runs").stdout
+    assert [line.split()[3] for line in listing.splitlines()] == ["lost", "crash"]
+    assert "after 3 good steps" in notebook.ok(f"%guard report {listing.split()[0]}").text
+    assert "Crashed with SIGSEGV after 3 good steps" in notebook.ok("%guard report").text
+
+    notebook.ok(SETUP + "%guard restore")
+    plain.run(SETUP + CELL.format("raise ValueError"))
+    assert notebook.value(STATE) == plain.value(STATE)
+
+    notebook.ok(SETUP)
+    assert notebook.guarded(CELL.format("pass"), "--resume").error is None
+    plain.ok(SETUP + CELL.format("pass"))
+    assert notebook.value(STATE) == plain.value(STATE)
