@@ -5,6 +5,8 @@
 
 from __future__ import annotations
 
+import os
+import sys
 from typing import TYPE_CHECKING
 
 from colabguard.model.errors import CannotCross, CellFailed, GuardError
@@ -32,6 +34,10 @@ def step(**metrics: object) -> None:
 def load_ipython_extension(shell: InteractiveShell) -> None:
     # A profile that loads the extension is read by the child too, which must not start its own.
     if not _process.is_child:
+        if sys.platform == "win32":
+            raise GuardError("colabguard needs the signals and pipes of Linux. On Windows, use it under WSL.")
+        if not hasattr(os, "waitid"):
+            raise GuardError("Off Linux, colabguard needs Python 3.13 or later, for os.waitid.")
         from colabguard.notebook.magics import load
 
         load(shell)

@@ -43,7 +43,8 @@ def protect(folder: ChildDir) -> None:
     signal.signal(FREEZE_SIGNAL, signal.SIG_DFL)
     _start_dumping(folder.path)
     # C's exit(), as libgomp calls it, now raises the dump signal first. This needs no compiler.
-    libc["__cxa_atexit"](libc["raise"], ctypes.c_void_p(DUMP_SIGNAL), None)
+    with contextlib.suppress(AttributeError):
+        libc["__cxa_atexit"](libc["raise"], ctypes.c_void_p(DUMP_SIGNAL), None)
     os.register_at_fork(after_in_child=functools.partial(_start_dumping, folder.path))
     _patch_exit()
     _patch_threads()

@@ -88,16 +88,16 @@ class Baseline:
         # What only this list holds was scaffolding of the pickle, such as an instance's state.
         lonely = next(map(sys.getrefcount, [{}]))
         held = map(operator.gt, map(sys.getrefcount, self.objects), itertools.repeat(lonely))
-        groups: dict[type, list[Any]] = {}
-        for obj in list(itertools.compress(self.objects, list(held))):
-            try:
-                groups[type(obj)].append(obj)
-            except KeyError:
-                groups[type(obj)] = [obj]
-        for cls in list(groups):
-            if not self.handlings[cls].facets:
-                del groups[cls]
-            elif issubclass(cls, type) or cls is types.FunctionType:
+        classes = list(map(type, self.objects))
+        groups: dict[type, list[Any]] = {
+            cls: [] for cls in dict.fromkeys(classes) if self.handlings[cls].facets
+        }
+        for obj in itertools.compress(
+            self.objects, list(map(operator.and_, held, map(groups.__contains__, classes)))
+        ):
+            groups[type(obj)].append(obj)
+        for cls in groups:
+            if issubclass(cls, type) or cls is types.FunctionType:
                 groups[cls] = [obj for obj in groups[cls] if not is_importable(obj)]
             elif unwatched and not unwatched.isdisjoint(map(id, groups[cls])):
                 groups[cls] = [obj for obj in groups[cls] if id(obj) not in unwatched]
