@@ -64,6 +64,7 @@ def test_last_words_are_kept(light, fault, kind, signal, code):
     light.ok("import ctypes, os\nkept = [1]")
     output = light.guarded(f"""
         libc = ctypes.PyDLL(None)
+        import faulthandler; faulthandler.enable()
         kept.append(2)
         print("unflushed", end="")
         libc.printf(b"from C")
@@ -75,7 +76,7 @@ def test_last_words_are_kept(light, fault, kind, signal, code):
     assert "unflushed" in output.stdout
     assert "from C" in output.stdout
     assert "the real error" in "".join(report["errors"])
-    assert sources(report["stack"])[0] == fault
+    assert (sources(report["stack"]).count(fault), report["other_stacks"]) == (1, [])
     assert light.value("kept") == [1]
 
 

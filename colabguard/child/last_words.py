@@ -21,6 +21,7 @@ from colabguard.rundir.childdir import DUMP_SIGNAL, FREEZE_SIGNAL, ChildDir
 from colabguard.rundir.dumps import MAIN, OURS
 
 _PR_SET_PDEATHSIG = 1
+_enable = faulthandler.enable
 _dump = -1
 _folder: ChildDir | None = None
 _child = 0
@@ -46,6 +47,7 @@ def protect(folder: ChildDir) -> None:
     with contextlib.suppress(AttributeError):
         libc["__cxa_atexit"](libc["raise"], ctypes.c_void_p(DUMP_SIGNAL), None)
     os.register_at_fork(after_in_child=functools.partial(_start_dumping, folder.path))
+    faulthandler.enable = _enable_elsewhere  # type: ignore[assignment]
     _patch_exit()
     _patch_threads()
     _patch_subprocesses(folder)
@@ -65,9 +67,15 @@ def _start_dumping(path: Path) -> None:
 
 
 def rearm() -> None:
-    faulthandler.enable(_dump, all_threads=True)
+    _enable(_dump, all_threads=True)
     faulthandler.register(DUMP_SIGNAL, _dump, all_threads=True)
     faulthandler.register(FREEZE_SIGNAL, _dump, all_threads=True, chain=True)
+
+
+def _enable_elsewhere(file: Any = None, *args: Any, **kwargs: Any) -> None:
+    """It is on already. A cell that enables it again would take the stack away from the report."""
+    if file not in (None, 2, sys.stderr, sys.__stderr__):
+        _enable(file, *args, **kwargs)
 
 
 def _write(line: str) -> None:

@@ -5,9 +5,12 @@ from __future__ import annotations
 import ast
 import contextlib
 import sys
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
+
+from IPython.core import interactiveshell
 
 from colabguard.child import frames
 from colabguard.model.request import Cell
@@ -24,6 +27,12 @@ class Execution:
     traceback: list[str] = field(default_factory=list)
     results: list[Any] = field(default_factory=list)
     payloads: list[Any] = field(default_factory=list)
+
+
+def _warn(message: Any, *args: Any, **kwargs: Any) -> None:
+    """The notebook warns of a SystemExit itself, when it raises it again."""
+    if not str(message).startswith("To exit"):
+        warnings.warn(message, *args, **kwargs)
 
 
 class Shell:
@@ -44,6 +53,7 @@ class Shell:
         shell.displayhook.log_output = lambda data: None
         shell._tee = lambda channel: contextlib.nullcontext()  # IPython 9 would keep all output in memory
         shell.ask_exit = sys.exit
+        vars(interactiveshell)["warn"] = _warn
         shell.ast_transformers.append(self)
 
     def visit(self, tree: ast.Module) -> ast.Module:

@@ -190,7 +190,11 @@ def merged_stacks(evidence: Evidence, shown: list[Frame]) -> list[Stack]:
     """Of the other threads and of the living subprocesses, each stack once."""
     threads: dict[tuple[Frame, ...], list[str]] = {}
     for thread in evidence.threads:
-        if thread.frames != shown and innermost_own(thread.frames):
+        if (
+            not (thread.main and thread.frames[-1:] == shown[-1:])
+            and thread.frames != shown
+            and innermost_own(thread.frames)
+        ):
             threads.setdefault(tuple(thread.frames), []).append(thread.name)
     processes: dict[tuple[Frame, ...], list[Subprocess]] = {}
     for process in evidence.subprocesses:

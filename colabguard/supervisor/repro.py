@@ -115,7 +115,7 @@ def _choose(
         if _is_same(failure, trial):
             return candidate, [f"It reproduces: in a fresh process it {trial}."]
     if trial is None:
-        return None, ["No script could be made: the step needs more than can be saved."]
+        return None, ["No script could be made. That takes torch, and variables that pickle to under 500 MB."]
     return candidates[-1], [f"It does NOT reproduce the failure: in a fresh process it {trial}."]
 
 

@@ -37,6 +37,8 @@ class Sources:
                     self.by_name[name] = Source(text, self._numbers[_key(text)])
 
     def frame(self, frame: Frame) -> Frame:
+        if frame.function.startswith("<cell line"):  # IPython 7's name for it
+            frame = dataclasses.replace(frame, function="<module>")
         if source := self.by_name.get(frame.file):
             text = "".join(source.text.split("\n")[frame.line - 1 : frame.line])
             return Frame(

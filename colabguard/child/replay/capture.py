@@ -39,7 +39,7 @@ class Capture(TorchFunctionMode):
 
     def _is_at_the_line(self) -> bool:
         at, line = self._replay.at, current_line()
-        if at is None or line is None or line.function != at.function:
+        if at is None or line is None:
             return False
         source = frames.sources.get(line.file)
         return line.line + (source.offset if source else 0) == at.line and (
