@@ -55,6 +55,16 @@ def test_a_failure_outside_any_op_takes_the_step_and_no_secret(nb, tmp_path):
     assert not any(b"not-for-the-forum" in path.read_bytes() for path in tmp_path.iterdir())
 
 
+def test_a_module_call_takes_its_hooks_source_along(nb, tmp_path):
+    nb.ok(
+        SETUP + "def hook(module, inputs):\n    ctypes.string_at(0)\nmodel.register_forward_pre_hook(hook);"
+    )
+    nb.guarded("model(X[0])")
+    said = nb.ok(f"%guard repro {tmp_path}").stdout
+    assert "one call of Linear" in said
+    assert "It reproduces" in said
+
+
 def test_a_failure_that_does_not_happen_again(light):
     light.guarded(f"import os\nif not os.path.exists('once'):\n    open('once', 'w').close(); {SEGFAULT}")
     assert "did not happen again" in light.ok("%guard why").text

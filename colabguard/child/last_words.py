@@ -47,7 +47,7 @@ def protect(folder: ChildDir) -> None:
     with contextlib.suppress(AttributeError):
         libc["__cxa_atexit"](libc["raise"], ctypes.c_void_p(DUMP_SIGNAL), None)
     os.register_at_fork(after_in_child=functools.partial(_start_dumping, folder.path))
-    faulthandler.enable = _enable_elsewhere  # type: ignore[assignment]
+    faulthandler.enable = _enable_elsewhere
     _patch_exit()
     _patch_threads()
     _patch_subprocesses(folder)

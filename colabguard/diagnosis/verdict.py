@@ -148,6 +148,8 @@ def _errors(draft: Draft, evidence: Evidence, raised: Raised | None, running: li
     ):
         rule, line = found
         draft.follows(rule)
+        if draft.kind == "exception" and line and line in evidence.native_output:
+            errors = causes.last_lines(evidence.native_output) + errors
         if raised and raised.culprit:
             draft.explanation = raised.culprit
         if rule.sticky and draft.kind == "crash":

@@ -36,7 +36,7 @@ class Replay:
     goal: Literal["nonfinite", "nodes", "cpu", "capture"]
     own_snapshot: bool = False  # `resume` names a snapshot of the run that is replayed
     folder: str = ""  # where "capture" puts the inputs that it saves
-    at: Frame | None = None  # the line whose calls it saves, as the report names it
+    at: list[Frame] = field(default_factory=list)  # the lines whose calls it saves, as in the report
     backward: bool = False
     nonfinite: bool = False
     watched: str = ""  # an expression for the tensors that must stay finite

@@ -18,7 +18,6 @@ from colabguard.diagnosis.redaction import redact_text
 from colabguard.diagnosis.rules import FAULTS, MISTAKES, match
 from colabguard.model.errors import GuardError, describe
 from colabguard.model.evidence import Progress
-from colabguard.model.report import innermost_own
 from colabguard.model.request import Replay
 from colabguard.model.units import size_text
 from colabguard.render.markdown import report_markdown
@@ -89,7 +88,7 @@ def _capture(guard: Guard, failure: Failure, work: Path, listener: Listener) -> 
     root = re.match(r"\w*", nonfinite.tensor)[0] if nonfinite else ""  # type: ignore[index]
     wanted = Replay(
         replay.failing_step(failure), "capture", folder=str(work),
-        at=report.origin if backward or nonfinite else innermost_own(report.stack),
+        at=[report.origin] if report.origin and (backward or nonfinite) else [frame for frame in report.stack if not frame.library],
         backward=backward, nonfinite=nonfinite is not None, secrets=guard.secrets(),
         watched=f"[{root}]" if nonfinite and root == nonfinite.tensor else f"{root}.state_dict().values()",
     )  # fmt: skip

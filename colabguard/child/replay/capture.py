@@ -22,6 +22,7 @@ from colabguard.child import frames
 from colabguard.child.loops import Loop
 from colabguard.child.replay.lines import current_line, next_sequence
 from colabguard.child.replay.scripts import Script
+from colabguard.model.report import Frame
 from colabguard.model.request import Replay
 
 OP, MODULE, STEP, CELL = range(4)
@@ -36,15 +37,6 @@ class Capture(TorchFunctionMode):
         self._replay, self._namespace, self._folder = replay, namespace, Path(replay.folder)
         self._serials = itertools.count(1)
         self._saved: dict[int, list[Path]] = {}
-
-    def _is_at_the_line(self) -> bool:
-        at, line = self._replay.at, current_line()
-        if at is None or line is None:
-            return False
-        source = frames.sources.get(line.file)
-        return line.line + (source.offset if source else 0) == at.line and (
-            at.file == f"Cell [{source.cell}]" if source else line.file.endswith(at.file.removeprefix("~"))
-        )
 
     @contextlib.contextmanager
     def _script(self, level: int, what: str) -> Iterator[tuple[Script, list[str]]]:
@@ -61,14 +53,14 @@ class Capture(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, resolve_name(function)
-        if name and not name.endswith(_NO_CALLS) and self._is_at_the_line():
+        if name and not name.endswith(_NO_CALLS) and _is_on(self._replay.at[-1:]):
             with self._script(OP, f"one call of {name}") as (script, body):
                 script.writes_in_place = name.endswith("_") and not name.endswith("__")
                 body += self._call(script, name, args, kwargs, [])
         return function(*args, **kwargs)
 
     def module(self, module: Any, args: Any, kwargs: Any) -> None:
-        if self._is_at_the_line():
+        if _is_on(self._replay.at):
             with self._script(MODULE, f"one call of {type(module).__name__}") as (script, body):
                 name = script.argument(module, frames.users_frames())
                 body += self._call(script, name, args, kwargs, [f"*{name}.buffers()"])
@@ -113,6 +105,16 @@ class Capture(TorchFunctionMode):
         script.needs(code + check)
         script.data["random state"] = torch.get_rng_state()
         body += ["torch.set_rng_state(saved['random state'])", code + check]
+
+
+def _is_on(places: list[Frame]) -> bool:
+    if (line := current_line()) is None:
+        return False
+    if source := frames.sources.get(line.file):
+        return any(
+            (at.file, at.line) == (f"Cell [{source.cell}]", line.line + source.offset) for at in places
+        )
+    return any(at.line == line.line and line.file.endswith(at.file.removeprefix("~")) for at in places)
 
 
 def _compact(item: Any) -> Any:

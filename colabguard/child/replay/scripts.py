@@ -33,7 +33,7 @@ class _Survey(pickle.Pickler):
     def __init__(self, secrets: list[str]) -> None:
         super().__init__(io.BytesIO())
         self._secrets = secrets
-        self.definitions: dict[str, None] = {}
+        self.definitions: dict[str, Any] = {}
         self.size = 0
 
     def persistent_id(self, obj: Any) -> Any:
@@ -45,8 +45,9 @@ class _Survey(pickle.Pickler):
             return 0
         if isinstance(obj, type | types.FunctionType):
             if obj.__module__ == "__main__":
-                self.definitions[obj.__qualname__.partition(".")[0]] = None
-            elif str(obj.__module__).startswith("colabguard"):
+                self.definitions[obj.__qualname__] = obj
+                return 0
+            if str(obj.__module__).startswith("colabguard"):
                 raise Unfit
         return None
 
@@ -173,6 +174,9 @@ class Script:
         while True:
             survey = _Survey(self._secrets)
             survey.dump(self.data)
+            # pickle looks them up by name, and the cell was sent only the names that it uses.
+            for name, definition in survey.definitions.items():
+                self._namespace.setdefault(name, definition)
             if not (missing := [name for name in survey.definitions if name not in self._names]):
                 break
             self._define(missing[0])
