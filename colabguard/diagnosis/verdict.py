@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from colabguard.diagnosis import causes, deaths, freezes
 from colabguard.diagnosis.draft import Draft
 from colabguard.diagnosis.workers import dead_worker
@@ -39,7 +37,7 @@ _ARRIVALS = {
 def diagnose(evidence: Evidence) -> Report:
     raised = evidence.raised
     stack = _stack(evidence, raised)
-    running = _visible(evidence.running or (raised.running if raised else []))
+    running = evidence.running or (raised.running if raised else [])
     draft = _draft(evidence, raised, stack)
     errors = causes.assert_lines(evidence.asserts)
     if draft.kind != "ok":
@@ -72,7 +70,7 @@ def diagnose(evidence: Evidence) -> Report:
         other_stacks=draft.other_stacks + freezes.merged_stacks(evidence, stack),
         native_frames=evidence.native_frames,
         running=running,
-        recent=[] if healthy else _visible(evidence.recent),
+        recent=[] if healthy else evidence.recent,
         output=[] if healthy else causes.last_lines(evidence.output, 20),
         versions=versions,
         variables_kept=evidence.variables_kept,
@@ -185,17 +183,6 @@ def _stack(evidence: Evidence, raised: Raised | None) -> list[Frame]:
     ):
         return [evidence.line, *stack]
     return stack
-
-
-def _visible(ops: list[Op]) -> list[Op]:
-    """The engine wraps each backward node in a record of the same name."""
-    prefix = "autograd::engine::evaluate_function: "
-    kept = [
-        op
-        for op, inner in zip(ops, [*ops[1:], None], strict=False)
-        if not inner or op.name != prefix + inner.name
-    ]
-    return [replace(op, name=op.name.removeprefix(prefix)) for op in kept]
 
 
 def _headline(draft: Draft, evidence: Evidence) -> str:

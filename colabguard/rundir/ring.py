@@ -45,6 +45,7 @@ DEVICES = (
     "cpu", "cuda", "mkldnn", "opengl", "opencl", "ideep", "hip", "fpga", "maia", "xla",
     "vulkan", "metal", "xpu", "mps", "meta", "hpu",
 )  # fmt: skip
+_WRAPPER = "autograd::engine::evaluate_function: "
 _DTYPE_NAMES = dict(enumerate(DTYPES.values()))
 _DEVICE_NAMES = dict(enumerate(DEVICES))
 
@@ -111,13 +112,14 @@ def forget_history(ring: mmap.mmap) -> None:
 
 
 def _records(ring: Buffer, start: int, count: int) -> list[tuple[int, Op]]:
-    found = []
+    found: list[tuple[int, Op]] = []
+    wrapped = ""
     for at in range(start, start + count * RECORD_SIZE, RECORD_SIZE):
         order, sequence, role, tensors, raw_name = RECORD.unpack_from(ring, at)
         name = raw_name.partition(b"\0")[0].decode(errors="replace")
         if not name or role >= len(ROLES) or tensors > TENSORS:
             continue
-        op = Op(name, role=ROLES[role], sequence=sequence)
+        op = Op(name.removeprefix(_WRAPPER), role=ROLES[role], sequence=sequence)
         for slot in range(tensors):
             dtype, device, index, dims, *sizes = TENSOR.unpack_from(
                 ring, at + RECORD.size + slot * TENSOR.size
@@ -126,6 +128,10 @@ def _records(ring: Buffer, start: int, count: int) -> list[tuple[int, Op]]:
                 op.shapes.append(sizes[:dims])
                 op.dtypes.append(_DTYPE_NAMES.get(dtype, f"dtype{dtype}"))
                 op.devices.append(_DEVICE_NAMES.get(device, "device") + (f":{index}" if index >= 0 else ""))
+        # The engine wraps each backward node in a record of the same name.
+        if found and wrapped == op.name:
+            found.pop()
+        wrapped = op.name if name.startswith(_WRAPPER) else ""
         found.append((order, op))
     return found
 

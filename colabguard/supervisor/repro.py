@@ -86,9 +86,10 @@ def _capture(guard: Guard, failure: Failure, work: Path, listener: Listener) -> 
     report = failure.report
     backward |= any(line.startswith("The gradient of") for line in report.replay)
     root = re.match(r"\w*", nonfinite.tensor)[0] if nonfinite else ""  # type: ignore[index]
+    own = [frame for frame in report.stack if not frame.library]
     wanted = Replay(
         replay.failing_step(failure), "capture", folder=str(work),
-        at=[report.origin] if report.origin and (backward or nonfinite) else [frame for frame in report.stack if not frame.library],
+        at=[report.origin] if report.origin and (backward or nonfinite) else own,
         backward=backward, nonfinite=nonfinite is not None, secrets=guard.secrets(),
         watched=f"[{root}]" if nonfinite and root == nonfinite.tensor else f"{root}.state_dict().values()",
     )  # fmt: skip
