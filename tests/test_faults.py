@@ -105,7 +105,7 @@ def test_a_fault_in_a_phase_of_the_run(trapped, start, phase, fault):
         report = notebook.report()
         assert (report["kind"], report["phase"]) == (KINDS[fault], "run" if obeyed else phase), output.text
     assert notebook.value("state") == (NEW[: 5 if phase == "run" else 6] if obeyed else [])
-    if phase in ("run", "snapshot") and fault != "full-disk":
+    if phase in ("run", "snapshot"):
         notebook.ok("%guard restore")
         assert notebook.value("state") == NEW[:4]
     assert notebook.guarded("print(6 * 7)").stdout == "42\n"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import os
 import shutil
@@ -116,22 +115,11 @@ class Guard:
             source,
             earlier.name if earlier else None,
         )
-        with contextlib.ExitStack() as cleanup:
-            cleanup.callback(self._tidy)
-            run, notes = self._create(info)
-            abandon = cleanup.enter_context(contextlib.ExitStack())
-            abandon.callback(run.remove)
-            try:
-                inputs, changes = self.scratch.folder("in"), self.scratch.folder("out")
-                sent, request = self._send(cell, options, inputs, earlier, snapshot, listener)
-            except OSError as error:
-                raise CannotCross(
-                    f"The variables could not be written ({describe(error)}). The cell did not run."
-                ) from None
+        run, notes = self._create(info)
+        try:
+            sent, request = self._send(cell, options, earlier, snapshot, listener)
             snapshots = str(run.snapshot_folder) if options.snapshots.enabled else None
-            request = dataclasses.replace(
-                request, changes=str(changes), snapshots=snapshots, allow_stdin=allow_stdin
-            )
+            request = dataclasses.replace(request, snapshots=snapshots, allow_stdin=allow_stdin)
             header = cloudpickle.dumps(sent.header)
             watch = self._dispatch(request, header, run, listener, parent_id)
             # A user who keeps pressing Stop must not lose the work that the first press saved.
@@ -139,26 +127,38 @@ class Guard:
                 evidence = collect(watch, cell, self.sources)
                 evidence.run, evidence.notes = run.name, notes + sent.notes + evidence.notes
                 add_snapshot(evidence, recovery.with_snapshots(self.runs, run) if earlier else run)
-                extra = self._take_back(watch, evidence, sent, changes, run, listener)
-                abandon.pop_all()
-                self.last = run
-                if not watch.has_finished:
-                    self.children.discard()
+                extra = self._take_back(watch, evidence, sent, Path(str(request.changes)), run, listener)
                 report = self.file(run, diagnose(evidence))
                 if report.kind != "ok" or evidence.nonfinite:
                     self.failure = Failure(run, request, header, sent.stored, evidence, report)
-                self._cells += 1
-                if evidence.snapshot or self._cells % 25 == 1:
-                    self.runs.prune(options.disk_limit, run)
-                return Outcome(
-                    run,
-                    report,
-                    evidence.raised,
-                    extra.get("error"),
-                    extra.get("results") or [],
-                    watch.events.get("payloads", []),
-                    bool(interrupts.count) or watch.interrupted_late,
-                )
+                self._finish(run, watch, options)
+        except BaseException as error:
+            self._abandon(run, error)
+            raise
+        finally:
+            self._tidy()
+        late = bool(interrupts.count) or watch.interrupted_late
+        results, payloads = extra.get("results") or [], watch.events.get("payloads", [])
+        return Outcome(run, report, evidence.raised, extra.get("error"), results, payloads, late)
+
+    def _finish(self, run: Run, watch: Watch, options: Options) -> None:
+        self.last = run
+        if not watch.has_finished:
+            self.children.discard()
+        self._cells += 1
+        if run.snapshot_folder.exists() or self._cells % 25 == 1:
+            self.runs.prune(options.disk_limit, run)
+
+    def _abandon(self, run: Run, error: BaseException) -> None:
+        """A failure of ours is no verdict on the cell, and is stored only for the sake of its snapshots."""
+        if snapshots := run.snapshots():
+            step, self.last = snapshots[0].info.step, run
+            report = Report("exception", describe(error), run=run.name, phase="return", good_steps=step.count)
+            self.file(run, dataclasses.replace(report, snapshot=step, resumable=snapshots[0].info.resumable))
+            if isinstance(error, GuardError):
+                error.args = (f"{error} `%guard restore` has the snapshot of step {step.count}.",)
+        else:
+            run.remove()
 
     def file(self, run: Run, report: Report) -> Report:
         """The report as it is shown and stored."""
@@ -194,7 +194,6 @@ class Guard:
         self,
         cell: Cell,
         options: Options,
-        folder: Path,
         earlier: Run | None,
         snapshot: Snapshot | None,
         listener: Listener,
@@ -212,10 +211,15 @@ class Guard:
         child = self.children.get(options.blocking)
         first_device_use = child.versions.get("GPU", "none used") == "none used"
         order = Order(needs, imports, self._assignments, undo, self.limits.room().free, first_device_use)
-        with in_transit(listener, "send") as meter:
-            sent = send(self.site, order, folder, self._store, meter)
+        try:
+            folder, changes = self.scratch.folder("in"), self.scratch.folder("out")
+            with in_transit(listener, "send") as meter:
+                sent = send(self.site, order, folder, self._store, meter)
+        except OSError as error:
+            problem = f"The variables could not be written ({describe(error)})."
+            raise CannotCross(f"{problem} The cell did not run.") from None
         return sent, Request(
-            cell, options, str(folder),
+            cell, options, str(folder), str(changes),
             resume=str(snapshot.folder) if snapshot else None,
             imports=[*self.children.imports, *(name for name in imports if name in sys.modules)],
             stamps=self._stamps.update(),
