@@ -17,7 +17,7 @@ def test_a_segfault_in_backward(nb):
     assert report["running"][-1]["name"] == "aten::_pdist_backward"
     assert [0, 5] in report["running"][-1]["shapes"]
     assert report["cause"] == "empty-input"
-    assert any("pdist" in frame for frame in report["native_frames"])
+    assert "pdist" in " ".join(report["native_frames"]), output.text
     assert report["versions"].keys() == {"Python", "torch", "CUDA", "cuDNN", "GPU"}
     assert "step 4 loss" in output.stdout
     assert "f32[0, 5]" in output.shown("text/html")
@@ -78,6 +78,17 @@ def test_last_words_are_kept(light, fault, kind, signal, code):
     assert "the real error" in "".join(report["errors"])
     assert (sources(report["stack"]).count(fault), report["other_stacks"]) == (1, [])
     assert light.value("kept") == [1]
+
+
+@pytest.mark.parametrize("same_cell", [True, False])
+def test_stacks_survive_a_library_that_resets_signal_handlers(light, same_cell):
+    light.ok(f"import signal\ndef crash():\n    {SEGFAULT}")
+    if same_cell:
+        light.guarded("if (old := signal.getsignal(11)) is not None: signal.signal(11, old)\ncrash()")
+    else:
+        light.guarded("signal.signal(11, signal.SIG_DFL)")
+        light.guarded("crash()")
+    assert SEGFAULT in sources(light.report()["stack"])
 
 
 def test_a_stack_overflow_in_c_still_names_the_line(light):

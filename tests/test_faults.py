@@ -8,6 +8,8 @@ import pytest
 
 from tests.cells import SEGFAULT
 
+pytestmark = pytest.mark.once
+
 FAULTS = {
     "segfault": SEGFAULT,
     "sigkill": "os.kill(os.getpid(), 9)",

@@ -4,6 +4,8 @@ import pytest
 
 from tests.cells import SETUP, loop, sources
 
+pytestmark = pytest.mark.once
+
 SPIN = "re.match(r'(a+)+$', 'a' * 99 + '!')"
 
 

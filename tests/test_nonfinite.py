@@ -2,6 +2,8 @@ import pytest
 
 from tests.cells import SETUP, WEIGHTS, loop
 
+pytestmark = pytest.mark.once
+
 ROOT = "(model(x).square() * gate[step]).sqrt().mean()"
 
 

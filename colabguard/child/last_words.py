@@ -48,6 +48,7 @@ def protect(folder: ChildDir) -> None:
         libc["__cxa_atexit"](libc["raise"], ctypes.c_void_p(DUMP_SIGNAL), None)
     os.register_at_fork(after_in_child=functools.partial(_start_dumping, folder.path))
     faulthandler.enable = _enable_elsewhere
+    _patch_getsignal()
     _patch_exit()
     _patch_threads()
     _patch_subprocesses(folder)
@@ -67,6 +68,10 @@ def _start_dumping(path: Path) -> None:
 
 
 def rearm() -> None:
+    """Off and on again: faulthandler does not notice when its handlers have been replaced."""
+    faulthandler.disable()
+    for number in (DUMP_SIGNAL, FREEZE_SIGNAL):
+        faulthandler.unregister(number)
     _enable(_dump, all_threads=True)
     faulthandler.register(DUMP_SIGNAL, _dump, all_threads=True)
     faulthandler.register(FREEZE_SIGNAL, _dump, all_threads=True, chain=True)
@@ -104,6 +109,27 @@ def start_run(own_threads: set[threading.Thread]) -> None:
 
 def dump_stacks() -> None:
     faulthandler.dump_traceback(_dump, all_threads=True)
+
+
+def _patch_getsignal() -> None:
+    """Lightning saves every handler and puts it back. For ours, Python would give it the default."""
+    real = signal.getsignal
+    ours = {
+        signal.SIGSEGV,
+        signal.SIGBUS,
+        signal.SIGABRT,
+        signal.SIGFPE,
+        signal.SIGILL,
+        DUMP_SIGNAL,
+        FREEZE_SIGNAL,
+    }
+
+    @functools.wraps(real)
+    def getsignal(signalnum: int) -> Any:
+        handler = real(signalnum)
+        return None if signalnum in ours and handler is signal.SIG_DFL else handler  # None: installed from C
+
+    signal.getsignal = getsignal
 
 
 def _patch_exit() -> None:

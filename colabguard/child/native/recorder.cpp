@@ -98,7 +98,7 @@ void add(Record& record, const c10::TensorImpl* impl) {
     const auto sizes = impl->sizes();
     const auto device = impl->device();
     const size_t dims = std::min<size_t>(sizes.size(), kDims);
-    tensor.dtype = static_cast<uint8_t>(impl->dtype().toScalarType());
+    tensor.dtype = static_cast<uint8_t>(caffe2::TypeMeta(impl->dtype()).toScalarType());
     tensor.device = static_cast<uint8_t>(device.type());
     tensor.index = device.index();
     for (size_t i = 0; i < dims; ++i) tensor.sizes[i] = sizes[i];
