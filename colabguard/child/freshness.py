@@ -22,8 +22,8 @@ class Freshness:
 
     def is_stale(self, notebook: dict[str, int]) -> bool:
         """An edit that the notebook has not reloaded does not count: it runs the old code too."""
-        for name, stamp in self._stamps.update().items():
-            if stamp != on_disk(sys.modules[name]) and stamp != notebook.get(name):
+        for path, stamp in self._stamps.update().items():
+            if stamp != on_disk(path) and stamp != notebook.get(path):
                 return True
         importlib.invalidate_caches()
         since, self._checked = self._checked, time.time_ns() - 10**7
@@ -39,10 +39,11 @@ class Freshness:
 
     def notes(self, notebook: dict[str, int]) -> list[str]:
         return [
-            f"`{name}` was edited after the notebook imported it, and the guarded cell ran the edited file. "
+            f"`{os.path.basename(path)}` was edited after the notebook imported it, "
+            "and the guarded cell ran the edited file. "
             f"Reload it to have the notebook do the same."
-            for name, stamp in self._stamps.update().items()
-            if notebook.get(name, stamp) != stamp
+            for path, stamp in self._stamps.update().items()
+            if notebook.get(path, stamp) != stamp
         ]
 
 

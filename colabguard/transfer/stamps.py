@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import os
-from types import ModuleType
 
 from colabguard.transfer.places import local_modules
 
 
-def on_disk(module: ModuleType) -> int:
+def on_disk(path: str) -> int:
     try:
-        found = os.stat(vars(module)["__file__"])
+        found = os.stat(path)
     except OSError:
         return 0
     return found.st_mtime_ns + found.st_size
@@ -23,8 +22,9 @@ class Stamps:
     def update(self) -> dict[str, int]:
         """Call after any code that may import. A reload shows as a new `__spec__`."""
         seen = {}
-        for name, module in local_modules().items():
-            spec, old = vars(module).get("__spec__"), self._seen.get(name)
-            seen[name] = old if old and old[0] is spec else (spec, on_disk(module))
+        for module in local_modules().values():
+            path = vars(module)["__file__"]  # not the name: torch generates modules, a file for each process
+            spec, old = vars(module).get("__spec__"), self._seen.get(path)
+            seen[path] = old if old and old[0] is spec else (spec, on_disk(path))
         self._seen = seen
-        return {name: stamp for name, (_, stamp) in seen.items()}
+        return {path: stamp for path, (_, stamp) in seen.items()}
