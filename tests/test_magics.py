@@ -31,7 +31,7 @@ def child_pid(notebook):
         ("%%guarded\n%%guarded\nran = 1", "cannot be nested"),
         ("%%guarded\nran = 1\ndef f(:", "SyntaxError"),
         ("x = 1\n%%guarded\nran = 1", "first line"),
-        ("%guarded\nran = 1", "two percent signs"),
+        ("%guarded\nran = 1", "`%%guarded` exists"),
         ("%guard", "report|runs|restore"),
         ("%guard fix", "invalid choice"),
         ("%guard report ../x", "is not a run"),

@@ -8,7 +8,7 @@ import sys
 from typing import Any
 
 from IPython.core.error import UsageError
-from IPython.core.magic import Magics, line_cell_magic, line_magic, magics_class
+from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
 
 from colabguard.model.errors import CellFailed, GuardError, describe
 from colabguard.notebook import cells, flags
@@ -39,7 +39,7 @@ class GuardMagics(Magics):
         shell = self.shell
         shell.register_magics(self)
         # Below other code, IPython takes `%%guarded` for a line magic of this name.
-        shell.magics_manager.magics["line"]["%guarded"] = shell.find_line_magic("guarded")
+        shell.magics_manager.magics["line"]["%guarded"] = shell.find_cell_magic("guarded")
         shell.configurables.append(self._config)
         shell.input_transformers_cleanup.insert(0, cells.lift_magic)
         shell.events.register("post_run_cell", self._after_cell)
@@ -48,7 +48,7 @@ class GuardMagics(Magics):
 
     def detach(self) -> None:
         shell = self.shell
-        for kind, name in (("line", "guard"), ("line", "guarded"), ("line", "%guarded"), ("cell", "guarded")):
+        for kind, name in (("line", "guard"), ("line", "%guarded"), ("cell", "guarded")):
             shell.magics_manager.magics[kind].pop(name, None)
         shell.configurables.remove(self._config)
         shell.input_transformers_cleanup.remove(cells.lift_magic)
@@ -75,7 +75,7 @@ class GuardMagics(Magics):
         self._history = len(history) - 1
         self._guard.runs = Runs(self._config.runs_folder())
 
-    @line_cell_magic
+    @cell_magic
     def guarded(self, line: str, cell: str | None = None) -> None:
         """Run the cell in a supervised child kernel. If that fails, the notebook lives and says why.
 
@@ -91,7 +91,7 @@ class GuardMagics(Magics):
         `%config ColabGuard` lists the defaults.
         """
         if cell is None:
-            raise UsageError("%%guarded must be the first line of code in its cell, with two percent signs.")
+            raise UsageError("%%guarded must be the first line of code in its cell.")
         shell, guard = self.shell, self._guard
         options = flags.options_from(line, self._config.options())
         self._catch_up()
