@@ -64,11 +64,11 @@ class Outbox:
         self.regions.append(region)
         return len(self.regions) - 1
 
-    def write(self, folder: Path, store: Store, meter: Meter, *, map_files: bool = True) -> None:
+    def write(self, folder: Path, store: Store, meter: Meter) -> None:
         if not self.regions:
             return
         merged, places = self._merge()
-        maps = FileMaps() if map_files and any(region.foreign for region, _ in merged) else None
+        maps = FileMaps() if any(region.foreign for region, _ in merged) else None
         spans, small, missing = [], [], {}
         for region, members in merged:
             if maps and region.foreign and (found := maps.locate(region)):

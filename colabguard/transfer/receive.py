@@ -24,7 +24,7 @@ from colabguard.transfer.reader import Reader
 from colabguard.transfer.send import OBJECTS, Header
 from colabguard.transfer.site import Site, bulk_work
 from colabguard.transfer.store import Store
-from colabguard.transfer.writer import Writer, crosses, trial
+from colabguard.transfer.writer import DUMP_ERRORS, Writer, crosses, trial
 
 _VALUES = (int, float, bool, type(None))
 _CODE = (types.ModuleType, types.FunctionType, type)
@@ -121,14 +121,7 @@ class Received:
                     notes.append(f"{self._name(obj)} changed in a way that cannot cross, and is as it was.")
             try:
                 writer = self._dump(folder, (bound, deleted, patches, extra), set())
-            except (
-                RecursionError,
-                pickle.PicklingError,
-                TypeError,
-                AttributeError,
-                ValueError,
-                RuntimeError,
-            ):
+            except DUMP_ERRORS:
                 values = [
                     *bound.values(),
                     *extra.values(),

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import pickle
 import sys
 import types
 from collections.abc import Iterable
@@ -21,7 +20,7 @@ from colabguard.transfer.code import is_local
 from colabguard.transfer.names import Needs
 from colabguard.transfer.site import Site, bulk_work
 from colabguard.transfer.store import Store
-from colabguard.transfer.writer import Writer, crosses, trial
+from colabguard.transfer.writer import DUMP_ERRORS, Writer, crosses, trial
 
 OBJECTS = "objects"
 _RESIZERS = {"resize", "resize_", "resize_as_"}
@@ -123,14 +122,7 @@ def _more(site: Site, order: Order, writer: Writer) -> Iterable[places.Place]:
 def _dump(writer: Writer, value: object, batch: dict[places.Place, Any]) -> None:
     try:
         writer.dump(value)
-    except (
-        RecursionError,
-        pickle.PicklingError,
-        TypeError,
-        AttributeError,
-        ValueError,
-        RuntimeError,
-    ) as error:
+    except DUMP_ERRORS as error:
         faulty = next((place for place, held in batch.items() if trial(writer.site, held) is None), None)
         subject = f"`{places.name_of(faulty)}`" if faulty else "A variable"
         why = "it is nested too deeply" if isinstance(error, RecursionError) else describe(error)

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from colabguard.transfer.baseline import Baseline
 
 Direction = Literal["in", "back", "snapshot", "trial"]
+# What a dump raises for a value that cannot be pickled at all.
+DUMP_ERRORS = (RecursionError, pickle.PicklingError, TypeError, AttributeError, ValueError, RuntimeError)
 
 
 class Writer(pickle.Pickler):
@@ -104,7 +106,7 @@ def trial(site: Site, value: object) -> Writer | None:
     writer = Writer(_Nowhere(), site, "trial")  # type: ignore[arg-type]
     try:
         writer.dump(value)
-    except (RecursionError, pickle.PicklingError, TypeError, AttributeError, ValueError, RuntimeError):
+    except DUMP_ERRORS:
         return None
     return writer
 
