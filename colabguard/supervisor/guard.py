@@ -121,7 +121,7 @@ class Guard:
             snapshots = str(run.snapshot_folder) if options.snapshots.enabled else None
             request = dataclasses.replace(request, snapshots=snapshots, allow_stdin=allow_stdin)
             header = cloudpickle.dumps(sent.header)
-            watch = self._dispatch(request, header, run, listener, parent_id)
+            watch = self._dispatch(request, sent, header, run, listener, parent_id)
             # A user who keeps pressing Stop must not lose the work that the first press saved.
             with (interrupts := Interrupts()).held():
                 evidence = collect(watch, cell, self.sources)
@@ -227,13 +227,14 @@ class Guard:
         )  # fmt: skip
 
     def _dispatch(
-        self, request: Request, header: bytes, run: Run, listener: Listener, parent_id: str | None
+        self, request: Request, sent: Sent, header: bytes, run: Run, listener: Listener, parent_id: str | None
     ) -> Watch:
         for last_try in (False, True):
             child = self.children.ready(request.options.blocking, listener)
             child.link(run.folder)
             try:
-                watch = self.follow(child, request, header, listener, parent_id)
+                watch = self.submit(child, request, header, listener, parent_id)
+                watch.follow(meanwhile=sent.index)
             except BaseException:
                 self.children.discard()
                 raise
@@ -249,7 +250,7 @@ class Guard:
             raise _fault(watch)
         return watch
 
-    def follow(
+    def submit(
         self, child: Child, request: Request, header: bytes, listener: Listener, parent_id: str | None = None
     ) -> Watch:
         fresh = {name: text for name, text in self.sources.by_name.items() if name not in child.sources}
@@ -262,7 +263,6 @@ class Guard:
         child.sources.update(fresh)
         child.cells += 1
         child.run(dataclasses.replace(request, sources=fresh), header, parent_id)
-        watch.follow()
         return watch
 
     def _take_back(

@@ -44,6 +44,8 @@ class Kept:
         (self.stdout, out), (self.stderr, err) = open_pipe(), open_pipe()
         self._said = b""
         self._keeper_gone = False
+        self._pids: list[int] = []
+        self._family: list[psutil.Process] = []
         arguments = [str(theirs.fileno()), str(os.getpid()), str(scratch), *command]
         try:
             self._keeper = subprocess.Popen(
@@ -87,9 +89,11 @@ class Kept:
 
     def family(self) -> list[psutil.Process]:
         """The process and all that it started, orphans included."""
-        with contextlib.suppress(psutil.Error):
-            return psutil.Process(self._keeper.pid).children(recursive=True)
-        return []
+        if (pids := psutil.pids()) != self._pids:  # finding them reads a file for every process there is
+            self._pids, self._family = pids, []
+            with contextlib.suppress(psutil.Error):
+                self._family = psutil.Process(self._keeper.pid).children(recursive=True)
+        return self._family
 
     def send_signal(self, number: int, *, group: bool = False) -> None:
         if (pid := self.pid) and self.returncode is None:

@@ -81,7 +81,8 @@ def rerun(guard: Guard, failure: Failure, replay: Replay, listener: Listener) ->
     child = guard.children.take_unused(options.blocking)
     try:
         wait_until_idle(child, listener)
-        watch = guard.follow(child, request, failure.header, listener)
+        watch = guard.submit(child, request, failure.header, listener)
+        watch.follow()
         evidence = collect(watch, request.cell, guard.sources)
     finally:
         child.close()

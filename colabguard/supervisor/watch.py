@@ -82,8 +82,11 @@ class Watch:
     def device_is_dead(self) -> bool:
         return bool(self.events.get("ending", {}).get("device_error"))
 
-    def follow(self) -> None:
+    def follow(self, meanwhile: Callable[[], None] | None = None) -> None:
+        """`meanwhile` is work for this process while the child takes in the variables."""
         with self._interrupts.held():
+            if meanwhile:
+                meanwhile()
             while not (self.has_finished or self.device_is_dead or self.stop or self.child.has_died):
                 self._read(max(0.001, self._next_tick - time.monotonic()))
                 if self._interrupts.count > self._forwarded and not self.has_finished:

@@ -12,6 +12,7 @@ import itertools
 import operator
 import sys
 import types
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 _BATCH = 1024
 _flatten = itertools.chain.from_iterable
 _PLAIN = (list, dict, set)
+_BULK = {str, tuple, bytes}  # most objects are these, and cannot change
 
 
 class _Batch:
@@ -85,17 +87,14 @@ class Baseline:
         self.taken = True
 
     def _group(self, unwatched: set[int]) -> dict[type, list[Any]]:
-        # What only this list holds was scaffolding of the pickle, such as an instance's state.
-        lonely = next(map(sys.getrefcount, [{}]))
-        held = map(operator.gt, map(sys.getrefcount, self.objects), itertools.repeat(lonely))
-        classes = list(map(type, self.objects))
-        groups: dict[type, list[Any]] = {
-            cls: [] for cls in dict.fromkeys(classes) if self.handlings[cls].facets
-        }
-        for obj in itertools.compress(
-            self.objects, list(map(operator.and_, held, map(groups.__contains__, classes)))
-        ):
-            groups[type(obj)].append(obj)
+        found = [obj for obj in self.objects if type(obj) not in _BULK]
+        # What only these two lists hold was scaffolding of the pickle, such as an instance's state.
+        lonely = next(map(sys.getrefcount, [{}])) + 1
+        held = list(map(operator.gt, map(sys.getrefcount, found), itertools.repeat(lonely)))
+        by_type: defaultdict[type, list[Any]] = defaultdict(list)
+        for obj in itertools.compress(found, held):
+            by_type[type(obj)].append(obj)
+        groups = {cls: group for cls, group in by_type.items() if self.handlings[cls].facets}
         for cls in groups:
             if issubclass(cls, type) or cls is types.FunctionType:
                 groups[cls] = [obj for obj in groups[cls] if not is_importable(obj)]

@@ -98,10 +98,17 @@ def grafted(site: Site, classes: Iterable[type]) -> Iterator[Place]:
                 yield "attribute", owner, name
 
 
-def local_modules() -> dict[str, types.ModuleType]:
-    return {
-        name: module for name, module in list(sys.modules.items()) if name != "__main__" and is_local(module)
-    }
+_imported: dict[str, Any] = {}
+_local: list[types.ModuleType] = []
+
+
+def local_modules() -> list[types.ModuleType]:
+    """The user's own. Each cell asks several times, and torch alone brings thousands to look through."""
+    global _imported, _local
+    if sys.modules != _imported:
+        _imported = sys.modules.copy()
+        _local = [module for name, module in _imported.items() if name != "__main__" and is_local(module)]
+    return _local
 
 
 def module_data(modules: Iterable[types.ModuleType]) -> Iterator[Place]:

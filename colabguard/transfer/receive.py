@@ -134,7 +134,7 @@ class Received:
             writer.outbox.write(folder, Store(folder / "store"), meter)
             left = self._keep(writer, notes)
             if any(map(_has_finalizer, writer.handlings)):
-                self._handled = list(writer.numbered().values())
+                self._handled = writer.numbered()
         early = {name: settings.pop(name) for name in ambient.EARLY if name in settings}
         # One by one, as unpickling torch's would import torch into a notebook that has no use for it.
         late = {name: cloudpickle.dumps(values) for name, values in settings.items()}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 import types
 from collections.abc import Iterable
@@ -51,17 +50,19 @@ class Sent:
     """The notebook's side of a transfer. It keeps every object alive under its number."""
 
     def __init__(self, writer: Writer, header: Header, names: set[str], notes: list[str]) -> None:
-        self._writer = writer
+        self._writer, self._objects = writer, list[Any]()
         self.header, self.names, self.notes = header, names, notes
         self.stored, self.files = writer.outbox.stored, writer.files
 
-    @functools.cached_property
-    def _objects(self) -> dict[int, Any]:
-        objects = self._writer.numbered()
-        self._writer.clear_memo()
-        return objects
+    def index(self) -> None:
+        """Make `object` quick. It takes longer than the pickling did, so call it while the child loads."""
+        if not self._objects:
+            with bulk_work():
+                self._objects = self._writer.numbered()
+            self._writer.clear_memo()
 
     def object(self, number: int) -> Any:
+        self.index()
         return self._objects[number]
 
 
@@ -116,7 +117,7 @@ def _more(site: Site, order: Order, writer: Writer) -> Iterable[places.Place]:
     if any("get_ipython" in uses.read for uses in writer.uses):
         yield from places.magics(site)
     if any(map(is_local, [*writer.modules, *map(sys.modules.get, order.imports)])):
-        yield from places.module_data(places.local_modules().values())
+        yield from places.module_data(places.local_modules())
 
 
 def _dump(writer: Writer, value: object, batch: dict[places.Place, Any]) -> None:

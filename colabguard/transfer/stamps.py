@@ -22,7 +22,7 @@ class Stamps:
     def update(self) -> dict[str, int]:
         """Call after any code that may import. A reload shows as a new `__spec__`."""
         seen = {}
-        for module in local_modules().values():
+        for module in local_modules():
             path = vars(module)["__file__"]  # not the name: torch generates modules, a file for each process
             spec, old = vars(module).get("__spec__"), self._seen.get(path)
             seen[path] = old if old and old[0] is spec else (spec, on_disk(path))

@@ -86,8 +86,13 @@ class Writer(pickle.Pickler):
         _, token = self.blocked.setdefault(id(obj), (obj, fresh))
         return kind_of(obj), token, {"in": "notebook", "back": "child"}.get(self.direction, "")
 
-    def numbered(self) -> dict[int, Any]:
-        return dict(self.memo.copy().values())
+    def numbered(self) -> list[Any]:
+        """Everything that was written, each at its number."""
+        memo = self.memo.copy()
+        objects = [None] * len(memo)
+        for number, obj in memo.values():
+            objects[number] = obj
+        return objects
 
 
 def reduce_absent(writer: Writer, placeholder: Absent) -> Any:
