@@ -112,7 +112,7 @@ class Notebook:
                 action, until = until[1], None
                 if action() is True:
                     return output
-            if answers and self.client.stdin_channel.msg_ready():
+            if answers and self.client.stdin_channel.socket.poll(0):
                 output.add(self.client.get_stdin_msg())
                 self.client.input(answers.pop(0))
             try:

@@ -2,7 +2,7 @@ import html.parser
 
 import pytest
 
-from colabguard.diagnosis.rules import FAULTS, MISTAKES
+from colabguard.diagnosis.rules import RULES
 from colabguard.diagnosis.verdict import diagnose
 from colabguard.model.evidence import Evidence, Memory, Stall, Subprocess, Thread
 from colabguard.model.options import Options
@@ -23,12 +23,10 @@ def raising(message, **evidence):
     return diagnose(Evidence(ending=Ending(Raised("RuntimeError", "builtins", message, [])), **evidence))
 
 
-@pytest.mark.parametrize("rule", [*MISTAKES, *FAULTS], ids=lambda rule: rule.cause)
+@pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.cause)
 def test_no_rule_is_shadowed_by_an_earlier_one(rule):
     for sign in rule.signs:
-        report = diagnose(
-            Evidence(returncode=-6, native_output=f"noise\nTarget 3{sign} and more\n" + "later\n" * 50)
-        )
+        report = diagnose(Evidence(returncode=-6, native_output=f"noise\n{sign} and more\n" + "later\n" * 50))
         assert report.cause == rule.cause
         assert sign in report_text(report)
 

@@ -69,3 +69,11 @@ def test_a_failure_that_does_not_happen_again(light):
     light.guarded(f"import os\nif not os.path.exists('once'):\n    open('once', 'w').close(); {SEGFAULT}")
     assert "did not happen again" in light.ok("%guard why").text
     assert light.report()["origin"] is None
+
+
+def test_a_failure_that_comes_at_another_step(light):
+    light.guarded(
+        "import os\nlast = 2 if os.path.exists('seen-once') else 4\nopen('seen-once', 'w').close()\n"
+        f"for i in range(9):\n    if i == last: {SEGFAULT}"
+    )
+    assert "failed in the same way, from the start of the cell, but in step 2" in light.ok("%guard why").text

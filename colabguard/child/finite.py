@@ -7,10 +7,11 @@ import math
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
+from colabguard.model.request import Arrival
 from colabguard.transfer.adapters import device
 from colabguard.transfer.site import Site
 
@@ -21,7 +22,7 @@ class Hit(NamedTuple):
     tensor: torch.Tensor
     name: str
     value: str
-    arrived: Literal["batch", "forward", "gradient", "update"]
+    arrived: Arrival
 
 
 def _checkable(tensor: Any) -> bool:
@@ -126,7 +127,7 @@ class FiniteCheck:
             if any(
                 _checkable(value) and _is_ruined(value) for value in (*inputs, *(batch if bad_loss else ()))
             ):
-                arrived: Any = "batch"
+                arrived: Arrival = "batch"
             elif bad_loss or not is_parameter:
                 arrived = "forward"
             else:

@@ -11,7 +11,7 @@ from types import FrameType, TracebackType
 from typing import Any
 
 from colabguard.model.report import Frame
-from colabguard.model.request import Source
+from colabguard.model.request import TIMED, Source
 from colabguard.transfer.code import OURS, is_local_file
 from colabguard.transfer.names import parse
 
@@ -24,7 +24,7 @@ def register(new: dict[str, Source], shell: Any) -> None:
     sources.update(new)
     _loop_names.cache_clear()
     for name, source in new.items():
-        if name != "<timed exec>":
+        if name != TIMED:
             linecache.cache[name] = len(source.text), None, source.text.splitlines(keepends=True), name
         if source.cell is not None:
             getattr(shell.compile, "_filename_map", {})[name] = source.cell

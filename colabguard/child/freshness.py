@@ -41,7 +41,7 @@ class Freshness:
         return [
             f"`{os.path.basename(path)}` was edited after the notebook imported it, "
             "and the guarded cell ran the edited file. "
-            f"Reload it to have the notebook do the same."
+            "Reload it to have the notebook do the same."
             for path, stamp in self._stamps.update().items()
             if notebook.get(path, stamp) != stamp
         ]

@@ -42,9 +42,8 @@ def _weigh(value: Any, depth: int = 0) -> tuple[int, int]:
             [_weigh(item, depth + 1) for item in itertools.islice(items, _SAMPLE)] if depth < _DEEPEST else []
         )
         scale = len(value) / max(1, len(sample))
-        return sys.getsizeof(value) + int(scale * sum(s for s, _ in sample)), int(
-            scale * sum(n for _, n in sample)
-        )
+        size, nodes = (int(scale * sum(weight[at] for weight in sample)) for at in (0, 1))
+        return sys.getsizeof(value) + size, nodes
     if type(value).__module__.startswith(("torch", "numpy")) and hasattr(value, "nbytes"):
         nodes, saved = _graph(value) if getattr(value, "grad_fn", None) is not None else (0, 0)
         return value.nbytes + saved + 500 * nodes, nodes

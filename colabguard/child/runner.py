@@ -200,11 +200,8 @@ class Runner:
     def _survey(self, number: int, frame: FrameType | None) -> None:
         """The supervisor is about to kill this process for its memory."""
         with contextlib.suppress(Exception):
-            sent = (
-                {id(value) for value in self._received.places.values() if hasattr(type(value), "nbytes")}
-                if self._received
-                else set()
-            )
+            values = self._received.places.values() if self._received else ()
+            sent = {id(value) for value in values if hasattr(type(value), "nbytes")}
             self._sender.event("holders", holders.survey(frame, sent))
         while True:
             signal.pause()

@@ -86,9 +86,8 @@ class Shell:
     def forget(self) -> None:
         """Drop every reference that IPython keeps to the cell's objects."""
         self._execution, self._rewrite = Execution(), None
-        self._shell.last_execution_result = self._shell.InteractiveTB.tb = (
-            self._shell.SyntaxTB.last_syntax_error
-        ) = None
+        shell = self._shell
+        shell.last_execution_result = shell.InteractiveTB.tb = shell.SyntaxTB.last_syntax_error = None
         for name in ("last_type", "last_value", "last_traceback", "last_exc"):
             vars(sys).pop(name, None)
 

@@ -17,6 +17,7 @@ from colabguard.model.report import Step
 from colabguard.model.units import MIB, size_text
 from colabguard.rundir import snapshots
 from colabguard.rundir.board import SNAPSHOT_TIME, Board
+from colabguard.transfer.baseline import Baseline
 from colabguard.transfer.buffers import Meter
 from colabguard.transfer.receive import Received
 from colabguard.transfer.snapshot import Snapshotter
@@ -24,6 +25,12 @@ from colabguard.transfer.store import Store
 
 _REST = 60  # times a snapshot's cost, between two of them: that keeps the total under 2%
 _SHORTEST_REST = 2.0
+
+
+def _guess_cost(baseline: Baseline) -> float:
+    """In seconds, for the first snapshot. Most large buffers turn out to be data that is only read."""
+    size = sum(span.size for span in baseline.inbox.spans)
+    return 0.02 + 1e-5 * len(baseline.objects) + min(1.0, size / (500 * MIB))
 
 
 class _Schedule:
@@ -47,22 +54,12 @@ class Snapshots:
     def __init__(
         self, folder: Path, options: Options, received: Received, steps: Steps, loops: Loops, board: Board
     ) -> None:
-        self._folder, self._options, self._steps, self._loops, self._board = (
-            folder,
-            options,
-            steps,
-            loops,
-            board,
-        )
+        self._folder, self._options, self._board = folder, options, board
+        self._steps, self._loops = steps, loops
         self._received, self._snapshotter = received, Snapshotter(received)
         self._store, self._serials = Store(folder / snapshots.STORE), itertools.count(1)
         self._kept: list[snapshots.Snapshot] = []
-        baseline = received.baseline
-        guess = (
-            0.02
-            + 1e-5 * len(baseline.objects)
-            + min(1.0, sum(s.size for s in baseline.inbox.spans) / (500 * MIB))
-        )
+        guess = _guess_cost(received.baseline)
         self._any, self._resumable = _Schedule(options, guess), _Schedule(options, guess)
         self._steps_in_pass, self._long_passes = 0, False
         self.is_healthy: Callable[[], bool] = lambda: True
@@ -78,10 +75,8 @@ class Snapshots:
             self._take(None)
 
     def at_boundary(self) -> None:
-        self._long_passes, self._steps_in_pass = (
-            self._steps_in_pass > 1 or (self._long_passes and not self._steps_in_pass),
-            0,
-        )
+        if self._steps_in_pass:
+            self._long_passes, self._steps_in_pass = self._steps_in_pass > 1, 0
         if self._resumable.is_due(self._steps.count):
             self._take(self._loops.position())
 
@@ -125,10 +120,8 @@ class Snapshots:
         )
         if size > self._options.disk_limit:
             raise OSError(f"it takes {size_text(size)}, more than ColabGuard.disk_limit")
-        kept = [snapshots.commit(partial, next(self._serials), info), *self._kept]
-        # The one before is kept in case this one is damaged; else the newest that can be resumed.
-        spare = next((old for old in kept[1:] if old.info.resumable), None) if not route else None
-        self._kept = [kept[0], *([spare] if spare else kept[1:2])][
-            : 2 if 2 * size <= self._options.disk_limit else 1
-        ]
+        newest = snapshots.commit(partial, next(self._serials), info)
+        # A second one in case this is damaged. If this cannot be resumed, one that can is preferred.
+        spares = self._kept if route else sorted(self._kept, key=lambda old: not old.info.resumable)
+        self._kept = [newest, *spares[:1]] if 2 * size <= self._options.disk_limit else [newest]
         self._board.words[SNAPSHOT_TIME] = int(time.time() * 1000)

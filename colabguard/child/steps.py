@@ -32,9 +32,7 @@ class Steps:
         self.last = Step(0)
         self.loops: list[Loop] = []  # the cell's own, outermost first
         # Gets the variables and the stack, and returns the loss. Raises if the step was not healthy.
-        self.examine: Callable[[dict[str, float], list[FrameType]], float | None] = lambda variables, stack: (
-            None
-        )
+        self.examine: Callable[[dict[str, float], list[FrameType]], float | None] = lambda *_: None
         self.listeners: list[Callable[[], None]] = []
         self._counted_loop: Loop | None = None
         self._trains = False

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from colabguard.diagnosis.rules import BY_CAUSE, FAULTS, MISTAKES, UNKNOWN_ASSERT, Rule, match
+from colabguard.diagnosis.rules import BY_CAUSE, MISTAKES, RULES, UNKNOWN_ASSERT, Rule, match
 from colabguard.model.evidence import Evidence
 from colabguard.model.report import Op
 from colabguard.model.units import counted
@@ -27,17 +27,14 @@ def find(evidence: Evidence, running: list[Op]) -> tuple[Rule, str] | None:
     if evidence.asserts:
         rule, line = match("\n".join(evidence.asserts), MISTAKES) or (UNKNOWN_ASSERT, "")
         return _refine(rule, running)._replace(sticky=True), line
-    told, written = (
-        match("\n".join(said), (*MISTAKES, *FAULTS)),
-        match(evidence.native_output, (*MISTAKES, *FAULTS)),
-    )
-    vague = told is None or told[0].cause in ("device-assert-unknown", "cublas-error", "cudnn-error")
-    found = (
-        written
-        if written and vague and not (told and written[0].cause in ("cublas-error", "cudnn-error"))
-        else told
-    )
+    found, written = match("\n".join(said), RULES), match(evidence.native_output, RULES)
+    if written and (found is None or _vagueness(found[0]) > _vagueness(written[0])):
+        found = written
     return found and (_refine(found[0], running), found[1])
+
+
+def _vagueness(rule: Rule) -> int:
+    return {"cublas-error": 2, "cudnn-error": 2, UNKNOWN_ASSERT.cause: 1}.get(rule.cause, 0)
 
 
 def _refine(rule: Rule, running: list[Op]) -> Rule:

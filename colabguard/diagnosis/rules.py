@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 class Rule(NamedTuple):
     cause: str
-    signs: tuple[str, ...]  # plain text, so that matching stays linear
+    signs: tuple[str, ...]  # plain text, so matching stays linear; " ... " skips part of a line
     explanation: str
     advice: str
     sticky: bool = False  # it leaves a CUDA context dead
@@ -22,7 +22,11 @@ _KERNEL_BUG = (
 MISTAKES = (
     Rule(
         "label-out-of-range",
-        ("t >= 0 && t < n_classes", "cur_target >= 0 && cur_target < n_classes", " is out of bounds."),
+        (
+            "t >= 0 && t < n_classes",
+            "cur_target >= 0 && cur_target < n_classes",
+            "Target ... is out of bounds.",
+        ),
         "a label is outside 0 to the number of classes minus 1",
         "Look for labels that start at 1, padding of -1 or 255 without `ignore_index`, or too few outputs.",
     ),
@@ -308,16 +312,18 @@ FAULTS = (
     ),
 )
 
-BY_CAUSE = {rule.cause: rule for rule in (*MISTAKES, *FAULTS)}
+RULES = (*MISTAKES, *FAULTS)
+BY_CAUSE = {rule.cause: rule for rule in RULES}
 
 
 def match(text: str, rules: tuple[Rule, ...]) -> tuple[Rule, str] | None:
     """The first rule with a sign in the text, and the line that holds the sign."""
     for rule in rules:
         for sign in rule.signs:
-            if (at := text.rfind(sign)) >= 0:
+            head, _, tail = sign.rpartition(" ... ")
+            if (at := text.rfind(tail)) >= 0:
                 start = max(text.rfind("\n", 0, at), text.rfind("\r", 0, at)) + 1
                 line = text[max(start, at - 500) : at + 1500].partition("\n")[0].strip()
-                if sign != " is out of bounds." or "Target " in line:
+                if head in line:
                     return rule, line
     return None

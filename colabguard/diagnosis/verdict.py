@@ -52,10 +52,9 @@ def diagnose(evidence: Evidence) -> Report:
         and not innermost_own(stack)
     ):
         draft.observations.append("None of your code was running: this may be a fault of colabguard.")
-    versions = dict(evidence.versions)
-    if (recorder := versions.pop("recorder", "native")) != "native" and draft.kind != "ok":
-        evidence.notes.append(recorder)
-    healthy = draft.kind == "ok"
+    healthy, versions, notes = draft.kind == "ok", dict(evidence.versions), list(evidence.notes)
+    if (recorder := versions.pop("recorder", "native")) != "native" and not healthy:
+        notes.append(recorder)
     return Report(
         **{name: value for name, value in vars(draft).items() if name not in ("what", "other_stacks")},
         headline=_headline(draft, evidence),
@@ -76,7 +75,7 @@ def diagnose(evidence: Evidence) -> Report:
         variables_kept=evidence.variables_kept,
         snapshot=evidence.snapshot,
         resumable=evidence.resumable,
-        notes=evidence.notes,
+        notes=notes,
     )
 
 
@@ -95,10 +94,10 @@ def _draft(evidence: Evidence, raised: Raised | None, stack: list[Frame]) -> Dra
         return deaths.death(evidence)
     if evidence.ending and evidence.ending.device_error:
         return Draft("cuda", "A CUDA error killed the GPU context")
-    if evidence.nonfinite and evidence.options.nan == "stop":
+    if nonfinite := evidence.stopped_nonfinite:
         draft = Draft("nonfinite", "Stopped at a value that is not finite")
-        draft.observations.append(f"{evidence.nonfinite}.")
-        draft.because(f"nonfinite-{evidence.nonfinite.arrived}", *_ARRIVALS[evidence.nonfinite.arrived])
+        draft.observations.append(f"{nonfinite}.")
+        draft.because(f"nonfinite-{nonfinite.arrived}", *_ARRIVALS[nonfinite.arrived])
         return draft
     if raised is None:
         return Draft("ok", "Finished")
@@ -166,8 +165,8 @@ def _errors(draft: Draft, evidence: Evidence, raised: Raised | None, running: li
 def _stack(evidence: Evidence, raised: Raised | None) -> list[Frame]:
     if raised:
         return raised.stack
-    if evidence.nonfinite and evidence.options.nan == "stop" and not evidence.threads:
-        return evidence.nonfinite.stack
+    if evidence.stopped_nonfinite and not evidence.threads:
+        return evidence.stopped_nonfinite.stack
     failed = evidence.returncode is not None
     threads = sorted(
         evidence.threads, key=lambda t: (not (failed and t.current and innermost_own(t.frames)), not t.main)
@@ -189,17 +188,11 @@ def _headline(draft: Draft, evidence: Evidence) -> str:
     phase = "" if evidence.variables_kept else _PHASES.get(evidence.phase, "")
     if evidence.phase in ("start", "send") and phase:
         return f"{draft.what} {phase}"
-    if not evidence.good_steps:
-        steps = (
-            f"in {duration_text(evidence.seconds)}" if draft.kind == "ok" else "before any step had finished"
-        )
-    elif draft.kind == "ok":
-        steps = f"{counted(evidence.good_steps, 'step')} in {duration_text(evidence.seconds)}"
+    count, took = evidence.good_steps, f"in {duration_text(evidence.seconds)}"
+    if draft.kind == "ok":
+        steps, last = f"{counted(count, 'step')} {took}" if count else took, "last"
     else:
-        steps = f"after {counted(evidence.good_steps, 'good step')}"
-    last = (
-        f" (last{'' if draft.kind == 'ok' else ' good'}: {evidence.last_step})"
-        if str(evidence.last_step or "")
-        else ""
-    )
-    return " ".join(filter(None, (draft.what, phase, steps))) + last
+        steps = f"after {counted(count, 'good step')}" if count else "before any step had finished"
+        last = "last good"
+    detail = str(evidence.last_step or "")
+    return " ".join(filter(None, (draft.what, phase, steps, detail and f"({last}: {detail})")))

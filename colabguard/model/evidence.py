@@ -127,3 +127,7 @@ class Evidence:
     def raised(self) -> Raised | None:
         """The cell's own exception, which is beside the point if the child died afterwards."""
         return self.ending.raised if self.ending and self.returncode is None and not self.stop else None
+
+    @property
+    def stopped_nonfinite(self) -> NonFinite | None:
+        return self.nonfinite if self.options.nan == "stop" else None

@@ -8,6 +8,8 @@ from typing import Literal
 from colabguard.model.options import Options
 from colabguard.model.report import Frame, Op
 
+TIMED = "<timed exec>"  # the file name that %%time compiles under
+
 
 @dataclass(frozen=True)
 class Source:
@@ -27,13 +29,21 @@ class Cell:
     python: str
     program: str
 
+    @property
+    def program_file(self) -> str:
+        return self.filename if self.program == self.python else TIMED
+
+
+Arrival = Literal["batch", "forward", "gradient", "update"]
+Goal = Literal["nonfinite", "nodes", "cpu", "capture"]
+
 
 @dataclass(frozen=True)
 class Replay:
     """Run again up to `step`, then look closely in the way that `goal` names."""
 
     step: int
-    goal: Literal["nonfinite", "nodes", "cpu", "capture"]
+    goal: Goal
     own_snapshot: bool = False  # `resume` names a snapshot of the run that is replayed
     folder: str = ""  # where "capture" puts the inputs that it saves
     at: list[Frame] = field(default_factory=list)  # the lines whose calls it saves, as in the report
@@ -79,7 +89,7 @@ class NonFinite:
 
     tensor: str
     value: str
-    arrived: Literal["batch", "forward", "gradient", "update"]
+    arrived: Arrival
     step: str
     good_steps: int
     stack: list[Frame] = field(default_factory=list)

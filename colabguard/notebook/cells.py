@@ -7,8 +7,7 @@ from typing import Any
 
 from IPython.core.error import UsageError
 
-from colabguard.model.request import Cell, Source
-from colabguard.supervisor.collect import TIMED
+from colabguard.model.request import TIMED, Cell, Source
 from colabguard.supervisor.sources import Sources
 
 _MAGIC = re.compile(r"\s*%%guarded(\s|$)")

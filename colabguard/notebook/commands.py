@@ -7,7 +7,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from colabguard.diagnosis.verdict import diagnose
 from colabguard.model.errors import GuardError
 from colabguard.model.evidence import Progress
 from colabguard.model.report import Report
@@ -15,11 +14,12 @@ from colabguard.model.units import counted, size_text
 from colabguard.notebook.config import ColabGuard
 from colabguard.notebook.view import View, style_for
 from colabguard.render import rows
-from colabguard.render.text import progress_text, with_text
+from colabguard.render.text import progress_text
 from colabguard.rundir.runs import Run
 from colabguard.supervisor import recovery, replay, repro
-from colabguard.supervisor.collect import collect_lost
-from colabguard.supervisor.guard import Failure, Guard
+from colabguard.supervisor.archive import read_report
+from colabguard.supervisor.failure import Failure
+from colabguard.supervisor.guard import Guard
 from colabguard.supervisor.memory import memory_of
 from colabguard.supervisor.watch import Listener
 
@@ -41,7 +41,7 @@ class ProgressOnly(Listener):
 
 class Commands:
     def __init__(self, shell: Any, config: ColabGuard, guard: Guard) -> None:
-        self._shell, self._config, self._guard = shell, config, guard
+        self._shell, self._config, self._guard, self._archive = shell, config, guard, guard.archive
 
     def view(self, *, replay: bool = False) -> View:
         return View(self._shell, style_for(self._shell, str(self._config.view)), replay=replay)
@@ -70,30 +70,23 @@ class Commands:
         view.offer(report, actions)
 
     def report(self, name: str | None) -> None:
-        run = self._run(name)
-        self.show(self._read(run), self.view(), run)
+        run = self._archive.find(name)
+        self.show(read_report(run), self.view(), run)
 
     def runs(self) -> None:
-        runs = self._guard.runs.all()
+        runs = self._archive.runs.all()
         if not runs:
-            print(f"There are no runs in {self._guard.runs.folder}.")
+            print(f"There are no runs in {self._archive.runs.folder}.")
         for run in reversed(runs[:_LISTED]):
             try:
-                report = None if not run.has_ended and run.belongs_to_another() else self._read(run)
-                kind, steps = (
-                    (report.kind, counted(report.good_steps, "good step")) if report else ("running", "")
-                )
-                snapshot = "".join(
-                    f", snapshot of step {taken.info.step.count}" for taken in run.snapshots()[:1]
-                )
-                print(f"{run.name}  {f'Cell [{run.info.cell}]':<11} {kind:<12} {steps}{snapshot}".rstrip())
+                print(_listing(run))
             except GuardError as error:
                 print(error)
         if len(runs) > _LISTED:
-            print(f"{counted(len(runs) - _LISTED, 'older run')} in {self._guard.runs.folder}")
+            print(f"{counted(len(runs) - _LISTED, 'older run')} in {self._archive.runs.folder}")
 
     def restore(self, name: str | None) -> None:
-        print(self._restore(self._run(name, failed=True)))
+        print(self._restore(self._archive.find(name, failed=True)))
 
     def why(self) -> None:
         failure, view = self._failure(), self.view(replay=True)
@@ -105,7 +98,7 @@ class Commands:
         self.show(report, view, failure.run)
 
     def explain(self, failure: Failure, listener: Listener) -> Report:
-        failure.report = self._guard.file(failure.run, replay.why(self._guard, failure, listener))
+        failure.report = self._archive.file(failure.run, replay.why(self._guard, failure, listener))
         return failure.report
 
     def repro(self, folder: str | None, python: str | None) -> None:
@@ -123,20 +116,16 @@ class Commands:
         while not (child.process.pid or child.has_died) and time.monotonic() < deadline:
             list(child.read(0.05))
         list(child.read(0))
-        state = (
-            "dead; the next guarded cell replaces it"
-            if child.has_died
-            else "ready"
-            if child.is_idle
-            else "warming up"
-        )
+        state = "ready" if child.is_idle else "warming up"
+        if child.has_died:
+            state = "dead; the next guarded cell replaces it"
         pid, versions = child.process.pid or 0, dict(child.versions)
         lines = {
             "Child": f"pid {pid}, {state}, {size_text(memory_of(pid))}, {counted(child.cells, 'cell')} run",
             "Launches": f"CUDA_LAUNCH_BLOCKING={int(child.blocking)}",
             "Recorder": versions.pop("recorder", "none, as torch is not installed" if versions else ""),
             "Versions": ", ".join(f"{name} {version}" for name, version in versions.items()),
-            "Runs": str(self._guard.runs.folder),
+            "Runs": str(self._archive.runs.folder),
             "Limits": self._guard.limits.shortfall(),
         }
         print("\n".join(f"{label:<10}{text}" for label, text in lines.items() if text))
@@ -146,27 +135,8 @@ class Commands:
         self._guard.children.get(self._config.blocking)
         print("The child was replaced. Your variables are untouched.")
 
-    def _run(self, name: str | None, *, failed: bool = False) -> Run:
-        if name:
-            return self._guard.runs.named(name)
-        runs = recovery.own_runs(self._guard.runs, self._guard.notebook)
-        if self._guard.last and self._guard.last not in runs:  # the folder was not writable, or has changed
-            runs.insert(0, self._guard.last)
-        if not runs:
-            raise GuardError(f"There are no runs in {self._guard.runs.folder} yet.")
-        # A healthy cell in between does not hide the failure whose work is wanted back.
-        wanted = (run for run in runs if run.snapshots() or not run.has_ended or run.report().kind != "ok")
-        return next(wanted, runs[0]) if failed else runs[0]
-
-    def _read(self, run: Run) -> Report:
-        if run.has_ended:
-            return with_text(run.report())
-        if run.belongs_to_another():
-            raise GuardError(f"Run {run.name} is still running in another notebook.")
-        return with_text(diagnose(collect_lost(run)))
-
     def _restore(self, run: Run) -> str:
-        run = recovery.with_snapshots(self._guard.runs, run)
+        run = recovery.with_snapshots(run)
         snapshot, notes = recovery.restore(self._guard.site, run, self._guard.undo)
         step, names = snapshot.info.step, snapshot.info.names
         listed = ", ".join(names[:12]) + (f" and {len(names) - 12} more" if len(names) > 12 else "")
@@ -184,3 +154,12 @@ class Commands:
         if run and failure.run != run:
             raise GuardError("Only the latest failure can be replayed, and another has come since.")
         return failure
+
+
+def _listing(run: Run) -> str:
+    start = f"{run.name}  {f'Cell [{run.info.cell}]':<11}"
+    if not run.has_ended and run.belongs_to_another():
+        return f"{start} running"
+    report, snapshots = read_report(run), run.snapshots()
+    snapshot = f", snapshot of step {snapshots[0].info.step.count}" if snapshots else ""
+    return f"{start} {report.kind:<12} {counted(report.good_steps, 'good step')}{snapshot}"

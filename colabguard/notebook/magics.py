@@ -11,6 +11,7 @@ from IPython.core.error import UsageError
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
 
 from colabguard.model.errors import CellFailed, GuardError, describe
+from colabguard.model.report import Report
 from colabguard.notebook import cells, flags
 from colabguard.notebook.commands import Commands, ProgressOnly
 from colabguard.notebook.config import ColabGuard
@@ -18,7 +19,7 @@ from colabguard.notebook.raising import raise_as_cell, stand_in
 from colabguard.notebook.relay import Relay
 from colabguard.notebook.view import View
 from colabguard.render.rows import can_replay
-from colabguard.rundir.runs import Runs
+from colabguard.rundir.runs import Run, Runs
 from colabguard.supervisor.guard import Guard, Outcome
 from colabguard.transfer.site import Site
 
@@ -73,7 +74,7 @@ class GuardMagics(Magics):
         for python in history[min(self._history, len(history) - 1) :]:
             self._guard.note_code(python)
         self._history = len(history) - 1
-        self._guard.runs = Runs(self._config.runs_folder())
+        self._guard.archive.runs = Runs(self._config.runs_folder())
 
     @cell_magic
     def guarded(self, line: str, cell: str | None = None) -> None:
@@ -97,7 +98,7 @@ class GuardMagics(Magics):
         self._catch_up()
         guard.sources.update(shell.history_manager.input_hist_parsed)
         code, view = cells.prepare(shell, cell, guard.sources), self._commands.view()
-        self._relay = relay = Relay(shell, view, code.number, options.nan == "warn", guard.typed_secrets)
+        self._relay = relay = Relay(shell, view, code.number, options.nan == "warn", guard.secrets.given)
         kernel = getattr(shell, "kernel", None)
         parent = shell.parent_header.get("header", {}).get("msg_id") if kernel else None
         self._blocking = options.blocking
@@ -131,16 +132,7 @@ class GuardMagics(Magics):
                 report = self._commands.explain(failure, ProgressOnly(view.progress))
             except (GuardError, KeyboardInterrupt) as error:
                 print(f"colabguard: no replay. {str(error) or 'It was interrupted.'}", file=sys.stderr)
-        # An exception that has nothing to do with torch reads best as a plain cell's would.
-        plain = report.kind in ("exception", "interrupted") and report.variables_kept
-        plain &= not (report.cause or report.running or report.replay or report.observations)
-        plain &= report.kind == "interrupted" or not report.curves
-        if report.kind == "ok" or plain:
-            view.report(report) if view.was_shown and report.kind == "ok" else view.dismiss()
-            if lines := [] if view.was_shown and not plain else report.notes + report.errors * (not plain):
-                print("\n".join(f"colabguard: {line}" for line in lines), file=sys.stderr)
-        else:
-            self._commands.show(report, view, outcome.run)
+        self._show(report, view, outcome.run)
         if raised := outcome.raised:
             own = outcome.error if isinstance(outcome.error, BaseException) else stand_in(raised)
             raise_as_cell(shell, own, raised.traceback)
@@ -151,6 +143,16 @@ class GuardMagics(Magics):
         if outcome.unheard_interrupt:  # Run All must still stop
             said = "KeyboardInterrupt: the cell had finished, and its results were kept."
             raise_as_cell(shell, KeyboardInterrupt(), [said])
+
+    def _show(self, report: Report, view: View, run: Run) -> None:
+        if report.kind == "ok" and view.was_shown:
+            view.report(report)
+        elif report.kind == "ok" or _is_ordinary(report):
+            view.dismiss()
+            for line in report.notes + (report.errors if report.kind == "ok" else []):
+                print(f"colabguard: {line}", file=sys.stderr)
+        else:
+            self._commands.show(report, view, run)
 
     @line_magic
     def guard(self, line: str) -> None:
@@ -168,6 +170,13 @@ class GuardMagics(Magics):
         arguments = vars(flags.GUARD.parse(line))
         self._catch_up()
         getattr(self._commands, arguments.pop("command"))(**arguments)
+
+
+def _is_ordinary(report: Report) -> bool:
+    """An exception that has nothing to do with training reads best as a plain cell's would."""
+    if not report.variables_kept or report.cause or report.running or report.replay or report.observations:
+        return False
+    return report.kind == "interrupted" or (report.kind == "exception" and not report.curves)
 
 
 def load(shell: Any) -> None:

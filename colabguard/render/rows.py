@@ -104,16 +104,17 @@ def afterwards(report: Report) -> list[str]:
         kept = "hold the work done so far" if report.variables_kept else "are as they were before this cell"
         lines.append(f"Your variables {kept}.")
     steps = []
-    if report.snapshot and (not report.variables_kept or report.resumable):
-        steps += [f"%guard restore (snapshot of step {report.snapshot.count})"] * (not report.variables_kept)
-        steps += ["%%guarded --resume"] * report.resumable
+    if report.snapshot and not report.variables_kept:
+        steps.append(f"%guard restore (snapshot of step {report.snapshot.count})")
+    if report.snapshot and report.resumable:
+        steps.append("%%guarded --resume")
     if can_replay(report):
-        steps += ["%guard why"] * (not report.replay) + ["%guard repro"]
+        steps += ["%guard repro"] if report.replay else ["%guard why", "%guard repro"]
     return [*lines, *report.notes, *([f"Next: {', '.join(steps)}"] if steps else [])]
 
 
 def progress_title(progress: Progress) -> str:
-    return "Replay. " * progress.replay + _activity(progress)
+    return ("Replay. " if progress.replay else "") + _activity(progress)
 
 
 def _activity(progress: Progress) -> str:
@@ -131,13 +132,14 @@ def progress_figures(progress: Progress) -> list[str]:
     if progress.phase not in ("run", "snapshot"):
         return []
     rate, age = progress.rate, progress.snapshot_age
-    figures = [
-        duration_text(progress.seconds),
-        rate and f"{rate:,.{0 if rate >= 100 else 1 if rate >= 1 else 3}f} steps/s",
-        f"RAM {size_text(progress.memory)}",
-        progress.device_memory and f"GPU {size_text(progress.device_memory)}",
-        "taking a snapshot"
-        if progress.phase == "snapshot"
-        else age is not None and f"snapshot {duration_text(age)} ago",
-    ]
-    return [figure for figure in figures if isinstance(figure, str)]
+    figures = [duration_text(progress.seconds)]
+    if rate:
+        figures.append(f"{rate:,.{0 if rate >= 100 else 1 if rate >= 1 else 3}f} steps/s")
+    figures.append(f"RAM {size_text(progress.memory)}")
+    if progress.device_memory:
+        figures.append(f"GPU {size_text(progress.device_memory)}")
+    if progress.phase == "snapshot":
+        figures.append("taking a snapshot")
+    elif age is not None:
+        figures.append(f"snapshot {duration_text(age)} ago")
+    return figures

@@ -18,8 +18,6 @@ from colabguard.supervisor.curves import Curves
 from colabguard.supervisor.sources import Sources
 from colabguard.supervisor.watch import Watch
 
-TIMED = "<timed exec>"  # the file name that %%time compiles under
-
 
 def collect(watch: Watch, cell: Cell, sources: Sources) -> Evidence:
     child, events = watch.child, watch.events
@@ -50,8 +48,7 @@ def collect(watch: Watch, cell: Cell, sources: Sources) -> Evidence:
     if "running" in events:
         _add_steps(evidence, child.board, watch.curves)
         if line := child.board.words[words.LINE]:
-            file = cell.filename if cell.program == cell.python else TIMED
-            evidence.line = sources.frame(Frame(file, line, "<module>"))
+            evidence.line = sources.frame(Frame(cell.program_file, line, "<module>"))
     if watch.has_finished and not evidence.nonfinite and not (evidence.ending and evidence.ending.raised):
         return evidence
     evidence.memory = watch.memory.summary(watch.stop, events.get("holders", []))

@@ -3,40 +3,37 @@
 from __future__ import annotations
 
 import dataclasses
-import os
 import shutil
 import sys
-import time
-import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
 
-from colabguard.diagnosis.redaction import redact, redact_text
 from colabguard.diagnosis.verdict import diagnose
 from colabguard.model.errors import CannotCross, GuardError, describe
 from colabguard.model.evidence import Evidence
 from colabguard.model.options import Options
-from colabguard.model.process import this_process
 from colabguard.model.report import Report
-from colabguard.model.request import Cell, Raised, Request
-from colabguard.render.text import with_text
-from colabguard.rundir.runs import Run, RunInfo, Runs, this_notebook
+from colabguard.model.request import TIMED, Cell, Raised, Request
+from colabguard.rundir.runs import Run, Runs
 from colabguard.rundir.snapshots import Snapshot
 from colabguard.supervisor import recovery
+from colabguard.supervisor.archive import Archive
 from colabguard.supervisor.child import Child
 from colabguard.supervisor.children import Children
-from colabguard.supervisor.collect import TIMED, add_snapshot, collect
+from colabguard.supervisor.collect import add_snapshot, collect
+from colabguard.supervisor.failure import Failure
 from colabguard.supervisor.interrupts import Interrupts
 from colabguard.supervisor.limits import Limits
 from colabguard.supervisor.scratch import Scratch
-from colabguard.supervisor.secrets import known_secrets
+from colabguard.supervisor.secrets import Secrets
 from colabguard.supervisor.sources import Sources
 from colabguard.supervisor.transit import in_transit
 from colabguard.supervisor.watch import Listener, Watch
 from colabguard.transfer.absent import live_tokens
+from colabguard.transfer.adapters.device import NO_GPU
 from colabguard.transfer.adapters.files import seek_to_end
 from colabguard.transfer.changes import Changes, read_changes
 from colabguard.transfer.code import is_local
@@ -59,31 +56,16 @@ class Outcome:
     unheard_interrupt: bool = False  # it came when the cell's code had ended
 
 
-@dataclass
-class Failure:
-    """The last run that failed, with all that it takes to run it again."""
-
-    run: Run
-    request: Request
-    header: bytes
-    stored: set[str]
-    evidence: Evidence
-    report: Report
-
-
 class Guard:
     def __init__(self, site: Site, runs: Runs) -> None:
-        self.site, self.runs = site, runs
+        self.site, self.secrets = site, Secrets(site)
         self.scratch, self.sources, self.limits = Scratch(), Sources(), Limits()
         self.children = Children(self.scratch)
-        self.typed_secrets: set[str] = set()
-        self.last: Run | None = None
+        self.archive = Archive(runs, self.scratch.path / "runs", self.secrets)
         self.failure: Failure | None = None
         self.undo: recovery.Undo | None = None
-        self.notebook = f"{zlib.crc32(os.fsencode(os.environ.get('JPY_SESSION_NAME') or os.getcwd())):08x}"
         self._store, self._stamps = Store(self.scratch.path / "store"), Stamps()
         self._assignments: set[tuple[str, ...]] = set()
-        self._cells = 0
 
     def note_code(self, python: str) -> None:
         """After any cell has run: the child must share the effects of its imports and assignments."""
@@ -97,25 +79,12 @@ class Guard:
         if self.undo and not self.undo.is_current(self.site):
             self.undo = None  # it would keep what the user has deleted alive
 
-    def secrets(self) -> list[str]:
-        return known_secrets(self.site, self.typed_secrets)
-
     def run(
         self, cell: Cell, options: Options, listener: Listener, *, allow_stdin: bool, parent_id: str | None
     ) -> Outcome:
-        source = redact_text(self._editor_text(cell), self.secrets())
-        earlier, snapshot = (
-            recovery.to_resume(self.runs, self.notebook, source) if options.resume else (None, None)
-        )
-        info = RunInfo(
-            this_notebook(),
-            time.time(),
-            self.notebook,
-            cell.number,
-            source,
-            earlier.name if earlier else None,
-        )
-        run, notes = self._create(info)
+        archive, source = self.archive, self.secrets.hide(self.sources.editor_text(cell))
+        earlier, snapshot = recovery.to_resume(archive.own_runs(), source) if options.resume else (None, None)
+        run, notes = archive.begin(cell.number, source, earlier)
         try:
             sent, request = self._send(cell, options, earlier, snapshot, listener)
             snapshots = str(run.snapshot_folder) if options.snapshots.enabled else None
@@ -126,69 +95,22 @@ class Guard:
             with (interrupts := Interrupts()).held():
                 evidence = collect(watch, cell, self.sources)
                 evidence.run, evidence.notes = run.name, notes + sent.notes + evidence.notes
-                add_snapshot(evidence, recovery.with_snapshots(self.runs, run) if earlier else run)
+                add_snapshot(evidence, recovery.with_snapshots(run) if earlier else run)
                 extra = self._take_back(watch, evidence, sent, Path(str(request.changes)), run, listener)
-                report = self.file(run, diagnose(evidence))
+                report = archive.file(run, diagnose(evidence))
                 if report.kind != "ok" or evidence.nonfinite:
                     self.failure = Failure(run, request, header, sent.stored, evidence, report)
-                self._finish(run, watch, options)
+                if not watch.has_finished:
+                    self.children.discard()
+                archive.end(run, options.disk_limit)
         except BaseException as error:
-            self._abandon(run, error)
+            archive.abandon(run, error)
             raise
         finally:
             self._tidy()
         late = bool(interrupts.count) or watch.interrupted_late
         results, payloads = extra.get("results") or [], watch.events.get("payloads", [])
         return Outcome(run, report, evidence.raised, extra.get("error"), results, payloads, late)
-
-    def _finish(self, run: Run, watch: Watch, options: Options) -> None:
-        self.last = run
-        if not watch.has_finished:
-            self.children.discard()
-        self._cells += 1
-        if run.snapshot_folder.exists() or self._cells % 25 == 1:
-            self.runs.prune(options.disk_limit, run)
-
-    def _abandon(self, run: Run, error: BaseException) -> None:
-        """A failure of ours is no verdict on the cell, and is stored only for the sake of its snapshots."""
-        if snapshots := run.snapshots():
-            step, self.last = snapshots[0].info.step, run
-            report = Report("exception", describe(error), run=run.name, phase="return", good_steps=step.count)
-            self.file(run, dataclasses.replace(report, snapshot=step, resumable=snapshots[0].info.resumable))
-            if isinstance(error, GuardError):
-                error.args = (f"{error} `%guard restore` has the snapshot of step {step.count}.",)
-        else:
-            run.remove()
-
-    def file(self, run: Run, report: Report) -> Report:
-        """The report as it is shown and stored."""
-        report = redact(report, self.secrets())
-        try:
-            run.save(report)
-        except OSError as error:
-            report.notes.append(f"This report could not be stored ({describe(error)}).")
-        this_process.last_report = report = with_text(report)
-        return report
-
-    def _editor_text(self, cell: Cell) -> str:
-        source = self.sources.by_name[cell.filename if cell.program == cell.python else TIMED]
-        return "\n" * source.offset + source.text
-
-    def _create(self, info: RunInfo) -> tuple[Run, list[str]]:
-        """A full or missing Drive must not stop the cell."""
-        try:
-            return self.runs.create(info), []
-        except OSError as error:
-            note = (
-                f"{self.runs.folder} cannot be written ({describe(error)}), "
-                "so this run ends with the notebook."
-            )
-        try:
-            return Runs(self.scratch.path / "runs").create(info), [note]
-        except OSError as error:
-            raise GuardError(
-                f"The disk cannot be written ({describe(error)}). The cell did not run."
-            ) from None
 
     def _send(
         self,
@@ -205,11 +127,11 @@ class Guard:
             needs.optional |= inner.optional
         if snapshot:
             needs.optional |= {
-                anchor.step[1] for anchor in read_anchors(snapshot.folder) if anchor.parent < 0
+                anchor.link[1] for anchor in read_anchors(snapshot.folder) if anchor.parent < 0
             }
         undo = self.undo.changes if self.undo and self.undo.run == earlier else None
         child = self.children.get(options.blocking)
-        first_device_use = child.versions.get("GPU", "none used") == "none used"
+        first_device_use = child.versions.get("GPU", NO_GPU) == NO_GPU
         order = Order(needs, imports, self._assignments, undo, self.limits.room().free, first_device_use)
         try:
             folder, changes = self.scratch.folder("in"), self.scratch.folder("out")
@@ -253,12 +175,9 @@ class Guard:
     def submit(
         self, child: Child, request: Request, header: bytes, listener: Listener, parent_id: str | None = None
     ) -> Watch:
-        fresh = {name: text for name, text in self.sources.by_name.items() if name not in child.sources}
-        fresh |= {
-            name: self.sources.by_name[name]
-            for name in (request.cell.filename, TIMED)
-            if name in self.sources.by_name
-        }
+        reused = request.cell.filename, TIMED  # these names may have another text by now
+        known = child.sources.difference(reused)
+        fresh = {name: source for name, source in self.sources.by_name.items() if name not in known}
         watch = Watch(child, request.options, listener, self.sources, self.limits)
         child.sources.update(fresh)
         child.cells += 1
@@ -268,7 +187,7 @@ class Guard:
     def _take_back(
         self, watch: Watch, evidence: Evidence, sent: Sent, folder: Path, run: Run, listener: Listener
     ) -> dict[str, Any]:
-        if not watch.has_finished or (evidence.nonfinite and evidence.options.nan == "stop"):
+        if not watch.has_finished or evidence.stopped_nonfinite:
             seek_to_end(sent.files)
             return {}
         try:

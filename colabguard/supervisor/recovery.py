@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import difflib
-import sys
 from dataclasses import dataclass
 from typing import Any
 
 from colabguard.model.errors import GuardError, describe
-from colabguard.rundir.runs import Run, Runs, this_notebook
+from colabguard.rundir.runs import Run
 from colabguard.rundir.snapshots import Snapshot, read_snapshots
 from colabguard.supervisor.interrupts import Interrupts
 from colabguard.transfer.changes import Changes
 from colabguard.transfer.site import Site
-from colabguard.transfer.snapshot import read_snapshot
+from colabguard.transfer.snapshot import PYTHON, read_snapshot
 
 _LIKENESS = 0.6  # of a cell to its edited self
 
@@ -30,33 +29,26 @@ class Undo:
         return all(site.namespace.get(name) is value for name, value in self.roots.items())
 
 
-def own_runs(runs: Runs, notebook: str) -> list[Run]:
-    """Newest first: this kernel's, then this notebook's before a restart, then any that ended."""
-    return sorted(
-        runs.available(), key=lambda run: (run.info.owner != this_notebook(), run.info.notebook != notebook)
-    )
-
-
-def with_snapshots(runs: Runs, run: Run) -> Run:
+def with_snapshots(run: Run) -> Run:
     """A resumed run that took no snapshot of its own stands on the one that it came from."""
     seen = set()
     while not run.snapshots() and (earlier := run.info.resumed_from) and earlier not in seen:
         seen.add(earlier)
-        if not (runs.folder / earlier).is_dir():
+        if not (folder := run.folder.parent / earlier).is_dir():
             break
-        run = Run(runs.folder / earlier)
+        run = Run(folder)
     return run
 
 
 def usable_snapshots(run: Run) -> list[Snapshot]:
     """Newest first. Raises if there is none."""
     snapshots, problems = read_snapshots(run.snapshot_folder)
-    python, usable = "{}.{}".format(*sys.version_info), []
+    usable = []
     for snapshot in snapshots:
         if not snapshot.is_intact():
             problems.append(f"snapshot {snapshot.folder.name} is damaged")
-        elif snapshot.info.python not in ("", python):
-            problems.append(f"its snapshot holds code of Python {snapshot.info.python}, and this is {python}")
+        elif snapshot.info.python not in ("", PYTHON):
+            problems.append(f"its snapshot holds code of Python {snapshot.info.python}, and this is {PYTHON}")
         else:
             usable.append(snapshot)
     if not usable:
@@ -65,13 +57,13 @@ def usable_snapshots(run: Run) -> list[Snapshot]:
     return usable
 
 
-def to_resume(runs: Runs, notebook: str, source: str) -> tuple[Run, Snapshot]:
+def to_resume(runs: list[Run], source: str) -> tuple[Run, Snapshot]:
     def is_this_cell(run: Run) -> bool:
         return (
             difflib.SequenceMatcher(None, run.info.source.split(), source.split(), False).ratio() > _LIKENESS
         )
 
-    run = next(filter(is_this_cell, own_runs(runs, notebook)), None)
+    run = next(filter(is_this_cell, runs), None)
     if run is None:
         raise GuardError(
             "Cannot resume: there is no earlier run of this cell. Run it without --resume to start it."
@@ -80,7 +72,7 @@ def to_resume(runs: Runs, notebook: str, source: str) -> tuple[Run, Snapshot]:
         raise GuardError(
             "Cannot resume: the last run of this cell finished. Run it without --resume to start again."
         )
-    run = with_snapshots(runs, run)
+    run = with_snapshots(run)
     snapshot = next((snapshot for snapshot in usable_snapshots(run) if snapshot.info.resumable), None)
     if snapshot is None:
         raise GuardError(

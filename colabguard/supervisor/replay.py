@@ -13,10 +13,11 @@ from colabguard.model.errors import GuardError
 from colabguard.model.evidence import Evidence
 from colabguard.model.options import Cadence
 from colabguard.model.report import Frame, Op, Report
-from colabguard.model.request import Finding, Replay
+from colabguard.model.request import Finding, Goal, Replay
 from colabguard.supervisor.children import wait_until_idle
 from colabguard.supervisor.collect import collect
-from colabguard.supervisor.guard import Failure, Guard
+from colabguard.supervisor.failure import Failure
+from colabguard.supervisor.guard import Guard
 from colabguard.supervisor.watch import Listener
 
 _TRACING_COST = 10  # a traced step may take this many times longer before the replay is given up
@@ -29,23 +30,18 @@ class Rerun:
     events: dict[str, Any]
     start: int  # the step that it began at
 
-    def repeats(self, failure: Failure) -> bool:
+    @property
+    def step(self) -> int:
+        return (self.evidence.stopped_nonfinite or self.report).good_steps
+
+    def fails_like(self, failure: Failure) -> bool:
         first, again = failure.evidence, self.evidence
-        if first.nonfinite and failure.report.kind in ("nonfinite", "ok"):
-            return again.nonfinite is not None and again.nonfinite.good_steps == first.nonfinite.good_steps
+        if failure.nonfinite:
+            return again.nonfinite is not None
         kinds = {failure.report.kind, self.report.kind}
         alike = len(kinds) == 1 or (first.stall is not None and kinds <= {"hang", "slow", "interrupted"})
         names = {evidence.raised.name for evidence in (first, again) if evidence.raised}
-        return alike and len(names) < 2 and first.good_steps == again.good_steps
-
-
-def failing_step(failure: Failure) -> int:
-    nonfinite = failure.evidence.nonfinite
-    return (
-        nonfinite.good_steps
-        if nonfinite and failure.report.kind in ("nonfinite", "ok")
-        else failure.report.good_steps
-    )
+        return alike and len(names) < 2
 
 
 def rerun(guard: Guard, failure: Failure, replay: Replay, listener: Listener) -> Rerun:
@@ -100,24 +96,26 @@ def why(guard: Guard, failure: Failure, listener: Listener) -> Report:
         raise GuardError(
             "A replay adds nothing to that report: the cell was stopped, and did not fail by itself."
         )
-    goal: Any = (
-        "nonfinite" if report.kind in ("nonfinite", "ok") else "cpu" if report.kind == "cuda" else "nodes"
-    )
-    again = rerun(guard, failure, Replay(failing_step(failure), goal), listener)
+    goal: Goal = "nodes"
+    if failure.nonfinite:
+        goal = "nonfinite"
+    elif report.kind == "cuda":
+        goal = "cpu"
+    again = rerun(guard, failure, Replay(failure.step, goal), listener)
     start = f"from the snapshot of step {again.start}" if again.start else "from the start of the cell"
-    if not again.repeats(failure):
-        passed = again.report.kind == "ok"
-        instead = "it got past that step" if passed else f"instead: {again.report.headline}"
-        text = f"It did not happen again, {start}; {instead}."
+    if not (alike := again.fails_like(failure)) or again.step != failure.step:
+        if alike:
+            text = f"It failed in the same way, {start}, but in step {again.step}."
+        elif again.report.kind == "ok":
+            text = f"It did not happen again, {start}; it got past that step."
+        else:
+            text = f"It did not happen again, {start}; instead: {again.report.headline}."
         return dataclasses.replace(
             report, replay=[text, "It may depend on timing, on a file, or on memory layout."]
         )
     lines = [f"It happened again, {start}."]
-    finding = (
-        decode(Finding, again.events["finding"])
-        if again.events.get("finding")
-        else _without_tracer(again, goal)
-    )
+    told = again.events.get("finding")
+    finding = decode(Finding, told) if told else _without_tracer(again, goal)
     if finding is None:
         return dataclasses.replace(report, replay=lines)
     origin = guard.sources.frame(finding.origin) if finding.origin else report.origin
@@ -134,25 +132,23 @@ def why(guard: Guard, failure: Failure, listener: Listener) -> Report:
     return report
 
 
-def failing_node(again: Rerun) -> Op | None:
+def _failing_node(again: Rerun) -> Op | None:
     stall = again.evidence.stall
-    slowest = (
-        [spot.node for spot in stall.hotspots[:1] if spot.node]
-        if stall and again.report.kind == "slow"
-        else []
-    )
-    return next(iter(slowest or [op for op in again.report.running if op.role == "node"]), None)
+    if again.report.kind == "slow" and stall and stall.hotspots and stall.hotspots[0].node:
+        return stall.hotspots[0].node
+    return next((op for op in again.report.running if op.role == "node"), None)
 
 
-def _without_tracer(again: Rerun, goal: str) -> Finding | None:
+def _line_of(node: Op, table: list[Any]) -> Frame | None:
+    """The forward line that made a node. See `Lines.table` in the child."""
+    index = bisect.bisect_right(table, node.sequence, key=lambda row: row[0]) - 1
+    return Frame(*table[index][1:]) if index >= 0 and table[index][1] else None
+
+
+def _without_tracer(again: Rerun, goal: Goal) -> Finding | None:
     """What the notebook works out by itself, as the child did not live to tell."""
-    node, table, origin = failing_node(again), again.events.get("lines", []), None
-    if (
-        node
-        and (index := bisect.bisect_right(table, node.sequence, key=lambda row: row[0]))
-        and table[index - 1][1]
-    ):
-        origin = Frame(*table[index - 1][1:])
+    node = _failing_node(again)
+    origin = _line_of(node, again.events.get("lines", [])) if node else None
     if goal == "cpu":
         return Finding("Up to the failure, the step runs on the CPU, so this is specific to CUDA.", origin)
     return (

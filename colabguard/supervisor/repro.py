@@ -14,15 +14,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from colabguard.diagnosis.deaths import how_it_ended, signal_name
-from colabguard.diagnosis.redaction import redact_text
-from colabguard.diagnosis.rules import FAULTS, MISTAKES, match
+from colabguard.diagnosis.rules import RULES, match
 from colabguard.model.errors import GuardError, describe
 from colabguard.model.evidence import Progress
 from colabguard.model.request import Replay
 from colabguard.model.units import size_text
 from colabguard.render.markdown import report_markdown
 from colabguard.supervisor import replay
-from colabguard.supervisor.guard import Failure, Guard
+from colabguard.supervisor.failure import Failure
+from colabguard.supervisor.guard import Guard
 from colabguard.supervisor.kept import Kept, read_pipe
 from colabguard.supervisor.watch import Listener
 
@@ -79,18 +79,18 @@ def _target(folder: Path | None) -> Path:
 
 
 def _capture(guard: Guard, failure: Failure, work: Path, listener: Listener) -> list[Path]:
-    nonfinite = failure.evidence.nonfinite if failure.report.kind in ("nonfinite", "ok") else None
+    nonfinite = failure.nonfinite
     backward = any(op.role == "node" for op in failure.report.running)
     if (nonfinite or backward) and not failure.report.replay:
-        failure.report = guard.file(failure.run, replay.why(guard, failure, listener))
+        failure.report = guard.archive.file(failure.run, replay.why(guard, failure, listener))
     report = failure.report
     backward |= any(line.startswith("The gradient of") for line in report.replay)
     root = re.match(r"\w*", nonfinite.tensor)[0] if nonfinite else ""  # type: ignore[index]
     own = [frame for frame in report.stack if not frame.library]
     wanted = Replay(
-        replay.failing_step(failure), "capture", folder=str(work),
+        failure.step, "capture", folder=str(work),
         at=[report.origin] if report.origin and (backward or nonfinite) else own,
-        backward=backward, nonfinite=nonfinite is not None, secrets=guard.secrets(),
+        backward=backward, nonfinite=nonfinite is not None, secrets=guard.secrets.known(),
         watched=f"[{root}]" if nonfinite and root == nonfinite.tensor else f"{root}.state_dict().values()",
     )  # fmt: skip
     replay.rerun(guard, failure, wanted, listener)
@@ -107,7 +107,7 @@ def _choose(
         candidates = [next(group) for _, group in itertools.groupby(candidates, lambda path: path.name[0])]
     for candidate in candidates:
         script = candidate / "repro.py"
-        text = redact_text(script.read_text(encoding="utf-8"), guard.secrets())
+        text = guard.secrets.hide(script.read_text(encoding="utf-8"))
         if failure.report.kind == "cuda":
             text = 'import os\n\nos.environ["CUDA_LAUNCH_BLOCKING"] = "1"\n\n' + text
         script.write_text(f"{text}print({_SURVIVED!r})\n", encoding="utf-8")
@@ -156,21 +156,19 @@ def _is_same(failure: Failure, trial: Trial) -> bool:
         return False
     if failure.evidence.stall:
         return code is None
-    if report.kind in ("nonfinite", "ok"):
+    if failure.nonfinite:
         return "AssertionError: not finite" in trial.output
     if report.kind == "cuda":
-        found = match(trial.output, (*MISTAKES, *FAULTS))
+        found = match(trial.output, RULES)
         return found is not None and (
             found[0].cause == report.cause or any(found[1][-60:] in line for line in report.errors)
         )
     if raised:
         wanted = re.sub(r"\d+", "", f"{raised.name}: {raised.message}".partition("\n")[0])[:80].rstrip(": ")
         return code == 1 and wanted in re.sub(r"\d+", "", trial.output)
-    return code is not None and (
-        signal_name(-code) == report.signal
-        if code < 0
-        else code == report.exit_code and "Traceback" not in trial.output
-    )
+    if code is not None and code < 0:
+        return signal_name(-code) == report.signal
+    return code is not None and code == report.exit_code and "Traceback" not in trial.output
 
 
 def _write(guard: Guard, failure: Failure, chosen: Path | None, verdicts: list[str], target: Path) -> str:
@@ -190,7 +188,7 @@ def _write(guard: Guard, failure: Failure, chosen: Path | None, verdicts: list[s
             f"{'; '.join(about['holds']) or 'nothing'}.",
         ]
     raised = failure.evidence.raised
-    error = redact_text(f"{raised.name}: {raised.message}", guard.secrets()) if raised else ""
+    error = guard.secrets.hide(f"{raised.name}: {raised.message}") if raised else ""
     with (target / "report.md").open("x", encoding="utf-8", errors="replace") as file:
         file.write(report_markdown(failure.report, error, script, "\n".join(verdicts[:1])))
     written = ", ".join(_FILES if chosen else _FILES[2:])

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from colabguard.model.report import Frame
-from colabguard.model.request import Source
+from colabguard.model.request import Cell, Source
 from colabguard.transfer.code import OURS, is_local_file
 
 
@@ -35,6 +35,11 @@ class Sources:
                 text = "".join(entry[2])
                 if text.strip() and _key(text) in self._numbers:
                     self.by_name[name] = Source(text, self._numbers[_key(text)])
+
+    def editor_text(self, cell: Cell) -> str:
+        """The cell's program, on the lines that the editor shows it on."""
+        source = self.by_name[cell.program_file]
+        return "\n" * source.offset + source.text
 
     def frame(self, frame: Frame) -> Frame:
         if frame.function.startswith("<cell line"):  # IPython 7's name for it

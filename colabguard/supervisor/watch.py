@@ -82,6 +82,10 @@ class Watch:
     def device_is_dead(self) -> bool:
         return bool(self.events.get("ending", {}).get("device_error"))
 
+    @property
+    def _in_cell(self) -> bool:
+        return "running" in self.events and "ending" not in self.events
+
     def follow(self, meanwhile: Callable[[], None] | None = None) -> None:
         """`meanwhile` is work for this process while the child takes in the variables."""
         with self._interrupts.held():
@@ -167,7 +171,6 @@ class Watch:
             caught = self.child.board.words[words.INTERRUPTS] and steps <= self._steps_at_interrupt + 1
             if not (caught and self._forwarded == 1 and now - max(stalls.last_op, stalls.last_output) < 2):
                 return "interrupt"
-        in_cell = "running" in self.events and "ending" not in self.events
         limits: list[tuple[Stop, float | None, float]] = [
             ("timeout", self.options.timeout, self._stage_began),
             ("step-timeout", self.options.step_timeout, stalls.since),
@@ -175,7 +178,7 @@ class Watch:
         for stop, limit, since in limits:
             if limit and "accepted" not in self.events:  # it is still freeing what the last cell left
                 limit += _BUSY_TRANSFER
-            if limit and not in_cell:  # importing and copying take what they take, unless they stall
+            if limit and not self._in_cell:  # importing and copying take what they take, unless they stall
                 since = min(stalls.last_busy, stalls.since + _BUSY_TRANSFER)
             if limit and now - since > limit:
                 return stop
@@ -204,9 +207,9 @@ class Watch:
 
     def _stop(self, stop: Stop) -> None:
         for_memory = stop in ("max-memory", "machine-memory")
-        if not (
-            stop == "interrupt" and self.stall and self.stall.seconds < time.monotonic() - self.stalls.since
-        ):
+        # With no step since the interrupt, the look that was taken then still holds.
+        looked = self.stall is not None and self.stall.seconds < time.monotonic() - self.stalls.since
+        if not (stop == "interrupt" and looked):
             self._look(stuck=not for_memory)
         if for_memory:
             self.child.process.send_signal(SURVEY_SIGNAL)
@@ -224,8 +227,7 @@ class Watch:
 
     def _progress(self) -> Progress:
         board, waiting = self.child.board, None
-        in_cell = "running" in self.events and "ending" not in self.events
-        if in_cell and self.stalls.deserves_notice(self.options.notice_after):
+        if self._in_cell and self.stalls.deserves_notice(self.options.notice_after):
             running = ring.running(ring.read_lanes(self.child.ring))
             waiting = notice(self.stalls.summary(), running, board.words[words.LINE])
         taken = board.words[words.SNAPSHOT_TIME]

@@ -60,6 +60,10 @@ def is_local_file(path: str) -> bool:
     return path.startswith("/") and not path.startswith(_INSTALLED) and "-packages/" not in path
 
 
+def is_native(cls: type) -> bool:
+    return bool(cls.__flags__ & 1 << 8)  # Py_TPFLAGS_IMMUTABLETYPE
+
+
 def _resolve(owner: object, name: str) -> Any:
     return functools.reduce(getattr, name.split("."), owner)
 
@@ -195,7 +199,7 @@ def _reduce_class(writer: Writer, cls: type) -> Any:
         return _by_reference(writer, cls)
     if issubclass(cls, enum.Enum):
         return _dynamic_class_reduce(cls)
-    if cls.__flags__ & 1 << 8:
+    if is_native(cls):
         raise TypeError("a native class that cannot be imported")
     seed = {
         name: vars(cls)[name] for name in ("__module__", "__slots__", "__orig_bases__") if name in vars(cls)

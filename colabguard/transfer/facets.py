@@ -17,8 +17,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 if TYPE_CHECKING:
     from colabguard.transfer.baseline import Baseline
 
-Step = tuple[str, Any]  # how to get from an object to one that it holds: ("attr", "weight")
-Edge = tuple[Step | None, Any]
+Link = tuple[str, Any]  # how to get from an object to one that it holds: ("attr", "weight")
+Edge = tuple[Link | None, Any]
 KEYS = (str, int, bool, float, bytes, type(None))
 
 

@@ -25,8 +25,11 @@ class Handling:
 
 # Each module has HANDLINGS: qualified name of a base class -> Handling, or a function of the class.
 _ALWAYS = ("code", "memory", "adapters.stdlib", "adapters.files", "adapters.jupyter")
-_BY_PACKAGE = {"torch": ("adapters.tensors", "adapters.torch"), "numpy": ("adapters.numpy",)}
-_BY_PACKAGE["pandas"] = ("adapters.pandas",)
+_BY_PACKAGE = {
+    "torch": ("adapters.tensors", "adapters.torch"),
+    "numpy": ("adapters.numpy",),
+    "pandas": ("adapters.pandas",),
+}
 _table: dict[str, Handling | Callable[[type], Handling | None]] = {}
 _loaded: set[str] = set()
 

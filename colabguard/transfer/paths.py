@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 from colabguard.transfer.code import is_importable
-from colabguard.transfer.facets import KEYS, Edge, Facet, Step
+from colabguard.transfer.facets import KEYS, Edge, Facet, Link
 from colabguard.transfer.handling import Handlings
 from colabguard.transfer.names import scan
 from colabguard.transfer.site import Site
@@ -37,9 +37,9 @@ def edges(
             yield from facet.edges(obj, facet.view(obj) if view is None and not facet.by_value else view)
 
 
-def follow(obj: Any, step: Step) -> Any:
-    """Take one step. Raises if there is nothing there."""
-    how, key = step
+def follow(obj: Any, link: Link) -> Any:
+    """Follow one link. Raises if there is nothing there."""
+    how, key = link
     if how == "item":
         base: Any = next(base for base in (dict, list, tuple, deque) if isinstance(obj, base))
         if base is dict and not dict.__contains__(obj, key):
@@ -61,9 +61,9 @@ def follow(obj: Any, step: Step) -> Any:
     return type(obj)
 
 
-def spell(root: str, steps: Iterable[Step | None]) -> str:
+def spell(root: str, links: Iterable[Link | None]) -> str:
     text, through = root, False
-    for how, key in filter(None, steps):
+    for how, key in filter(None, links):
         if how == "global":
             text = key
         elif how == "attr" and key in ("_modules", "_parameters", "_buffers"):
@@ -85,30 +85,30 @@ def find(
     The globals of functions are followed too, unless `skip_globals` is None or names them.
     """
     handlings, found = Handlings(), {}
-    came_from: dict[int, tuple[Any, Step | None, Any]] = {
+    came_from: dict[int, tuple[Any, Link | None, Any]] = {
         id(obj): (None, None, obj) for obj in site.fixtures()
     }
     queue: deque[Any] = deque()
 
-    def reach(parent: Any, step: Step | None, obj: Any) -> None:
+    def reach(parent: Any, link: Link | None, obj: Any) -> None:
         if id(obj) in came_from or is_leaf(obj):
             return
-        came_from[id(obj)] = parent, step, obj
+        came_from[id(obj)] = parent, link, obj
         if id(obj) not in targets:
             queue.append(obj)
             return
-        steps = [step]
+        links = [link]
         while parent is not None:
-            parent, step, _ = came_from[id(parent)]
-            steps.append(step)
-        found[id(obj)] = spell("", reversed(steps))
+            parent, link, _ = came_from[id(parent)]
+            links.append(link)
+        found[id(obj)] = spell("", reversed(links))
 
     for name, value in roots.items():
         reach(None, ("global", name), value)
     while queue and len(found) < len(targets):
         obj = queue.popleft()
-        for step, held in edges(obj, handlings):
-            reach(obj, step, held)
+        for link, held in edges(obj, handlings):
+            reach(obj, link, held)
         if type(obj) is types.FunctionType:
             if skip_globals is not None and obj.__globals__ is site.namespace:
                 for name in sorted(scan(obj.__code__).read & site.namespace.keys()):

@@ -19,7 +19,7 @@ from typing import Any
 
 from IPython.core.getipython import get_ipython
 
-from colabguard.transfer.code import is_importable, is_local
+from colabguard.transfer.code import is_importable, is_local, is_native
 from colabguard.transfer.site import Site
 
 Place = str | tuple[Any, ...]
@@ -54,7 +54,10 @@ def read(site: Site, place: Place) -> Any:
 def write(site: Site, place: Place, value: Any) -> None:
     if attribute := _attribute(place):
         with contextlib.suppress(AttributeError, TypeError):
-            delattr(*attribute) if value is NOTHING else setattr(*attribute, value)
+            if value is NOTHING:
+                delattr(*attribute)
+            else:
+                setattr(*attribute, value)
         return
     holder, key = _holder(site, place), place if isinstance(place, str) else place[-1]
     if value is NOTHING:
@@ -92,7 +95,7 @@ def _is_shared(obj: object) -> bool:
 
 def grafted(site: Site, classes: Iterable[type]) -> Iterator[Place]:
     """Methods that the notebook added to importable classes, by a decorator for instance."""
-    for owner in {parent for cls in classes for parent in cls.__mro__ if not parent.__flags__ & 1 << 8}:
+    for owner in {parent for cls in classes for parent in cls.__mro__ if not is_native(parent)}:
         for name, value in list(vars(owner).items()):
             if type(value) is types.FunctionType and value.__globals__ is site.namespace:
                 yield "attribute", owner, name

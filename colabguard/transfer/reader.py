@@ -93,7 +93,7 @@ def try_to_set(obj: Any, state: tuple[Any, Any]) -> None:
     setter, value = state
     try:
         if type(obj) is not Absent:
-            setter(obj, value) if setter else obj.__setstate__(value)
+            (setter or type(obj).__setstate__)(obj, value)
     except Exception as error:
         name = type(obj).__name__
         current_reader().failures.append(f"The state of a {name} could not be set ({describe(error)}).")

@@ -57,7 +57,7 @@ class Received:
             for place, value in self.places.items():
                 self._displaced[place] = places.read(site, place)
                 places.write(site, place, value)
-            self._keep_alive = reader.keep_alive
+            self._keep_alive = reader.keep_alive  # until `release`
             self.baseline = Baseline(reader.finish(), site, reader.inbox, reader.unwatched)
         self._arrived_comms = places.comms(site)
         self._modules = set(sys.modules)
@@ -189,14 +189,9 @@ class Received:
 
 
 def _held(patch: Patch) -> Iterable[Any]:
-    content = patch.content
-    return (
-        content.values()
-        if isinstance(content, dict)
-        else content
-        if isinstance(content, list | tuple)
-        else ()
-    )
+    if isinstance(patch.content, dict):
+        return patch.content.values()
+    return patch.content if isinstance(patch.content, list | tuple) else ()
 
 
 class _ChangeWriter(Writer):

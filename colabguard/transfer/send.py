@@ -98,9 +98,12 @@ def _gather(site: Site, wanted: list[places.Place], notes: list[str]) -> dict[pl
     for place in wanted:
         if (value := places.read(site, place)) is places.NOTHING:
             continue
-        if not site.is_own(place) if isinstance(place, str) else crosses(site, value):
+        if isinstance(place, str):
+            if not site.is_own(place):
+                batch[place] = value
+        elif crosses(site, value):
             batch[place] = value
-        elif not isinstance(place, str) and not is_local(place[1]):  # a module makes its own again
+        elif not is_local(place[1]):  # a module makes its own again
             notes.append(f"`{places.name_of(place)}` cannot cross, so the guarded cell does not see it.")
     return batch
 

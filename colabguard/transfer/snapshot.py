@@ -21,7 +21,7 @@ from colabguard.transfer.absent import Absent
 from colabguard.transfer.baseline import Baseline
 from colabguard.transfer.buffers import Inbox, Meter
 from colabguard.transfer.changes import Changes
-from colabguard.transfer.facets import Patch, Step
+from colabguard.transfer.facets import Link, Patch
 from colabguard.transfer.handling import Handlings
 from colabguard.transfer.memory import Memory
 from colabguard.transfer.reader import Reader
@@ -32,12 +32,13 @@ from colabguard.transfer.store import Store, digest
 from colabguard.transfer.writer import Writer
 
 ANCHORS = "anchors"
+PYTHON = "{}.{}".format(*sys.version_info)
 _SPARE_BYTES, _SPARE_OBJECTS = 4096, 64
 
 
 class Anchor(NamedTuple):
     parent: int  # an earlier anchor, or -1 for a variable
-    step: Step
+    link: Link
     kind: str  # the name of its type
     size: int  # of its memory, or -1
 
@@ -61,34 +62,33 @@ class _Graph:
 
     def __init__(self, roots: dict[Any, Any], baseline: Baseline) -> None:
         self.objects: dict[int, Any] = {}
-        self.paths: dict[int, tuple[int | None, Step]] = {}
+        self.paths: dict[int, tuple[int | None, Link]] = {}
         self.holders: dict[int, list[int]] = {}
         self.held: dict[int, list[int]] = {}
         known, fixtures = baseline.numbers, set(map(id, baseline.site.fixtures()))
-        queue: deque[int] = deque()
+        queue, later = deque[int](), deque[int]()
 
-        def reach(holder: int | None, step: Step | None, obj: Any) -> None:
+        def reach(holder: int | None, link: Link | None, obj: Any) -> None:
             key = id(obj)
             if paths.is_leaf(obj) or key in fixtures or (key not in known and type(obj) is not tuple):
                 return
             if holder is not None:
                 self.holders.setdefault(key, []).append(holder)
                 self.held.setdefault(holder, []).append(key)
-            if step and key not in self.paths and (holder is None or holder in self.paths):
-                self.paths[key] = holder, step
+            if link and key not in self.paths and (holder is None or holder in self.paths):
+                self.paths[key] = holder, link
             if key not in self.objects:
                 self.objects[key] = obj
                 # Those with a path go first, so that what they hold gets one too.
-                queue.append(key) if key in self.paths else later.append(key)
+                (queue if key in self.paths else later).append(key)
 
-        later: deque[int] = deque()
         for name, value in roots.items():
             if isinstance(name, str):
                 reach(None, ("global", name), value)
         while queue or later:
             key = (queue or later).popleft()
-            for step, obj in paths.edges(self.objects[key], baseline.handlings, baseline.before):
-                reach(key, step, obj)
+            for link, obj in paths.edges(self.objects[key], baseline.handlings, baseline.before):
+                reach(key, link, obj)
 
     def closure(self, keys: Iterable[int], through: Callable[[int], bool] = lambda key: True) -> set[int]:
         """These, and their holders, and so on upward while `through` allows."""
@@ -109,9 +109,9 @@ class _SnapshotWriter(Writer):
 
     def _anchor(self, key: int) -> int:
         if key not in self.anchors:
-            obj, (holder, step) = self.graph.objects[key], self.graph.paths[key]
+            obj, (holder, link) = self.graph.objects[key], self.graph.paths[key]
             parent = -1 if holder is None else self._anchor(holder)
-            anchor = Anchor(parent, step, type(obj).__name__, _size(obj, self.handlings))
+            anchor = Anchor(parent, link, type(obj).__name__, _size(obj, self.handlings))
             self.anchors[key] = len(self.anchors), anchor
         return self.anchors[key][0]
 
@@ -162,7 +162,7 @@ class Snapshotter:
         ]
         data = [name for name, value in bound.items() if not paths.is_leaf(value) or not callable(value)]
         memory = [baseline.numbers[id(obj)] for obj, facet in changes if isinstance(facet, Memory)]
-        python = "{}.{}".format(*sys.version_info) if writer.has_bytecode else ""
+        python = PYTHON if writer.has_bytecode else ""
         return Written(python, list(dict.fromkeys(roots + data)), sorted(writer.outbox.stored), memory)
 
     def _spares(self, holders: set[int]) -> set[int]:
@@ -192,33 +192,33 @@ def read_anchors(folder: Path) -> list[Anchor]:
 
 
 def _spell(anchors: list[Anchor], index: int) -> str:
-    steps = []
+    links = []
     while index >= 0:
-        steps.append(anchors[index].step)
+        links.append(anchors[index].link)
         index = anchors[index].parent
-    return paths.spell("", reversed(steps))
+    return paths.spell("", reversed(links))
 
 
 def _resolve(site: Site, anchors: list[Anchor]) -> list[Any]:
     """Each anchor's object, or None."""
     found: list[Any] = []
     handlings = Handlings()
-    for index, (parent, step, kind, size) in enumerate(anchors):
+    for index, (parent, link, kind, size) in enumerate(anchors):
         obj = None
         if parent < 0:
-            if step[1] not in site.namespace:
-                raise GuardError(f"The snapshot belongs to `{step[1]}`. Run the cell that defines it first.")
-            obj = site.namespace[step[1]]
+            if link[1] not in site.namespace:
+                raise GuardError(f"The snapshot belongs to `{link[1]}`. Run the cell that defines it first.")
+            obj = site.namespace[link[1]]
         elif found[parent] is not None:
             try:
-                obj = paths.follow(found[parent], step)
+                obj = paths.follow(found[parent], link)
             except Exception:
                 obj = None
             if obj is not None and size >= 0 and _size(obj, handlings) not in (size, 0, -1):
                 raise GuardError(f"`{_spell(anchors, index)}` has another size than it had in the snapshot.")
         if obj is not None and not _fits(obj, kind):
             if parent < 0:
-                raise GuardError(f"`{step[1]}` is a {type(obj).__name__}, but was a {kind} in the snapshot.")
+                raise GuardError(f"`{link[1]}` is a {type(obj).__name__}, but was a {kind} in the snapshot.")
             obj = None
         found.append(obj)
     return found

@@ -16,12 +16,12 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode, resolve_name
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from colabguard.child import frames
 from colabguard.child.loops import Loop
 from colabguard.child.replay.lines import current_line, next_sequence
-from colabguard.child.replay.scripts import Script
+from colabguard.child.replay.scripts import Script, alone
 from colabguard.model.report import Frame
 from colabguard.model.request import Replay
 
@@ -92,7 +92,8 @@ class Capture(TorchFunctionMode):
         with self._script(STEP, "the failing pass of the loop") as (script, body):
             header = "for _ in [0]:"
             if isinstance(node, ast.For):
-                header = f"for {ast.unparse(node.target)} in [{script.variable('batch', _compact(item))}]:"
+                batch = script.variable("batch", tree_map_only(torch.Tensor, alone, item))
+                header = f"for {ast.unparse(node.target)} in [{batch}]:"
             self._program(script, body, header + "\n" + textwrap.indent(_unparse(node.body), "    "))
 
     def cell(self, program: str) -> None:
@@ -115,11 +116,6 @@ def _is_on(places: list[Frame]) -> bool:
             (at.file, at.line) == (f"Cell [{source.cell}]", line.line + source.offset) for at in places
         )
     return any(at.line == line.line and line.file.endswith(at.file.removeprefix("~")) for at in places)
-
-
-def _compact(item: Any) -> Any:
-    """Without the dataset that its tensors are views of."""
-    return torch.utils._pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), item)
 
 
 def _unparse(body: list[ast.stmt]) -> str:

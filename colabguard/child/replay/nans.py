@@ -195,13 +195,11 @@ class NanTracker(TorchDispatchMode):
         on_purpose = any(type(leaf) is float and math.isinf(leaf) for leaf in tree_leaves(call))
         first = torch.zeros_like(where)
         first[tuple(where.nonzero()[0])] = True
-        facts = [
-            culprits.element(
-                name or f"its input {at + 1} at " * (len(named) > 1) or "its input at ", tensor, first
-            )
-            for at, (name, tensor) in enumerate(named)
-            if tensor.shape == where.shape and tensor is not output
-        ]
+        facts = []
+        for number, (variable, tensor) in enumerate(named, 1):
+            if tensor.shape == where.shape and tensor is not output:
+                unnamed = f"its input {number} at " if len(named) > 1 else "its input at "
+                facts.append(culprits.element(variable or unnamed, tensor, first))
         return Birth(what, line, ", and ".join(facts[:2]) or None, is_mask=on_purpose and value != "NaN")
 
     def finding(self, name: str, tensor: torch.Tensor) -> Finding:

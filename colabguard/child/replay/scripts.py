@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from colabguard.child import frames
+from colabguard.transfer.adapters.tensors import SPARSE_PARTS
 from colabguard.transfer.code import is_importable
 from colabguard.transfer.names import needs_of, parse
 
@@ -52,7 +53,7 @@ class _Survey(pickle.Pickler):
         return None
 
 
-def _alone(tensor: torch.Tensor) -> torch.Tensor:
+def alone(tensor: torch.Tensor) -> torch.Tensor:
     """A view would take the whole dataset along."""
     return tensor.detach().clone()
 
@@ -105,15 +106,14 @@ class Script:
     def _tensor(self, name: str, tensor: torch.Tensor) -> str:
         load = f"saved[{name!r}]"
         if tensor.layout is torch.strided:
-            self.data[name] = _alone(tensor)
+            self.data[name] = alone(tensor)
         else:  # in parts: torch.load checks the indices, which may be the very fault
             kind = str(tensor.layout).removeprefix("torch.")
-            rows = ("crow_indices", "col_indices") if kind[-1] == "r" else ("ccol_indices", "row_indices")
-            parts = ("_indices", "_values") if tensor.is_sparse else (*rows, "values")
-            self.data[name] = [_alone(getattr(tensor.detach(), part)()) for part in parts]
+            parts = SPARSE_PARTS[tensor.layout]
+            self.data[name] = [alone(getattr(tensor.detach(), part)()) for part in parts]
             load = f"torch.{kind}_tensor(*{load}, size={tuple(tensor.shape)})"
         if tensor.requires_grad:
-            load += ".requires_grad_()" + ".clone()" * self.writes_in_place
+            load += ".requires_grad_().clone()" if self.writes_in_place else ".requires_grad_()"
             self.leaves.append(name)
         self._loads.append(f"{name} = {load}")
         return name
@@ -147,7 +147,7 @@ class Script:
                 and value.layout is torch.strided
                 and not (value.requires_grad and value.is_leaf)
             )
-            self.data[name] = _alone(value) if plain else value
+            self.data[name] = alone(value) if plain else value
             self._loads.append(f"{name} = saved[{name!r}]")
         return name
 

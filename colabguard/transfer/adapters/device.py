@@ -15,6 +15,7 @@ from colabguard.model.errors import CannotCross, describe
 from colabguard.model.units import MIB, size_text
 from colabguard.transfer.regions import Region
 
+NO_GPU = "none used"
 _CONTEXT = 500 * MIB  # what a second process takes before its first tensor
 
 
@@ -92,7 +93,7 @@ def check_room(regions: Iterable[Region], *, first_use: bool) -> None:
 
 def versions() -> dict[str, str]:
     torch = sys.modules["torch"]
-    found = {"CUDA": torch.version.cuda or "none", "cuDNN": "none", "GPU": "none used"}
+    found = {"CUDA": torch.version.cuda or "none", "cuDNN": "none", "GPU": NO_GPU}
     with contextlib.suppress(Exception):
         major, minor, patch = torch._C._cudnn.getCompileVersion()
         found["cuDNN"] = f"{major}.{minor}.{patch}"

@@ -119,18 +119,26 @@ def _reduce(writer: Writer, array: Array) -> Any:
     form = cls, array.shape, dtype, array.strides
     state: list[tuple[Facet, Any]] = []
     if dtype.hasobject and (root is array or dtype.kind != "O" or root.dtype.kind != "O"):
-        reduced: Any = new_empty, (cls, array.shape, dtype, "F" if array.flags.fnc else "C")
+        reduced: Any = _blank(array)
         state.append((OBJECTS, OBJECTS.content(array)))
     elif root is not array:
         reduced = new_view, (root, _address(array) - _address(root) if array.size else 0, *form)
     else:
         reduced = new_root, (memory.locate(writer, MEMORY.region(array)), -_extent(array)[0], *form)
     if cls.__dictoffset__:
-        facet = MemmapAttributes() if isinstance(array, np.memmap) else ATTRIBUTES
+        facet = _attributes(cls)
         state.append((facet, facet.content(array)))
     if not array.flags.writeable:
         state.append((FORM, FORM.content(array)))
     return (*reduced, state, None, None, fill) if state else reduced
+
+
+def _blank(array: Array) -> tuple[Any, ...]:
+    return new_empty, (type(array), array.shape, array.dtype, "F" if array.flags.fnc else "C")
+
+
+def _attributes(cls: type) -> Attributes:
+    return MemmapAttributes() if issubclass(cls, np.memmap) else ATTRIBUTES
 
 
 def new_empty(cls: Any, shape: Any, dtype: Any, order: Any) -> Any:
@@ -160,12 +168,8 @@ def new_view(root: Array, offset: int, cls: Any, shape: Any, dtype: Any, strides
 
 
 def _array(cls: type) -> Handling:
-    attributes = MemmapAttributes() if issubclass(cls, np.memmap) else ATTRIBUTES
-    return Handling(
-        _reduce,
-        (MEMORY, FORM, OBJECTS, *((attributes,) if cls.__dictoffset__ else ())),
-        lambda array: (new_empty, (cls, array.shape, array.dtype, "F" if array.flags.fnc else "C")),
-    )
+    attributes = (_attributes(cls),) if cls.__dictoffset__ else ()
+    return Handling(_reduce, (MEMORY, FORM, OBJECTS, *attributes), _blank)
 
 
 MEMORY, FORM, OBJECTS = ArrayMemory(), Form(), Objects()

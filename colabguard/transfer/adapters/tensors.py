@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 _plainly = torch._C.DisableTorchFunction  # subclasses and modes must not see our bookkeeping
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
-_SPARSE_PARTS = {
+SPARSE_PARTS = {
     torch.sparse_coo: ("_indices", "_values"),
     torch.sparse_csr: ("crow_indices", "col_indices", "values"),
     torch.sparse_bsr: ("crow_indices", "col_indices", "values"),
@@ -84,8 +84,8 @@ def _geometry(tensor: torch.Tensor) -> tuple[Any, ...]:
         form = tensor.dtype, tensor.storage_offset(), shape, tensor.stride()
         return dense, tensor.untyped_storage(), *form, tensor.is_conj(), tensor.is_neg()
     data = tensor.detach()
-    if data.layout in _SPARSE_PARTS:
-        parts = tuple(_geometry(getattr(data, name)()) for name in _SPARSE_PARTS[data.layout])
+    if data.layout in SPARSE_PARTS:
+        parts = tuple(_geometry(getattr(data, name)()) for name in SPARSE_PARTS[data.layout])
         coalesced = data.is_sparse and data.is_coalesced()
         return sparse, parts, str(data.layout).removeprefix("torch."), tuple(data.shape), coalesced
     function, arguments = data.__reduce_ex__(4)[:2]
@@ -153,7 +153,7 @@ class Geometry(Facet):
 
     def view(self, obj: Any) -> Collection[Any]:
         with _plainly():
-            return _identities(_geometry(obj)) if _is_dense(obj) or obj.layout in _SPARSE_PARTS else ()
+            return _identities(_geometry(obj)) if _is_dense(obj) or obj.layout in SPARSE_PARTS else ()
 
     def content(self, obj: Any) -> Any:
         with _plainly():

@@ -13,18 +13,18 @@ from typing import Any
 import torch
 
 from colabguard.transfer.adapters.stdlib import shared_or_copied
-from colabguard.transfer.facets import Attributes, own_dict
+from colabguard.transfer.facets import ATTRIBUTES, Attributes, own_dict
 from colabguard.transfer.handling import BOUND, Handling
 from colabguard.transfer.instances import fill, new, protocol_authors, raw
 
 _CHECKPOINT_MINDED = {"torch", "lightning", "pytorch_lightning", "lightning_fabric", "accelerate"}
 
 
-def _raw_unless_customised(attributes: Attributes | None = None, make: Any = new) -> Any:
+def _raw_unless_customised(attributes: Attributes = ATTRIBUTES, make: Any = new) -> Any:
     def handling(cls: type) -> Handling | None:
         if protocol_authors(cls) - _CHECKPOINT_MINDED:
             return None
-        return raw(cls, attributes, make) if attributes else raw(cls, make=make)
+        return raw(cls, attributes, make)
 
     return handling
 
