@@ -1,5 +1,6 @@
 """Runs that earlier releases stored must open, whole. The folders in stored/ are never regenerated."""
 
+import importlib
 import shutil
 from pathlib import Path
 
@@ -27,7 +28,7 @@ for epoch in range(2):
 STATE = f"{WEIGHTS}, history, totals.tolist()"
 
 
-@pytest.mark.parametrize("version", sorted(path.name for path in STORED.iterdir()))
+@pytest.mark.parametrize("version", sorted(path.name for path in STORED.glob("[0-9]*")))
 def test_a_stored_run_is_shown_restored_and_resumed(start, plain, tmp_path, version):
     shutil.copytree(STORED / version, tmp_path / "runs")
     notebook = start(torch=True)
@@ -44,3 +45,9 @@ def test_a_stored_run_is_shown_restored_and_resumed(start, plain, tmp_path, vers
     assert notebook.guarded(CELL.format("pass"), "--resume").error is None
     plain.ok(SETUP + CELL.format("pass"))
     assert notebook.value(STATE) == plain.value(STATE)
+
+
+def test_what_snapshots_name_can_still_be_imported():
+    rows = [line.split() for line in (STORED / "names.txt").read_text().splitlines()[1:]]
+    for module, *names in rows:
+        assert set(names) <= vars(importlib.import_module(f"colabguard.{module}")).keys()
