@@ -99,11 +99,10 @@ function renderProgress(model, el) {
 }
 
 /**
- * Under a finished report. The report is an output of its own, so that a saved notebook keeps it.
  * @param {Model} model
- * @param {HTMLElement} el
+ * @returns {HTMLElement}
  */
-function renderTools(model, el) {
+function makeTools(model) {
   const status = element("output");
   const buttons = model.get("actions").map((action) => {
     const button = element("button", { type: "button", textContent: action });
@@ -119,27 +118,50 @@ function renderTools(model, el) {
       status.textContent = `The browser refused the clipboard. Copy it from here:\n${model.get("text")}`;
     }
   };
-  el.classList.add("cg-tools");
-  el.replaceChildren(...buttons, copy, status);
-
+  const tools = element("div", { className: "cg-tools" });
+  tools.append(...buttons, copy, status);
   const update = () => {
     status.textContent = model.get("status");
     // Not `disabled`, which would take the keyboard's focus away.
     for (const button of buttons) button.ariaDisabled = String(model.get("busy"));
   };
-  // The report may be drawn after this widget, and is drawn again when a replay adds to it.
-  const find = () => document.querySelectorAll(`.cg[data-run="${CSS.escape(model.get("run"))}"]`).forEach(enhance);
-  const timer = setInterval(find, 500);
   model.on("change", update);
+  model.on("comm_live_update", () => buttons.forEach((button) => button.remove())); // the kernel is gone
   update();
-  find();
-  return () => {
-    clearInterval(timer);
-    model.off("change", update);
-  };
+  return tools;
 }
 
-export default {
-  /** @param {{model: Model, el: HTMLElement}} context */
-  render: ({ model, el }) => (model.get("run") ? renderTools(model, el) : renderProgress(model, el)),
+/**
+ * Keep the tools inside their report, which is plain HTML so that a saved notebook keeps it. A saved
+ * widget would reopen as an error, so the kernel is told that it may empty the widget's own output.
+ * @param {Model} model
+ * @param {HTMLElement} tools
+ */
+function keepInReport(model, tools) {
+  // Polled: the report may be drawn later or off screen, and is drawn again when a replay adds to it.
+  const timer = setInterval(() => {
+    const report = document.querySelector(`.cg[data-key="${CSS.escape(model.get("report"))}"]`);
+    if (!report || report.contains(tools)) return;
+    enhance(report);
+    report.querySelector("details, .cg-figures").before(tools);
+    if (!tools.dataset.moved) model.send({ moved: true });
+    tools.dataset.moved = "yes";
+  }, 250);
+  return () => clearInterval(timer);
+}
+
+export default () => {
+  /** @type {HTMLElement | undefined} */
+  let tools;
+  return {
+    /** @param {{model: Model}} context */
+    initialize({ model }) {
+      if (model.get("report")) return keepInReport(model, (tools = makeTools(model)));
+    },
+    /** @param {{model: Model, el: HTMLElement}} context */
+    render({ model, el }) {
+      if (!tools) return renderProgress(model, el);
+      if (!tools.dataset.moved) el.append(tools);
+    },
+  };
 };

@@ -135,7 +135,7 @@ def test_from_live_steps_to_the_report_and_back(lab, tmp_path):
         report = cell.locator("div.cg-failed")
         expect(report).to_contain_text("Crashed with SIGSEGV")
         expect(report).to_contain_text("failing step")
-        expect(cell.get_by_role("button", name="Restore")).to_be_visible()
+        expect(report.get_by_role("button", name="Restore")).to_be_visible()
         shoot(cell, "report")
         expect(report.get_by_label("Filter ops")).to_have_count(1)
         report.locator("svg").hover()
@@ -147,14 +147,14 @@ def test_from_live_steps_to_the_report_and_back(lab, tmp_path):
         assert set(report.locator(".cg-ops li:visible").all_inner_texts()) == {
             "LogSoftmaxBackward0(f32[16, 4])"
         }
-        cell.get_by_role("button", name="Copy report").click()
+        report.get_by_role("button", name="Copy report").click()
         assert page.evaluate("navigator.clipboard.readText()").startswith("Crashed with SIGSEGV")
 
-        cell.get_by_role("button", name="Restore").press("Enter")
+        report.get_by_role("button", name="Restore").press("Enter")
         status = cell.locator(".cg-tools output")
         expect(status).to_contain_text("Restored the snapshot of step")
         expect(run(2)).to_contain_text(f"restored to {re.search(r'[0-9]+', status.inner_text())[0]}")
-        cell.get_by_role("button", name="Why").click()
+        report.get_by_role("button", name="Why").click()
         expect(report).to_contain_text("Replay")
 
         expect(run(3).locator("div.cg-failed")).to_contain_text("<img src=x")
@@ -168,7 +168,13 @@ def test_from_live_steps_to_the_report_and_back(lab, tmp_path):
         shoot(cell, "dark-narrow")
 
         page.evaluate("jupyterapp.shell.currentWidget.context.save()")
-        saved = nbformat.read(tmp_path / "train.ipynb", 4).cells[1].outputs[0].data
-        assert saved.keys() == {"text/plain", "text/html"}
-        assert "Crashed with SIGSEGV" in saved["text/html"]
+        outputs = nbformat.read(tmp_path / "train.ipynb", 4).cells[1].outputs
+        saved = [output.data for output in outputs if "data" in output]
+        assert {mime for data in saved for mime in data} == {"text/plain", "text/html"}
+        assert "Crashed with SIGSEGV" in saved[0]["text/html"]
+
+        page.reload()
+        expect(report.get_by_role("button", name="Restore")).to_be_visible()
+        page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+        expect(report.get_by_role("button")).to_have_text(["Copy report"])
         browser.close()

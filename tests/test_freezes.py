@@ -11,10 +11,16 @@ SPIN = "re.match(r'(a+)+$', 'a' * 99 + '!')"
 
 @pytest.mark.parametrize(
     ("fault", "cause"),
-    [("lock.acquire(); lock.acquire()", "blocked"), (SPIN, "spinning"), ("forever()", "python-loop")],
+    [
+        ("lock.acquire(); lock.acquire()", "blocked"),
+        (SPIN, "spinning"),
+        ("forever()", "python-loop"),
+        ("wait()", "python-loop"),
+    ],
 )
 def test_the_kinds_of_freeze_are_told_apart(light, fault, cause):
     light.ok("import re, threading\ndef forever():\n    while True:\n        x = abs(1)\n        y = abs(2)")
+    light.ok("def wait(done=False):\n    while not done: pass")
     light.guarded(
         f"lock = threading.Lock()\nfor i in range(5):\n    if i == 3: {fault}", "--step-timeout 1.5"
     )

@@ -49,7 +49,9 @@ def test_bad_input_gets_one_clear_message(light, cell, said):
 def test_config_sets_the_defaults_and_refuses_bad_values(start):
     notebook = start()
     assert "not a number of seconds" in notebook.run("%config ColabGuard.timeout = 'soon'").text
-    notebook.ok("%config ColabGuard.timeout = 0.5")
+    for option in ("snapshot_every", "notice_after", "disk_limit"):
+        assert f"ColabGuard.{option}: " in notebook.run(f"%config ColabGuard.{option} = None").text
+    notebook.ok("%config ColabGuard.max_memory = None\n%config ColabGuard.timeout = 0.5")
     notebook.guarded("import threading\nthreading.Event().wait()")
     assert notebook.report()["kind"] == "hang"
 

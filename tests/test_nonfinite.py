@@ -95,3 +95,15 @@ def test_the_softmax_of_a_fully_masked_row_is_blamed_and_not_the_mask(nb):
     )
     assert nb.report()["origin"]["line"] == 4
     assert "softmax made NaN" in output.text
+
+
+@pytest.mark.parametrize(
+    ("loss", "said"),
+    [
+        ("model(x).sum() * (float('nan') if step == 3 else 1)", "a Python number that is NaN"),
+        ("(model(x).square().sum() * (step != 3)).sqrt()", "its input is 0"),
+    ],
+)
+def test_a_scalar_at_fault_is_named(nb, loss, said):
+    nb.ok(SETUP)
+    assert said in nb.guarded(loop(loss=loss), "--why").text

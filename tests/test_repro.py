@@ -77,3 +77,11 @@ def test_a_failure_that_comes_at_another_step(light):
         f"for i in range(9):\n    if i == last: {SEGFAULT}"
     )
     assert "failed in the same way, from the start of the cell, but in step 2" in light.ok("%guard why").text
+
+
+def test_a_script_that_reads_the_users_files(nb, tmp_path):
+    (nb.folder / "size.txt").write_text("0")
+    nb.guarded("import os\nif open('size.txt').read() == '0': os.abort()")
+    said = nb.ok(f"%guard repro {tmp_path}").stdout
+    assert "It reproduces" in said
+    assert "run it from the notebook's folder" in said

@@ -119,6 +119,16 @@ def run_folder(notebook):
     return notebook.folder / "runs" / notebook.report()["run"]
 
 
+def test_restore_does_not_undo_a_finished_resume_unasked(light):
+    light.ok("state = [0]")
+    light.guarded(COUNTING.format(SEGFAULT), "--snapshot-every 2")
+    light.guarded(COUNTING.format("pass"), "--resume")
+    refusal = light.run("%guard restore").traceback
+    assert light.value("state") == [8]
+    light.ok(refusal.split("`")[1])
+    assert light.value("state") == [5]
+
+
 def test_a_snapshot_leaves_out_what_is_only_read(light):
     light.ok("import numpy as np\ndata, state = np.ones(4_000_000), [0]")
     light.guarded(COUNTING.format(f"data.sum(), {SEGFAULT}"), "--snapshot-every 2")

@@ -44,8 +44,9 @@ class Runner:
     def __init__(self, kernel: Any, folder: ChildDir, sender: Sender) -> None:
         self._kernel, self._folder, self._sender = kernel, folder, sender
         self._shell, self._freshness = Shell(kernel, lambda: sender.event("traceback")), Freshness()
-        self._site = Site(kernel.shell.user_ns, kernel.shell.user_ns_hidden)
-        self._empty = dict(self._site.namespace)
+        self._empty = dict(kernel.shell.user_ns)
+        # Not the shell's own list of hidden names, which lacks `_` until there is a result.
+        self._site = Site(kernel.shell.user_ns, hidden=self._empty)
         self._ring, self._board = map_file(folder.ring), Board(map_file(folder.board))
         self._hooks: TorchHooks | None = None
         self._received: Received | None = None

@@ -64,6 +64,7 @@ def guess_from_inputs(draft: Draft, running: list[Op]) -> None:
             "empty-input", "an input is empty", "Skip that call when a batch or a selection has no elements."
         )
     elif any("sparse" in op.name.lower() for op in running):
+        draft.explanation = "a sparse tensor holds an index outside its shape, which torch does not check"
         draft.advice = "Check sparse indices: `torch.sparse.check_sparse_tensor_invariants.enable()`."
 
 
@@ -89,7 +90,7 @@ def explain_memory(draft: Draft, memory: Memory) -> Draft:
             "graphs-kept", memory.holders[0], "Keep `loss.item()` or `.detach()`, not the tensor itself."
         )
     else:
-        holder = memory.holders[0] if memory.holders else "the cell needs more memory than there is"
+        holder = memory.holders[0] if memory.holders else "the cell needs more memory than it may have"
         draft.because(
             "out-of-memory", holder, "Keep less of each step, use smaller batches, or use fewer workers."
         )

@@ -67,7 +67,8 @@ def explain(draft: Draft, evidence: Evidence, stall: Stall, stack: list[Frame]) 
         draft.observations.append(
             f"{stall.cpu:.0%} of a core was in use, and no op started for {duration_text(stall.quiet)}."
         )
-        if stall.moving:
+        # The stack of a loop on one line stands still too.
+        if stall.moving or (stack and stack[-1].source.startswith("while ")):
             draft.because(
                 "python-loop",
                 "busy in Python code that starts no torch op",

@@ -86,7 +86,7 @@ class Commands:
             print(f"{counted(len(runs) - _LISTED, 'older run')} in {self._archive.runs.folder}")
 
     def restore(self, name: str | None) -> None:
-        print(self._restore(self._archive.find(name, failed=True)))
+        print(self._restore(self._archive.find(name) if name else self._archive.to_restore()))
 
     def why(self) -> None:
         failure, view = self._failure(), self.view(replay=True)

@@ -24,7 +24,7 @@ _READERS = {
 
 
 def _option(default: object, text: str) -> Any:
-    return traitlets.Any(default, allow_none=default is None, help=text).tag(config=True)
+    return traitlets.Any(default, help=text).tag(config=True)
 
 
 class ColabGuard(Configurable):
@@ -54,7 +54,7 @@ class ColabGuard(Configurable):
         try:
             if name == "directory":
                 return value and os.path.abspath(os.path.expanduser(value))
-            if value is not None or not proposal["trait"].allow_none:
+            if value is not None or proposal["trait"].default_value is not None:
                 _READERS[name](value)
         except (ValueError, TypeError) as error:
             # Or each later %config would trip over it again.

@@ -22,7 +22,7 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         usage = " ".join(self.format_usage().split())
-        raise UsageError(f"{self.prog}: {message}.\n{usage}")
+        raise UsageError(f"{self.prog}: {message}.\n{usage}\n`{self.prog.split()[0]}?` explains these.")
 
     def parse(self, line: str) -> argparse.Namespace:
         try:

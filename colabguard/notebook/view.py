@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import importlib.util
+import os
 import sys
 import time
 import uuid
 from typing import TYPE_CHECKING, Any, Literal
+
+import psutil
 
 from colabguard.model.evidence import Progress
 from colabguard.model.report import Report
@@ -27,13 +32,23 @@ def style_for(shell: Any, wanted: str) -> Style:
         return "text"
     # Kaggle can import google.colab too, so it is the shell that tells.
     on_colab = any(cls.__module__.startswith("google.colab") for cls in type(shell).__mro__)
-    return "html" if wanted == "html" or (wanted == "auto" and on_colab) else "widget"
+    if wanted == "auto":
+        return "html" if on_colab or _widget_is_newer_than_page() else "widget"
+    return "html" if wanted == "html" else "widget"
+
+
+@functools.cache
+def _widget_is_newer_than_page() -> bool:
+    """A page that was open during `!pip install` lacks anywidget's half, and would show only an error."""
+    spec = importlib.util.find_spec("anywidget")
+    return not (spec and spec.origin) or os.stat(spec.origin).st_ctime > psutil.Process().create_time()
 
 
 class View:
     def __init__(self, shell: Any, style: Style, *, replay: bool = False) -> None:
         self._shell, self._style, self._replay = shell, style, replay
         self._id: str | None = None
+        self._key = uuid.uuid4().hex  # by which the buttons find their report on the page
         self._live: GuardWidget | None = None
         self._tools: GuardWidget | None = None
         self._quiet_until = 0.0
@@ -73,16 +88,18 @@ class View:
             return
         if self._id and not self.is_last and report.kind != "ok" and not self._tools:
             self.dismiss()
-        self._publish({"text/plain": str(report), "text/html": styled(report_html(report))})
+        self._publish({"text/plain": str(report), "text/html": styled(report_html(report, self._key))})
         self._close_live()
         if self._tools:
             self._tools.text = str(report)
 
     def offer(self, report: Report, actions: dict[str, Action]) -> None:
-        self._tools = self._widget(run=report.run, text=str(report))
+        """Buttons. Their output is emptied once they have moved into the report: it must not be saved."""
+        self._tools = self._widget(report=self._key, text=str(report), actions=list(actions))
         if self._tools:
-            self._tools.offer(actions)
-            self._shell.display_pub.publish({"text/plain": "", **self._tools.bundle()})
+            publish = functools.partial(self._shell.display_pub.publish, transient={"display_id": self._key})
+            self._tools.listen(actions, on_moved=lambda: publish({"text/plain": ""}, update=True))
+            publish({"text/plain": "", **self._tools.bundle()})
 
     def dismiss(self) -> None:
         if self._id:
@@ -90,7 +107,7 @@ class View:
         self._close_live()
         self._id = None
 
-    def _widget(self, **state: str) -> GuardWidget | None:
+    def _widget(self, **state: object) -> GuardWidget | None:
         if self._style != "widget":
             return None
         try:

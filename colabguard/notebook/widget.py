@@ -15,20 +15,22 @@ Action = Callable[[Callable[[str], None]], str]  # gets a way to show progress, 
 
 
 class GuardWidget(anywidget.AnyWidget):
-    """With `html`, the live view. With `run`, the buttons under that run's report."""
+    """With `html`, the live view. With `report`, the buttons of the report that has that key."""
 
     _esm = asset("widget.js")
     _css = asset("widget.css")
     html = Unicode().tag(sync=True)
-    run = Unicode().tag(sync=True)
+    report = Unicode().tag(sync=True)
     text = Unicode().tag(sync=True)
     actions = List(Unicode()).tag(sync=True)
     status = Unicode().tag(sync=True)
     busy = Bool().tag(sync=True)
 
-    def offer(self, actions: dict[str, Action]) -> None:
+    def listen(self, actions: dict[str, Action], on_moved: Callable[[], None]) -> None:
         def act(widget: object, content: Any, buffers: object) -> None:
-            if action := actions.get(str(content.get("action"))):
+            if content.get("moved"):
+                on_moved()
+            elif action := actions.get(str(content.get("action"))):
                 self.busy = True
                 try:
                     self.status = action(lambda text: setattr(self, "status", text))
@@ -37,7 +39,6 @@ class GuardWidget(anywidget.AnyWidget):
                 finally:
                     self.busy = False
 
-        self.actions = list(actions)
         self.on_msg(act)
 
     def bundle(self) -> dict[str, Any]:

@@ -28,7 +28,7 @@ def chart(name: str, points: list[list[float]], failed_at: int | None) -> str:
         [[x(step), step, float(f"{value:.5g}")] for step, value in points], separators=(",", ":")
     )
     mark = f'<path class="cg-failed" d="M{x(last)} 0V{_HEIGHT}"/>' if failed_at else ""
-    summary = escape(f"{name} {points[-1][1]:.4g}, from {low:.4g} to {high:.4g}")
+    summary = escape(f"{name} {points[-1][1]:.4g} (low {low:.4g}, high {high:.4g})")
     end = '<span class="cg-mark">failing step</span>' if failed_at else ""
     return (
         f'<figure class="cg-chart" data-name="{escape(name)}" data-points="{data}">'

@@ -20,9 +20,9 @@ def _row(row: rows.Row) -> str:
     return f"<dt>{escape(row.label)}</dt><dd>{text}</dd>"
 
 
-def _frame(state: str, body: str, run: str = "") -> str:
+def _frame(state: str, body: str, key: str = "") -> str:
     # The last two classes keep MathJax from reading `$` in the user's text.
-    return f'<div class="cg cg-{state} tex2jax_ignore mathjax_ignore" data-run="{escape(run)}">{body}</div>'
+    return f'<div class="cg cg-{state} tex2jax_ignore mathjax_ignore" data-key="{escape(key)}">{body}</div>'
 
 
 def _charts(curves: dict[str, list[list[float]]], failed_at: int | None = None) -> str:
@@ -35,15 +35,12 @@ def _folded(title: str, lines: list[str], name: str = "") -> str:
     return items and f'<details class="{name}"><summary>{escape(title)}</summary><ol>{items}</ol></details>'
 
 
-def report_html(report: Report) -> str:
+def report_html(report: Report, key: str = "") -> str:
     answer = "".join(map(_row, rows.answer(report)))
     afterwards = "".join(f"<p>{_prose(line)}</p>" for line in rows.afterwards(report))
     if report.kind == "ok":
-        return _frame(
-            "quiet",
-            f"<p>{escape(report.headline)}</p>{answer and f'<dl>{answer}</dl>'}{afterwards}",
-            report.run,
-        )
+        answer = answer and f"<dl>{answer}</dl>"
+        return _frame("quiet", f"<p>{escape(report.headline)}</p>{answer}{afterwards}")
     stacks = [_folded(title, lines) for title, lines in rows.stacks(report, fold=True)]
     if any(frame.library for frame in report.stack):
         stacks.insert(1, _folded("Stack, with library frames", rows.stack_lines(report.stack, fold=False)))
@@ -56,7 +53,7 @@ def report_html(report: Report) -> str:
         _folded("Last output", report.output),
         f'<p class="cg-figures">{escape(rows.footer(report))}</p>',
     ]
-    return _frame("failed", "".join(body), report.run)
+    return _frame("failed", "".join(body), key)
 
 
 def progress_html(progress: Progress) -> str:

@@ -84,15 +84,26 @@ class Archive:
             runs.insert(0, self._last)
         return runs
 
-    def find(self, name: str | None, *, failed: bool = False) -> Run:
-        """The run of that name, else the latest. With `failed`, a healthy cell since does not count."""
+    def find(self, name: str | None) -> Run:
+        """The run of that name, else the latest."""
         if name:
             return self.runs.named(name)
-        runs = self.own_runs()
-        if not runs:
-            raise GuardError(f"There are no runs in {self.runs.folder} yet.")
-        wanted = (run for run in runs if run.snapshots() or not run.has_ended or run.report().kind != "ok")
-        return next(wanted, runs[0]) if failed else runs[0]
+        if runs := self.own_runs():
+            return runs[0]
+        raise GuardError(f"There are no runs in {self.runs.folder} yet.")
+
+    def to_restore(self) -> Run:
+        """The latest run with work to get back. A short healthy cell since does not hide it."""
+        for run in self.own_runs():
+            finished = run.has_ended and run.report().kind == "ok"
+            if finished and run.info.resumed_from:
+                raise GuardError(
+                    "That cell has since been resumed and has finished, so its snapshots are older than its "
+                    f"results. To go back to one all the same: `%guard restore {run.name}`."
+                )
+            if not finished or run.snapshots():
+                return run
+        return self.find(None)
 
 
 def read_report(run: Run) -> Report:

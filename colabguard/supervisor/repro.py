@@ -28,6 +28,10 @@ from colabguard.supervisor.watch import Listener
 
 _FILES = ("repro.py", "inputs.pt", "report.md")
 _SURVIVED = "It did not fail."
+# The NUL says that torch is imported, and the time limit begins.
+_LAUNCH = (
+    "import runpy, sys, torch; print('\\0', flush=True); runpy.run_path(sys.argv.pop(), run_name='__main__')"
+)
 _START = 60.0  # allowed for Python and torch to start
 
 
@@ -35,6 +39,7 @@ _START = 60.0  # allowed for Python and torch to start
 class Trial:
     returncode: int | None  # None: it was still running at the limit
     output: str
+    reads_files: bool = False  # it was run from the notebook's folder
 
     def __str__(self) -> str:
         if self.returncode is None:
@@ -113,22 +118,31 @@ def _choose(
         script.write_text(f"{text}print({_SURVIVED!r})\n", encoding="utf-8")
         trial = _try(guard, failure, candidate, sys.executable, listener)
         if _is_same(failure, trial):
-            return candidate, [f"It reproduces: in a fresh process it {trial}."]
+            needs = " It reads your files, so run it from the notebook's folder." if trial.reads_files else ""
+            return candidate, [f"It reproduces: in a fresh process it {trial}.{needs}"]
     if trial is None:
         return None, ["No script could be made. That takes torch, and variables that pickle to under 500 MB."]
     return candidates[-1], [f"It does NOT reproduce the failure: in a fresh process it {trial}."]
 
 
 def _try(guard: Guard, failure: Failure, folder: Path, python: str, listener: Listener) -> Trial:
+    """Run the script in `folder` from there, as a maintainer would; failing that, as its author would."""
+    command = [python, "-B", "-c", _LAUNCH, str(folder / "repro.py")]
+    trial = _run(guard, failure, command, folder, listener)
+    if "FileNotFoundError" in trial.output and not _is_same(failure, trial):
+        trial = _run(guard, failure, command, Path(), listener)
+        trial.reads_files = True
+    return trial
+
+
+def _run(guard: Guard, failure: Failure, command: list[str], cwd: Path, listener: Listener) -> Trial:
     stall, evidence = failure.evidence.stall, failure.evidence
     patience = (
         min(stall.seconds, 60) + 3 + evidence.seconds - stall.seconds if stall else 60 + 3 * evidence.seconds
     )
     environment = {name: value for name, value in os.environ.items() if name != "MPLBACKEND"}
-    # The time limit begins once torch is imported.
-    launch = "import runpy, torch; print('\\0', flush=True); runpy.run_path('repro.py', run_name='__main__')"
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [environment.get("PYTHONPATH"), os.getcwd()]))
-    process = Kept([python, "-B", "-c", launch], environment, guard.scratch.path, cwd=folder)
+    process = Kept(command, environment, guard.scratch.path, cwd=cwd)
     began, output = time.monotonic(), b""
     deadline = began + _START + patience
     try:

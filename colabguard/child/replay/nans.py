@@ -192,15 +192,18 @@ class NanTracker(TorchDispatchMode):
                 f"the gradient of {name} ({node.name()}) made {value}",
                 self._lines.of(node._sequence_nr()),
             )
-        on_purpose = any(type(leaf) is float and math.isinf(leaf) for leaf in tree_leaves(call))
+        numbers = [leaf for leaf in tree_leaves(call) if type(leaf) is float and not math.isfinite(leaf)]
+        if any(map(math.isnan, numbers)):
+            return Birth(what, line, "it was given a Python number that is NaN")
         first = torch.zeros_like(where)
         first[tuple(where.nonzero()[0])] = True
         facts = []
         for number, (variable, tensor) in enumerate(named, 1):
             if tensor.shape == where.shape and tensor is not output:
-                unnamed = f"its input {number} at " if len(named) > 1 else "its input at "
+                unnamed = f"its input {number}" if len(named) > 1 else "its input"
+                unnamed += " at " if tensor.dim() else ""
                 facts.append(culprits.element(variable or unnamed, tensor, first))
-        return Birth(what, line, ", and ".join(facts[:2]) or None, is_mask=on_purpose and value != "NaN")
+        return Birth(what, line, ", and ".join(facts[:2]) or None, is_mask=bool(numbers) and value != "NaN")
 
     def finding(self, name: str, tensor: torch.Tensor) -> Finding:
         birth = min(
