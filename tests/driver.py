@@ -9,6 +9,7 @@ import queue
 import re
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
 from dataclasses import dataclass, field
@@ -79,7 +80,9 @@ class Notebook:
         folder.mkdir(parents=True, exist_ok=True)
         # ipykernel behaves differently under pytest.
         environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST")}
-        self._manager = _Manager()
+        # Not TCP: kernels that start at the same time may pick the same port.
+        self._sockets = tempfile.TemporaryDirectory(dir="/tmp")
+        self._manager = _Manager(transport="ipc", ip=f"{self._sockets.name}/kernel")
         self._manager.python = str(python)
         self._manager.start_kernel(
             cwd=folder, env=environment | (env or {}), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
@@ -98,6 +101,7 @@ class Notebook:
         self.client.stop_channels()
         self.kill()
         self._manager.shutdown_kernel(now=True)
+        self._sockets.cleanup()
 
     def run(self, code, *, on=None, until=None, answers=(), timeout=150):
         """`on(output, message)` sees each message. `until` is a condition, and what to do once it holds.

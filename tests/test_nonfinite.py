@@ -1,3 +1,5 @@
+import textwrap
+
 import pytest
 
 from tests.cells import SETUP, WEIGHTS, loop
@@ -107,3 +109,44 @@ def test_the_softmax_of_a_fully_masked_row_is_blamed_and_not_the_mask(nb):
 def test_a_scalar_at_fault_is_named(nb, loss, said):
     nb.ok(SETUP)
     assert said in nb.guarded(loop(loss=loss), "--why").text
+
+
+BY_HAND = """
+w = torch.ones(8, requires_grad=True)
+for step in range(9):
+    ((X[step] @ w).abs() * (step != 3)).sqrt().mean().backward()
+    {}
+    colabguard.step()
+"""
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        BY_HAND.format("w.data -= 0.01 * w.grad; w.grad.zero_()"),
+        BY_HAND.format("w = (w - 0.01 * w.grad).detach().requires_grad_()"),
+        "def fit():" + textwrap.indent(BY_HAND.format("w.data -= w.grad; w.grad = None"), "  ") + "fit()",
+    ],
+    ids=["in place", "replaced", "local"],
+)
+def test_a_weight_that_is_updated_by_hand(nb, cell):
+    nb.ok(SETUP + "import colabguard")
+    assert "`w` became NaN in step 3" in nb.guarded(cell).text
+    assert nb.report()["cause"] == "nonfinite-gradient"
+
+
+def test_a_nan_is_followed_through_a_python_number(nb):
+    nb.ok(SETUP + "opt = torch.optim.LBFGS(model.parameters(), max_iter=3)")
+    nb.guarded(
+        """
+        for step in range(5):
+            def closure():
+                opt.zero_grad()
+                loss = (model(X[0]) * (step != 2)).square().sum().sqrt()
+                loss.backward()
+                return loss
+            opt.step(closure)
+        """,
+        "--why",
+    )
+    assert nb.report()["origin"]["line"] == 5

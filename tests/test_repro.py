@@ -55,13 +55,14 @@ def test_a_failure_outside_any_op_takes_the_step_and_no_secret(nb, tmp_path):
     assert not any(b"not-for-the-forum" in path.read_bytes() for path in tmp_path.iterdir())
 
 
-def test_a_module_call_takes_its_hooks_source_along(nb, tmp_path):
+def test_a_module_call_takes_its_class_and_hooks_along(nb, tmp_path):
     nb.ok(
-        SETUP + "def hook(module, inputs):\n    ctypes.string_at(0)\nmodel.register_forward_pre_hook(hook);"
+        SETUP + "from torch.nn import Linear\nclass Net(Linear): pass\nmodel = Net(8, 5)\n"
+        "def hook(module, inputs):\n    ctypes.string_at(0)\nmodel.register_forward_pre_hook(hook);"
     )
     nb.guarded("model(X[0])")
     said = nb.ok(f"%guard repro {tmp_path}").stdout
-    assert "one call of Linear" in said
+    assert "one call of Net" in said
     assert "It reproduces" in said
 
 

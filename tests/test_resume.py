@@ -74,6 +74,78 @@ def test_resume_is_bit_identical_after_the_faulty_line_is_fixed(nb, plain, cell,
     assert nb.report()["good_steps"] == nb.value("len(history)")
 
 
+DRAWING = """
+best, batches = 0, list(zip(X.split(8), X[:, :1].split(8)))
+def forever():
+    while True: yield from loader
+def shuffled():
+    random.shuffle(batches); yield from batches
+class Noisy(TensorDataset):
+    def __getitem__(self, i): return X[i] + float(self.rng.normal()), X[i, :1]
+noisy = DataLoader(Noisy(X), 8); noisy.dataset.rng = np.random.default_rng(0)
+"""
+BODY = "\n{0}if len(history) == 8: {{}}\n{0}history.append(train_on(x, y))"
+EPOCHS = "for epoch in range(3):\n  "
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    "loops",
+    [
+        "for i, (x, y) in zip(range(15), forever()):",
+        EPOCHS + "for x, y in shuffled():",
+        EPOCHS + "for x, y in noisy:",
+        EPOCHS + "with tqdm(enumerate(loader), disable=True) as bar:\n   for i, (x, y) in bar:",
+        EPOCHS + "bar = tqdm(loader, disable=True); best += torch.rand(1).item()\n  for x, y in bar:",
+    ],
+    ids=["endless generator", "shuffle in place", "dataset's generator", "with", "draw after the lead"],
+)
+def test_resume_is_bit_identical_however_the_items_are_drawn(nb, plain, loops):
+    setup, cell = SETUP.format(workers=0) + DRAWING, loops + BODY.format("    ")
+    nb.ok(setup)
+    nb.guarded(cell.format("raise ValueError"), "--snapshot-every 1")
+    nb.ok("model.eval();")
+    output = nb.guarded(cell.format("pass"), "--resume")
+    assert (output.error, output.stderr) == (None, ""), output.text
+    plain.ok(setup + cell.format("pass"))
+    assert nb.value(STATE) == plain.value(STATE)
+
+
+def test_resume_says_so_if_the_data_is_another(light):
+    cell = "for i, row in enumerate(rows):\n    colabguard.step()\n    if i == 3: {}"
+    light.ok("import colabguard\nrows = list('abcdef')")
+    light.guarded(cell.format(SEGFAULT), "--snapshot-every 2")
+    light.ok("rows = list('fedcba')")
+    assert "not the one that the earlier run drew" in light.guarded(cell.format("pass"), "--resume").stderr
+
+
+def test_resume_takes_edited_constants_and_names_the_edits_that_it_skips(light):
+    cell = "{}\nfor i in range(n):\n    seen.append(i * scale)\n    if i == 3: {}"
+    light.guarded(cell.format("n = 5\nscale = 1\nseen = list()", SEGFAULT), "--snapshot-every 1")
+    output = light.guarded(cell.format("n = 6\nscale = 10\nseen = list('')", "pass"), "--resume")
+    assert light.value("seen") == [0, 1, 2, 30, 40, 50]
+    assert "line 4 was edited" in output.stderr
+
+
+def test_a_model_that_is_local_to_a_function_can_be_restored(nb):
+    nb.ok(SETUP.format(workers=0))
+    nb.guarded(
+        """
+        def train():
+            net = nn.Linear(4, 1); nn.init.zeros_(net.bias)
+            sgd = torch.optim.SGD(net.parameters(), 1)
+            for i in range(5):
+                sgd.zero_grad(); net(X[0]).sum().backward(); sgd.step()
+            raise ValueError
+        trained = train()
+        """,
+        "--snapshot-every 2",
+    )
+    assert nb.ok("%guard restore").stdout.endswith("into restored_net, restored_sgd.\n")
+    assert nb.value("restored_net.bias.item()") == -4
+    assert nb.value("restored_sgd.param_groups[0]['params'][1] is restored_net.bias")
+
+
 def test_restore_in_place_then_after_a_restart_resume(start, plain):
     notebook = start(torch=True)
     notebook.ok(SETUP.format(workers=0))

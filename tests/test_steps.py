@@ -21,6 +21,12 @@ STEP = "model(X[0]).sum().backward(); opt.step()"
             4,
             {"i": 3},
         ),
+        (
+            "opts = [opt, torch.optim.SGD([model.bias], 0.1)]\nfor i in range(3):\n"
+            "    model(X[0]).sum().backward()\n    for k, each in enumerate(opts): each.step()",
+            3,
+            {"i": 2},
+        ),
         ("for i in range(7):\n    abs(i)", 7, {"i": 6}),
         ("import colabguard\nfor i in range(6):\n    if i % 2: colabguard.step(reward=i)", 3, {"i": 5}),
         (
@@ -90,7 +96,7 @@ def test_without_a_compiler_python_records_and_says_so(start, plain):
 def test_the_steps_of_trainers(nb, library, scenario):
     if not importlib.util.find_spec(library):
         pytest.skip(f"needs {library}")
-    setup, train, _ = next(found.values[0] for found in scenarios() if scenario in found.id)
+    setup, train, _ = next(found.values[0] for found in scenarios() if f"{scenario}-trainer" in found.id)
     nb.ok(setup)
     nb.guarded(train, "--snapshot-every 4")
     report = nb.report()

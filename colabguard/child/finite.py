@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from colabguard.child import frames
 from colabguard.model.request import Arrival
 from colabguard.transfer.adapters import device
 from colabguard.transfer.site import Site
@@ -59,6 +60,11 @@ def _is_ruined(tensor: torch.Tensor) -> bool:
     return bool(tensor.isnan().any() or (tensor.is_floating_point() and tensor.isposinf().any()))
 
 
+def _has_bad_gradient(tensor: torch.Tensor) -> bool:
+    gradient = tensor.grad
+    return gradient is not None and bool(_nonfinite([gradient._values() if gradient.is_sparse else gradient]))
+
+
 class FiniteCheck:
     def __init__(self, site: Site, may_be_nonfinite: Callable[[torch.Tensor], bool]) -> None:
         self._site, self._may_be_nonfinite = site, may_be_nonfinite
@@ -66,7 +72,9 @@ class FiniteCheck:
         self._parameters: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
         self._buffers: list[tuple[weakref.ref[Any], str]] = []  # by name: a buffer may be replaced
         self._optimizers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-        self._exempt: set[int] = set()
+        self._exempt: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+        # Without an optimizer: the parameters whose gradient was not finite in this step, and their names.
+        self._bad_gradients: dict[int, str | None] = {}
         self._inputs: deque[torch.Tensor] = deque(maxlen=16)
 
     def note_inputs(self, args: Any, kwargs: Any) -> None:
@@ -97,12 +105,28 @@ class FiniteCheck:
 
     def watch_variables(self) -> None:
         """For a loop that updates its tensors by hand."""
-        values = list(self._site.namespace.values())
+        values = [*self._site.namespace.values(), *frames.users_locals().values()]
         found = [item for value in values for item in (value[:64] if type(value) is list else (value,))]
         found += [p for value in values if isinstance(value, torch.nn.ParameterDict) for p in value.values()]
         self._watch(
             value for value in found if type(value) in _PLAIN and value.requires_grad and value.is_leaf
         )
+
+    def note_gradients(self) -> None:
+        """Such a loop clears its gradients before the step is seen to end."""
+        owners = {id(p.grad): p for p in self._parameters.values() if _checkable(p.grad)}
+        gradients: list[Any] = [parameter.grad for parameter in owners.values()]
+        for gradient in _nonfinite(list(filter(self._may_be_nonfinite, gradients))):
+            parameter = owners[id(gradient)]
+            self._bad_gradients[id(parameter)] = frames.name_of(parameter, frames.users_frames())
+
+    def _follow_successors(self, names: Iterable[str | None]) -> set[int]:
+        """`w = (w - lr * w.grad).detach().requires_grad_()` updates a parameter by replacing it."""
+        variables = self._site.namespace | frames.users_locals()
+        found: list[Any] = list(filter(_checkable, (variables.get(name) for name in names if name)))
+        successors = {id(t): t for t in found if t.requires_grad and t.is_leaf and id(t) not in self._exempt}
+        self._parameters.update(successors)
+        return set(successors)
 
     def _watch(self, tensors: Iterable[torch.Tensor]) -> None:
         fresh = [
@@ -110,11 +134,13 @@ class FiniteCheck:
             for t in tensors
             if id(t) not in self._parameters and id(t) not in self._exempt and _checkable(t)
         ]
-        self._exempt.update(map(id, _nonfinite(fresh)))
+        self._exempt.update((id(tensor), tensor) for tensor in _nonfinite(fresh))
         self._parameters.update((id(tensor), tensor) for tensor in fresh if id(tensor) not in self._exempt)
 
     def check(self, loss: float | None, batch: Iterable[Any]) -> Hit | None:
         """`batch` holds the loop's own variables, which are looked at only after a hit."""
+        bad, self._bad_gradients = self._bad_gradients, {}
+        by_gradient = bad.keys() | self._follow_successors(bad.values()) if bad else set()
         buffers = [module._buffers.get(name) for ref, name in self._buffers if (module := ref()) is not None]
         tensors = [*filter(_checkable, buffers), *self._parameters.values()]
         inputs, self._inputs = self._inputs, deque(maxlen=16)
@@ -131,10 +157,7 @@ class FiniteCheck:
             elif bad_loss or not is_parameter:
                 arrived = "forward"
             else:
-                gradient = (
-                    tensor.grad if tensor.grad is None or not tensor.grad.is_sparse else tensor.grad._values()
-                )
-                arrived = "gradient" if gradient is not None and _nonfinite([gradient]) else "update"
+                arrived = "gradient" if id(tensor) in by_gradient or _has_bad_gradient(tensor) else "update"
             return Hit(tensor, self._name(tensor), "NaN" if tensor.isnan().any() else "infinite", arrived)
         return None
 
@@ -163,4 +186,4 @@ class FiniteCheck:
         for prefix, module in modules:
             yield from module.named_parameters(prefix)
             yield from module.named_buffers(prefix)
-        yield from variables.items()
+        yield from (*variables.items(), *frames.users_locals().items())

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from types import FrameType, TracebackType
 from typing import Any
 
+from colabguard.child.instrument import steps_optimizers
 from colabguard.model.report import Frame
 from colabguard.model.request import TIMED, Source
 from colabguard.transfer.code import OURS, is_local_file
@@ -66,6 +67,12 @@ def variables_of(frame: FrameType) -> dict[str, Any]:
     return found
 
 
+def users_locals() -> dict[str, Any]:
+    """The variables of the user's functions that are running. An inner one hides an outer one's."""
+    functions = [frame for frame in users_frames() if frame.f_code.co_flags & _OPTIMIZED]
+    return {name: value for frame in reversed(functions) for name, value in variables_of(frame).items()}
+
+
 def name_of(value: object, frames: list[FrameType]) -> str | None:
     """The variable that holds this very object, in the innermost frame that has one."""
     for frame in frames:
@@ -106,7 +113,7 @@ def _loop_names(file: str, line: int) -> tuple[str, ...]:
     while node is not None:
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
             names = []
-        elif isinstance(node, ast.For | ast.AsyncFor):
+        elif isinstance(node, ast.For | ast.AsyncFor) and not steps_optimizers(node):
             targets = [name for name in ast.walk(node.target) if isinstance(name, ast.Name)]
             names += [name.id for name in sorted(targets, key=lambda name: name.col_offset)]
         elif isinstance(node, ast.While):

@@ -13,7 +13,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 GUARD, LINE = "__guard__", "__guard_line__"
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
@@ -32,6 +32,12 @@ _WRAPPERS = {
 _RISKY = (ast.Call, ast.Import, ast.ImportFrom, ast.Await, ast.MatMult)
 
 
+class Lead(NamedTuple):
+    statement: ast.stmt
+    name: str
+    value: ast.expr
+
+
 @dataclass
 class LoopSite:
     """A loop in the cell's text."""
@@ -39,11 +45,16 @@ class LoopSite:
     key: str  # the same after an edit of any loop's body
     header: str
     node: ast.For | ast.While
-    lead: ast.Assign | None  # `bar = tqdm(...)` before `for x in bar`, which is part of entering it
+    # `bar = tqdm(...)` or `with tqdm(...) as bar` before `for x in bar` is part of entering the loop.
+    lead: Lead | None = None
     reads: set[str] = field(default_factory=set)
     is_range: bool = False
     trains: bool = False
     entries: int = 0
+
+    @property
+    def opener(self) -> ast.stmt:
+        return self.lead.statement if self.lead else self.node
 
 
 def blocks(node: ast.AST) -> Iterator[list[ast.stmt]]:
@@ -66,15 +77,25 @@ def _called(node: ast.AST) -> str:
     return str(getattr(function, "id", None) or getattr(function, "attr", ""))
 
 
-def _lead(loop: ast.For, earlier: list[ast.stmt]) -> ast.Assign | None:
+def _as_lead(node: ast.AST) -> Lead | None:
+    target: ast.expr | None
+    if isinstance(node, ast.Assign) and len(node.targets) == 1:
+        target, value = node.targets[0], node.value
+    elif isinstance(node, ast.With) and len(node.items) == 1:
+        target, value = node.items[0].optional_vars, node.items[0].context_expr
+    else:
+        return None
+    return (
+        Lead(node, target.id, value) if isinstance(target, ast.Name) and _called(value) in _WRAPPERS else None
+    )
+
+
+def _lead(loop: ast.For, earlier: list[ast.stmt], parent: ast.AST) -> Lead | None:
     wanted = names_in(loop.iter)
-    for node in reversed(earlier):
-        if (
-            isinstance(node, ast.Assign)
-            and _called(node.value) in _WRAPPERS
-            and names_in(node, ast.Store) & wanted
-        ):
-            return node
+    for node in (*reversed(earlier), parent):
+        opens = node is parent or isinstance(node, ast.Assign)
+        if opens and (lead := _as_lead(node)) and lead.name in wanted:
+            return lead
         if any(
             names_in(inner) & wanted
             for inner in ast.walk(node)
@@ -84,31 +105,49 @@ def _lead(loop: ast.For, earlier: list[ast.stmt]) -> ast.Assign | None:
     return None
 
 
+def steps_optimizers(node: ast.AST) -> bool:
+    """Is this `for opt in optimizers: opt.step()`, whose passes together make one step?"""
+    if not isinstance(node, ast.For):
+        return False
+    inner = [each for statement in node.body for each in ast.walk(statement)]
+    if any(isinstance(each, ast.For | ast.While) or _called(each) == "backward" for each in inner):
+        return False
+    items = names_in(node.target, ast.Store)
+    return any(
+        isinstance(each, ast.Attribute) and each.attr == "step" and getattr(each.value, "id", None) in items
+        for each in inner
+    )
+
+
 def find_loops(tree: ast.Module) -> list[LoopSite]:
     sites: list[LoopSite] = []
     seen: dict[str, int] = {}
 
-    def visit(block: list[ast.stmt], outer: str) -> None:
+    def visit(parent: ast.AST, block: list[ast.stmt], outer: str) -> None:
         for index, node in enumerate(block):
             key = outer
-            # An inner loop that calls nothing can hold no step, and is left at full speed.
-            if isinstance(node, ast.For | ast.While) and (not outer or _is_risky(*node.body)):
+            if isinstance(node, ast.For | ast.While) and (not outer or _may_hold_steps(node)):
                 name = f"{outer}/{ast.unparse(node.target) if isinstance(node, ast.For) else 'while'}"
                 seen[name] = seen.get(name, 0) + 1
                 key = f"{name}#{seen[name]}"
-                site = LoopSite(key, "", node, None)
+                site = LoopSite(key, "", node)
                 if isinstance(node, ast.For):
-                    site.header, site.lead = ast.unparse(node.iter), _lead(node, block[:index])
+                    site.header, site.lead = ast.unparse(node.iter), _lead(node, block[:index], parent)
                     site.reads = names_in(node.iter)
                     if site.lead:
-                        site.reads = (site.reads - names_in(site.lead, ast.Store)) | names_in(site.lead)
+                        site.reads = (site.reads - {site.lead.name}) | names_in(site.lead.value)
                     site.is_range = _called(node.iter) == "range"
                 sites.append(site)
             for inner in blocks(node):
-                visit(inner, key)
+                visit(node, inner, key)
 
-    visit(tree.body, "")
+    visit(tree, tree.body, "")
     return sites
+
+
+def _may_hold_steps(loop: ast.For | ast.While) -> bool:
+    """An inner loop that cannot is left alone, at full speed."""
+    return _is_risky(*loop.body) and not steps_optimizers(loop)
 
 
 def _is_risky(*nodes: ast.AST) -> bool:
@@ -126,7 +165,7 @@ def code_at(source: str, where: ast.AST) -> Any:
 def instrument(tree: ast.Module, sites: list[LoopSite], keep: set[ast.stmt]) -> None:
     """Adds to `keep` the statements that entering a loop needs, beside those of the loops in it."""
     numbers = {site.node: number for number, site in enumerate(sites)}
-    openers = {site.lead or site.node: number for number, site in enumerate(sites)}
+    openers = {site.opener: number for number, site in enumerate(sites)}
 
     def rewrite(block: list[ast.stmt]) -> None:
         rewritten = []

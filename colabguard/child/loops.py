@@ -4,61 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from colabguard.child.drawing import Draws, Randomness
 from colabguard.child.instrument import LoopSite
 from colabguard.child.steps import Steps
 from colabguard.model.errors import GuardError
-from colabguard.transfer import ambient
-
-_STATES = {  # type's name -> how to read and set the state of a generator of the user's own
-    "Generator": ("get_state", "set_state"),
-    "RandomState": ("get_state", "set_state"),
-    "Random": ("getstate", "setstate"),
-}
-
-
-class Randomness:
-    """The state of every generator that a loop's iterable is likely to draw from."""
-
-    def __init__(self, namespace: dict[str, Any]) -> None:
-        self.shared = ambient.capture(ambient.GENERATORS)
-        values = list(namespace.values())
-        loaders = _loaders(values)
-        for loader in loaders:
-            owners = loader, loader.sampler, getattr(loader.batch_sampler, "sampler", None)
-            values += [getattr(owner, "generator", None) for owner in owners]
-        self.own = [(value, _get_state(value)) for value in values if _is_generator(value)]
-        self.unstarted = [loader for loader in loaders if loader._iterator is None]
-
-    def restore(self, *, workers: bool = False) -> None:
-        ambient.apply(self.shared, ambient.GENERATORS)
-        for generator, state in self.own:
-            if hasattr(generator, "bit_generator"):
-                generator.bit_generator.state = state
-            else:
-                getattr(generator, _STATES[type(generator).__name__][1])(state)
-        for loader in self.unstarted if workers else ():
-            loader._iterator = None
-
-
-def _loaders(values: list[Any]) -> list[Any]:
-    module = sys.modules.get("torch.utils.data")
-    return [value for value in values if module and issubclass(type(value), module.DataLoader)]
-
-
-def _is_generator(value: object) -> bool:
-    cls = type(value)
-    return cls.__name__ in _STATES and cls.__module__.startswith(("torch", "numpy", "random"))
-
-
-def _get_state(generator: Any) -> Any:
-    if hasattr(generator, "bit_generator"):
-        return generator.bit_generator.state
-    return getattr(generator, _STATES[type(generator).__name__][0])()
 
 
 @dataclass
@@ -70,6 +23,8 @@ class Entry:
     names: dict[str, Any] = field(default_factory=dict)
     randomness: Randomness | None = None
     range: range | None = None
+    after_lead: Randomness | None = None  # the statements between a lead and its loop are skipped
+    draws: Draws | None = None
 
 
 @dataclass(slots=True, eq=False)
@@ -87,6 +42,7 @@ class Loops:
         self.seeking = False
         self.at_boundary: Callable[[], None] | None = None
         self.at_pass: Callable[[Loop, Any], None] | None = None
+        self.next_item: Callable[[LoopSite, Any], bool] | None = None  # called until it returns True
         self._namespace, self._steps, self._line, self._remember = namespace, steps, line, remember
         self._entered: dict[int, Loop] = {}
         self._route: list[tuple[Entry, int]] = []
@@ -114,7 +70,8 @@ class Loops:
             entry = None  # remembering costs tens of microseconds, too much for a loop inside a step
         elif site.header and not site.is_range:
             names = {name: self._namespace[name] for name in site.reads if name in self._namespace}
-            entry = Entry(site.key, site.header, names, Randomness(self._namespace))
+            entry = Entry(site.key, site.header, names, Randomness(self._namespace, names.values()))
+            entry.draws = Draws() if Draws.are_needed(names.values()) else None
         self._entered[number] = Loop(site, entry, done)
 
     def iterate(self, number: int, iterable: Any) -> Iterator[Any]:
@@ -126,7 +83,14 @@ class Loops:
                 entry.range, entry.header = iterable, loop.site.header
             elif any(isinstance(value, Iterator) for value in entry.names.values()):
                 loop.entry = None  # it was begun elsewhere
-        return self._passes(loop, iter(iterable))
+            if self.seeking and entry.after_lead:
+                entry.after_lead.restore()
+            elif loop.site.lead and not self.seeking:
+                entry.after_lead = Randomness(self._namespace, entry.names.values())
+        iterator = iter(iterable)
+        if loop.entry and loop.entry.draws:
+            iterator = loop.entry.draws.follow(iterator, loop.done)
+        return self._passes(loop, iterator)
 
     def _passes(self, loop: Loop, iterator: Iterator[Any]) -> Iterator[Any]:
         line, header = self._line, loop.site.node.lineno
@@ -140,6 +104,8 @@ class Loops:
             for item in iterator:
                 if self.at_pass:
                     self.at_pass(loop, item)
+                if self.next_item and self.next_item(loop.site, item):
+                    self.next_item = None
                 yield item
                 line[0] = header
                 loop.done += 1

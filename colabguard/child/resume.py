@@ -1,23 +1,54 @@
 """Child process: continue a cell from a snapshot, inside the loops where it was taken.
 
 The statements before those loops have had their effect, which is in the snapshot, so they are
-skipped. Each loop's iterable is evaluated again under the random state that it first had, and the
-items that are done are drawn and dropped.
+skipped, except for assignments that the user has edited since. Each loop's iterable is evaluated
+again under the random state that it first had, and the items that are done are drawn and dropped.
 """
 
 from __future__ import annotations
 
 import ast
 import io
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import xxhash
+
+from colabguard.child import drawing
 from colabguard.child.instrument import GUARD, LoopSite, blocks, code_at, names_in
-from colabguard.child.loops import Loops, Randomness
+from colabguard.child.loops import Loops
 from colabguard.model.errors import GuardError
-from colabguard.transfer.names import needs_of
+from colabguard.transfer.names import needs_of, parse
 
 _ADVICE = "`%guard restore` puts the snapshot into your variables, and you can carry on from there."
+_OTHER_DATA = (
+    "the first batch after the snapshot is not the one that the earlier run drew, so the results will "
+    "differ from an unbroken run's. Unless you changed the data, look for a split or shuffle without a seed."
+)
+
+
+def what_resuming_needs(program: str, variables: dict[str, Any]) -> dict[str, Any]:
+    """For a snapshot to hold, beside the route into the loop."""
+    return {
+        "iterators": [name for name, value in variables.items() if issubclass(type(value), Iterator)],
+        "statements": list(map(_digest, parse(program).body)),
+        "modes": {name: [part.training for part in parts] for name, parts in _models(variables).items()},
+    }
+
+
+def _digest(statement: ast.stmt) -> str:
+    return xxhash.xxh3_64_hexdigest(ast.unparse(statement).encode(errors="replace"))
+
+
+def _models(variables: dict[str, Any]) -> dict[str, list[Any]]:
+    base = getattr(sys.modules.get("torch.nn"), "Module", ())
+    return {name: list(value.modules()) for name, value in variables.items() if issubclass(type(value), base)}
+
+
+def _say(text: str) -> None:
+    """At once: the user may want to stop."""
+    print(f"colabguard: {text}", file=sys.stderr)
 
 
 class Resumption:
@@ -34,8 +65,8 @@ class Resumption:
                 f"Cannot resume: the loop that the snapshot was taken in is not in this cell. {_ADVICE}"
             )
         self._path = [by_key[entry.key] for entry, _ in self._saved["route"]]
-        keep: set[ast.stmt] = {node for site in self._path for node in (site.node, site.lead) if node}
-        self._remade = {name for site in self._path if site.lead for name in names_in(site.lead, ast.Store)}
+        keep: set[ast.stmt] = {node for site in self._path for node in (site.node, site.opener)}
+        self._remade = {site.lead.name for site in self._path if site.lead}
         lost = set(self._saved["lost"]) - self._remade
         needs = needs_of(ast.unparse(self._path[-1].node))
         if stuck := sorted(lost & set(self._saved["iterators"]) & needs.required):
@@ -49,7 +80,25 @@ class Resumption:
                 node, ast.Import | ast.ImportFrom | ast.FunctionDef | ast.AsyncFunctionDef
             ):
                 keep.add(node)
+            elif node not in keep and self._is_edited(node):
+                self._take_edit(node, keep)
         return keep
+
+    def _is_edited(self, node: ast.stmt) -> bool:
+        earlier = self._saved.get("statements")
+        return earlier is not None and _digest(node) not in earlier
+
+    def _take_edit(self, node: ast.stmt, keep: set[ast.stmt]) -> None:
+        """`EPOCHS = 6` takes effect. `model = Net(64)` would throw the snapshot's work away."""
+        names = names_in(node, ast.Store)
+        if isinstance(node, ast.Assign) and (_is_literal(node.value) or names.isdisjoint(self._namespace)):
+            keep.add(node)
+            self._remade |= names
+            for site, (entry, _) in zip(self._path, self._saved["route"], strict=True):
+                entry.names = {name: value for name, value in entry.names.items() if name not in names}
+                entry.range = None if names & site.reads else entry.range
+        else:
+            _say(f"line {node.lineno} was edited, but --resume does not run it: it is above the loop.")
 
     def rewrite(self, block: list[ast.stmt], keep: set[ast.stmt]) -> None:
         """After instrumenting: skip all but `keep` on the way to the innermost loop."""
@@ -76,23 +125,46 @@ class Resumption:
         """Opening a file again would truncate it, and a new progress bar would start at 0."""
         name = getattr(item.optional_vars, "id", "")
         value = self._namespace.get(name)
-        if isinstance(value, io.IOBase) or type(value).__module__.startswith("tqdm"):
+        reusable = isinstance(value, io.IOBase) or type(value).__module__.startswith("tqdm")
+        if reusable and name not in self._remade:
             choice = code_at(f"{name} if {GUARD}.seeking else 0", item.context_expr).value
             choice.orelse, item.context_expr = item.context_expr, choice
 
-    def start(self, loops: Loops, arrived: Callable[[], None]) -> None:
+    def start(self, loops: Loops, next_item: dict[str, str], arrived: Callable[[], None]) -> None:
+        """`next_item` has a loop's key, and the fingerprint of what it drew after the snapshot."""
+        self._restore_modes()
         disturbed = {name for entry, _ in self._saved["route"] for name in entry.names}
         for site in self._path:
             disturbed |= names_in(site.node.target, ast.Store) if isinstance(site.node, ast.For) else set()
         values = {name: self._namespace[name] for name in disturbed - self._remade if name in self._namespace}
-        randomness = Randomness(self._namespace)
+        roots = [value for entry, _ in self._saved["route"] for value in entry.names.values()]
+        randomness = drawing.Randomness(self._namespace, roots)
+        put_back = drawing.keep_as_they_are(drawing.behind(roots, self._namespace))
+
+        def compare(site: LoopSite, item: object) -> bool:
+            if site.key in next_item and next_item[site.key] != drawing.fingerprint(item):
+                _say(_OTHER_DATA)
+            return site.key in next_item
 
         def arrive() -> None:
             self._namespace.update(values)
             randomness.restore()
+            put_back()
+            loops.next_item = compare if next_item else None
             arrived()
 
         loops.seek(self._saved["route"], arrive)
+
+    def _restore_modes(self) -> None:
+        """The `model.train()` above the loop is skipped, and the user may have evaluated since."""
+        for name, parts in _models(self._namespace).items():
+            if len(modes := self._saved.get("modes", {}).get(name, ())) == len(parts):
+                for part, training in zip(parts, modes, strict=True):
+                    part.training = training
+
+
+def _is_literal(node: ast.expr) -> bool:
+    return not any(isinstance(inner, ast.Name) for inner in ast.walk(node))
 
 
 def _holds(node: ast.AST, target: ast.AST) -> bool:

@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from colabguard.child import drawing, frames
+from colabguard.child.instrument import LoopSite
 from colabguard.child.loops import Loops
+from colabguard.child.resume import what_resuming_needs
 from colabguard.child.steps import Steps
 from colabguard.model.errors import describe
 from colabguard.model.options import Options
 from colabguard.model.report import Step
+from colabguard.model.request import Request
 from colabguard.model.units import MIB, size_text
 from colabguard.rundir import snapshots
 from colabguard.rundir.board import SNAPSHOT_TIME, Board
@@ -52,15 +57,15 @@ class _Schedule:
 
 class Snapshots:
     def __init__(
-        self, folder: Path, options: Options, received: Received, steps: Steps, loops: Loops, board: Board
+        self, folder: Path, request: Request, received: Received, steps: Steps, loops: Loops, board: Board
     ) -> None:
-        self._folder, self._options, self._board = folder, options, board
-        self._steps, self._loops = steps, loops
+        self._folder, self._options, self._program = folder, request.options, request.cell.program
+        self._steps, self._loops, self._board = steps, loops, board
         self._received, self._snapshotter = received, Snapshotter(received)
         self._store, self._serials = Store(folder / snapshots.STORE), itertools.count(1)
         self._kept: list[snapshots.Snapshot] = []
         guess = _guess_cost(received.baseline)
-        self._any, self._resumable = _Schedule(options, guess), _Schedule(options, guess)
+        self._any, self._resumable = _Schedule(self._options, guess), _Schedule(self._options, guess)
         self._steps_in_pass, self._long_passes = 0, False
         self.is_healthy: Callable[[], bool] = lambda: True
         self.quietly: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
@@ -107,13 +112,9 @@ class Snapshots:
         variables = self._received.site.variables()
         last, count = self._steps.last, self._steps.count
         step = last if last.count == count else Step(count)
-        extra = {
-            "route": route,
-            "step": step,
-            "kind": self._steps.kind,
-            "iterators": [name for name, value in variables.items() if issubclass(type(value), Iterator)],
-        }
-        written = self._snapshotter.write(partial, self._store, extra, self.meter())
+        extra = {"route": route, "step": step, "kind": self._steps.kind}
+        extra |= what_resuming_needs(self._program, variables)
+        written = self._snapshotter.write(partial, self._store, extra, self._local_models(), self.meter())
         info = snapshots.SnapshotInfo(step, bool(route), *written)
         size = snapshots.disk_use(partial) + sum(
             (self._store.folder / name).stat().st_size for name in info.stored
@@ -125,3 +126,26 @@ class Snapshots:
         spares = self._kept if route else sorted(self._kept, key=lambda old: not old.info.resumable)
         self._kept = [newest, *spares[:1]] if 2 * size <= self._options.disk_limit else [newest]
         self._board.words[SNAPSHOT_TIME] = int(time.time() * 1000)
+        if route:
+            self._loops.next_item = self._note_item
+
+    def _note_item(self, site: LoopSite, item: object) -> bool:
+        """By this, a resumed run knows whether it is getting the same data."""
+        if site.is_range or not site.trains:
+            return False
+        with self.quietly(), contextlib.suppress(OSError):
+            if self._kept[0].info.resumable:
+                snapshots.amend(self._kept[0], {site.key: drawing.fingerprint(item)})
+        return True
+
+    def _local_models(self) -> dict[str, Any]:
+        """Those that a function made for itself, as in `model = train()`. No variable leads to them."""
+        torch: Any = sys.modules.get("torch")
+        kinds = (torch.nn.Module, torch.optim.Optimizer) if torch else ()
+        variables = set(map(id, self._received.site.variables().values()))
+        found: dict[int, tuple[str, Any]] = {}
+        for name, value in frames.users_locals().items():
+            known = id(value) in variables or id(value) in self._received.baseline.numbers
+            if issubclass(type(value), kinds) and not known:
+                found.setdefault(id(value), (f"restored_{name}", value))
+        return dict(found.values())

@@ -78,7 +78,9 @@ class TorchHooks:
             )
         self.recorder.end_cell()
         scaler: Any = torch.amp.GradScaler
-        torch.autograd.backward = self._around(torch.autograd.backward, before="before_backward")
+        torch.autograd.backward = self._around(
+            torch.autograd.backward, before="before_backward", after="after_backward"
+        )
         scaler.scale = self._around(scaler.scale, before="before_scale")
         scaler.step = self._around(scaler.step, before="before_scaled_step", after="after_scaled_step")
         register_optimizer_step_pre_hook(self._around(_nothing, before="before_step"))

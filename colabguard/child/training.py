@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -58,6 +59,15 @@ class Training:
             if self.on_backward:
                 self.on_backward()
         self._hooks.recorder.before_backward(roots)
+
+    def after_backward(self, *_: Any) -> None:
+        if (
+            not self._steps.has_optimizer
+            and torch._C._current_graph_task_id() == -1
+            and not device.is_capturing()
+        ):
+            with self._hooks.unrecorded(), contextlib.suppress(RuntimeError):  # under vmap, say
+                self.finite.note_gradients()
 
     def before_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         if not self.finite.watches(optimizer):

@@ -25,6 +25,7 @@ from colabguard.model.request import NonFinite, Request
 from colabguard.rundir import board as words
 from colabguard.rundir.board import Board
 from colabguard.rundir.channel import Sender
+from colabguard.rundir.snapshots import read_info
 from colabguard.transfer.adapters import device
 from colabguard.transfer.buffers import Meter
 from colabguard.transfer.names import parse
@@ -70,7 +71,7 @@ class WatchedCell:
         self.snapshots: Snapshots | None = None
         if request.snapshots:
             self.snapshots = Snapshots(
-                Path(request.snapshots), request.options, received, self.steps, self.loops, board
+                Path(request.snapshots), request, received, self.steps, self.loops, board
             )
             self.snapshots.is_healthy, self.snapshots.quietly = self._is_healthy, self.unrecorded
             self.snapshots.meter = lambda: board_meter(board)
@@ -92,7 +93,7 @@ class WatchedCell:
         if undo and not (self.request.replay and self.request.replay.own_snapshot):
             undo.apply(self.site)
         try:
-            snapshot = read_snapshot(self.site, folder)
+            snapshot, info = read_snapshot(self.site, folder), read_info(folder)
         except (OSError, ValueError, EOFError, AttributeError, ImportError) as error:
             raise GuardError(f"Cannot resume: the snapshot cannot be read ({describe(error)}).") from None
         snapshot.apply(self.site)
@@ -100,8 +101,9 @@ class WatchedCell:
         keep = resumption.plan(tree, sites)
         instrument.instrument(tree, sites, keep)
         resumption.rewrite(tree.body, keep)
-        resumption.start(self.loops, lambda: self._arrived(snapshot.extra["step"], snapshot.extra["kind"]))
-        self.steps.resume(snapshot.extra["step"], snapshot.extra["kind"])
+        step, kind = snapshot.extra["step"], snapshot.extra["kind"]
+        resumption.start(self.loops, info.next_item, lambda: self._arrived(step, kind))
+        self.steps.resume(step, kind)
         return tree
 
     def _arrived(self, step: Step, kind: int) -> None:

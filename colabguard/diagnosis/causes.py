@@ -21,7 +21,7 @@ def find(evidence: Evidence, running: list[Op]) -> tuple[Rule, str] | None:
     """An assert line outranks the exception, which is often only cuBLAS or cuDNN tripping over it."""
     said, raised = [], evidence.raised
     if raised:
-        said = [f"{raised.name}: {raised.message}", *raised.chain]
+        said = [str(raised), *raised.chain]
     if evidence.ending and evidence.ending.device_error:
         said.append(evidence.ending.device_error)
     if evidence.asserts:

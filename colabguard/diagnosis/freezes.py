@@ -105,7 +105,7 @@ def _slow(draft: Draft, stall: Stall) -> None:
         draft.because(
             "slow-step",
             "slow, not stuck: ops still advance",
-            "Allow more time, or speed up the ops named here.",
+            "Allow more time, or speed up the ops named here. If it never ends, check the loop around them.",
         )
 
 

@@ -135,7 +135,7 @@ def _errors(draft: Draft, evidence: Evidence, raised: Raised | None, running: li
     if draft.kind in ("crash", "exit", "cuda", "worker"):
         errors = causes.last_lines(evidence.native_output)
     if raised and draft.kind != "interrupted":
-        errors += causes.last_lines(f"{raised.name}: {raised.message}", 100)[:2]
+        errors += causes.last_lines(str(raised), 100)[:2]
     elif evidence.ending and evidence.ending.device_error:
         errors.append(evidence.ending.device_error)
     if draft.cause or draft.kind not in ("crash", "exit", "cuda", "exception", "worker"):

@@ -82,6 +82,9 @@ class Raised:
     chain: list[str] = field(default_factory=list)  # the exceptions that led to it
     culprit: str | None = None  # the value at fault: "y[11] is 5, but ..."
 
+    def __str__(self) -> str:
+        return f"{self.name}: {self.message}" if self.message else self.name
+
 
 @dataclass(frozen=True)
 class NonFinite:

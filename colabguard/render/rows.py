@@ -104,7 +104,8 @@ def afterwards(report: Report) -> list[str]:
         kept = "hold the work done so far" if report.variables_kept else "are as they were before this cell"
         lines.append(f"Your variables {kept}.")
     steps = []
-    if report.snapshot and not report.variables_kept:
+    # A loop that cannot be resumed is in a function, whose local model only the snapshot has.
+    if report.snapshot and not (report.variables_kept and report.resumable):
         steps.append(f"%guard restore (snapshot of step {report.snapshot.count})")
     if report.snapshot and report.resumable:
         steps.append("%%guarded --resume")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import json
 import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,7 +10,7 @@ from pathlib import Path
 import xxhash
 
 from colabguard.model.report import Step
-from colabguard.rundir.documents import read_document
+from colabguard.rundir.documents import read_document, write_document
 
 SNAPSHOT_VERSION = 1
 STORE = "store"
@@ -27,6 +26,7 @@ class SnapshotInfo:
     stored: list[str] = field(default_factory=list)  # files in the run's store
     memory: list[int] = field(default_factory=list)  # numbers of the storages and arrays in it
     checksums: dict[str, str] = field(default_factory=dict)
+    next_item: dict[str, str] = field(default_factory=dict)  # by loop: a hash of what it drew next
     version: int = SNAPSHOT_VERSION
 
 
@@ -56,8 +56,16 @@ def _checksums(folder: Path) -> dict[str, str]:
 
 def commit(partial: Path, serial: int, info: SnapshotInfo) -> Snapshot:
     info = dataclasses.replace(info, checksums=_checksums(partial))
-    (partial / _INFO).write_text(json.dumps(dataclasses.asdict(info)))
+    write_document(partial / _INFO, dataclasses.asdict(info))
     return Snapshot(partial.rename(partial.with_name(f"{serial:08d}")), info)
+
+
+def amend(snapshot: Snapshot, next_item: dict[str, str]) -> None:
+    write_document(snapshot.folder / _INFO, dataclasses.asdict(snapshot.info) | {"next_item": next_item})
+
+
+def read_info(folder: Path) -> SnapshotInfo:
+    return read_document(folder / _INFO, SnapshotInfo, SNAPSHOT_VERSION)
 
 
 def read_snapshots(folder: Path) -> tuple[list[Snapshot], list[str]]:
@@ -65,7 +73,7 @@ def read_snapshots(folder: Path) -> tuple[list[Snapshot], list[str]]:
     found, problems = [], []
     for path in sorted(folder.glob("[0-9]*"), reverse=True):
         try:
-            found.append(Snapshot(path, read_document(path / _INFO, SnapshotInfo, SNAPSHOT_VERSION)))
+            found.append(Snapshot(path, read_info(path)))
         except ValueError as error:
             problems.append(f"snapshot {path.name} {error}")
     return found, problems

@@ -178,7 +178,7 @@ def _is_same(failure: Failure, trial: Trial) -> bool:
             found[0].cause == report.cause or any(found[1][-60:] in line for line in report.errors)
         )
     if raised:
-        wanted = re.sub(r"\d+", "", f"{raised.name}: {raised.message}".partition("\n")[0])[:80].rstrip(": ")
+        wanted = re.sub(r"\d+", "", str(raised).partition("\n")[0])[:80].rstrip()
         return code == 1 and wanted in re.sub(r"\d+", "", trial.output)
     if code is not None and code < 0:
         return signal_name(-code) == report.signal
@@ -202,7 +202,7 @@ def _write(guard: Guard, failure: Failure, chosen: Path | None, verdicts: list[s
             f"{'; '.join(about['holds']) or 'nothing'}.",
         ]
     raised = failure.evidence.raised
-    error = guard.secrets.hide(f"{raised.name}: {raised.message}") if raised else ""
+    error = guard.secrets.hide(str(raised)) if raised else ""
     with (target / "report.md").open("x", encoding="utf-8", errors="replace") as file:
         file.write(report_markdown(failure.report, error, script, "\n".join(verdicts[:1])))
     written = ", ".join(_FILES if chosen else _FILES[2:])

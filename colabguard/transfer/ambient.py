@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import decimal
 import importlib
-import logging
 import os
 import pickle
 import random
@@ -19,12 +18,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from IPython.core.getipython import get_ipython
-
-from colabguard.transfer.places import KERNEL_LOGGERS
+from colabguard.transfer.adapters import settings
+from colabguard.transfer.adapters.settings import UNSET
 
 Values = dict[str, dict[Any, Any]]
-UNSET = "\0unset"
 _NOT_FROM_ENVIRONMENT = ("CUDA_LAUNCH_BLOCKING", "PYTEST_CURRENT_TEST")
 
 
@@ -33,136 +30,6 @@ class Setting:
     module: str  # it exists once this is imported
     read: Callable[[Any], dict[Any, Any]]
     write: Callable[[Any, Any, Any], object]
-
-
-def _write_environment(os: Any, key: str, value: str) -> None:
-    if value == UNSET:
-        os.environ.pop(key, None)
-    else:
-        os.environ[key] = value
-
-
-def _read_process(sys: Any) -> dict[str, Any]:
-    values = {"path": list(sys.path), "argv": list(sys.argv), "recursion": sys.getrecursionlimit()}
-    with contextlib.suppress(OSError):  # the folder may have been deleted
-        values["cwd"] = os.getcwd()
-    return values
-
-
-def _write_process(sys: Any, key: str, value: Any) -> None:
-    if key == "cwd":
-        os.chdir(value)
-    elif key == "recursion":
-        sys.setrecursionlimit(value)
-    else:
-        getattr(sys, key)[:] = value
-
-
-def _read_filters(warnings: Any) -> dict[str, Any]:
-    return {
-        "filters": [
-            (action, message, category.__module__, category.__qualname__, module, line)
-            for action, message, category, module, line in warnings.filters
-        ]
-    }
-
-
-def _write_filters(_: Any, key: str, filters: list[tuple[Any, ...]]) -> None:
-    def category(module: str, name: str) -> type:
-        # A stand-in keeps the filter's place without importing its library.
-        found = getattr(sys.modules.get(module), "__dict__", {}).get(name)
-        return found if isinstance(found, type) else type(name, (Warning,), {"__module__": module})
-
-    warnings.resetwarnings()
-    warnings.filters.extend(  # type: ignore[attr-defined]
-        (action, message, category(*names), module, line) for action, message, *names, module, line in filters
-    )
-
-
-def _read_loggers(_: Any) -> dict[Any, Any]:
-    loggers = {"": logging.root, **logging.root.manager.loggerDict}
-    return {None: logging.root.manager.disable} | {
-        name: (logger.level, logger.propagate, logger.disabled)
-        for name, logger in loggers.items()
-        if isinstance(logger, logging.Logger) and not name.startswith(KERNEL_LOGGERS)
-    }
-
-
-def _write_logger(_: Any, name: str | None, value: Any) -> None:
-    if name is None:
-        logging.disable(value)
-    elif not name or name in logging.root.manager.loggerDict or value != (logging.NOTSET, True, False):
-        logger = logging.getLogger(name)
-        level, logger.propagate, logger.disabled = value
-        logger.setLevel(level)
-
-
-def _read_shell(_: Any) -> dict[Any, Any]:
-    shell: Any = get_ipython()
-    if shell is None:
-        return {}
-    extensions = shell.extension_manager.loaded - {"colabguard", "autoreload", "storemagic"}
-    return {
-        "interactivity": shell.ast_node_interactivity,
-        "xmode": shell.InteractiveTB.mode,
-        "precision": shell.display_formatter.formatters["text/plain"].float_precision,
-        **{("extension", name): True for name in extensions},
-    }
-
-
-def _write_shell(_: Any, key: Any, value: Any) -> None:
-    shell: Any = get_ipython()
-    if key == "interactivity":
-        shell.ast_node_interactivity = value
-    elif key == "xmode":
-        shell.InteractiveTB.set_mode(value)
-    elif key == "precision":
-        shell.display_formatter.formatters["text/plain"].float_precision = value
-    else:
-        shell.extension_manager.load_extension(key[1])
-
-
-def _read_numpy(numpy: Any) -> dict[Any, Any]:
-    printing = {key: value for key, value in numpy.get_printoptions().items() if key != "override_repr"}
-    return {"errors": numpy.geterr(), "printing": printing}
-
-
-def _read_pandas(pandas: Any) -> dict[str, Any]:
-    config = sys.modules["pandas._config.config"]
-    values = {}
-    for name in config._registered_options.keys() - config._deprecated_options.keys():
-        values[name] = config._global_config
-        for part in name.split("."):
-            values[name] = values[name][part]
-    return values
-
-
-def _read_rc(matplotlib: Any) -> dict[str, Any]:
-    # Each kernel's inline backend sets "interactive" for itself, and shows no figure without it.
-    values = {key: value for key, value in dict.items(matplotlib.rcParams) if key != "interactive"}
-    if not isinstance(values.get("backend"), str):
-        values.pop("backend", None)
-    return values
-
-
-def _write_rc(matplotlib: Any, key: str, value: Any) -> None:
-    if key == "backend":
-        matplotlib.use(value)
-    else:
-        dict.__setitem__(matplotlib.rcParams, key, value)
-
-
-def _write_figure_formats(module: Any, key: str, value: Any) -> None:
-    setattr(module.InlineBackend.instance(parent=get_ipython()), key, value)
-
-
-def _read_figure_formats(module: Any) -> dict[str, Any]:
-    if not module.InlineBackend.initialized():
-        return {}
-    return {
-        key: getattr(module.InlineBackend.instance(), key)
-        for key in ("figure_formats", "print_figure_kwargs")
-    }
 
 
 def _torch(name: str) -> Any:
@@ -176,9 +43,9 @@ EARLY = {
     "environment": Setting(
         "os",
         lambda os: {key: value for key, value in os.environ.items() if key not in _NOT_FROM_ENVIRONMENT},
-        _write_environment,
+        settings.write_environment,
     ),
-    "process": Setting("sys", _read_process, _write_process),
+    "process": Setting("sys", settings.read_process, settings.write_process),
 }
 GENERATORS = {
     "random": Setting(
@@ -192,23 +59,33 @@ GENERATORS = {
     "torch.random": Setting("torch", _torch("read_generators"), _torch("write_generator")),
 }
 LATE = {
-    "shell": Setting("IPython", _read_shell, _write_shell),
+    "shell": Setting("IPython", settings.read_shell, settings.write_shell),
     "torch": Setting("torch", _torch("read_flags"), _torch("write_flag")),
     "numpy": Setting(
         "numpy",
-        _read_numpy,
+        settings.read_numpy,
         lambda numpy, key, value: (numpy.seterr if key == "errors" else numpy.set_printoptions)(**value),
     ),
-    "pandas": Setting("pandas", _read_pandas, lambda pandas, key, value: pandas.set_option(key, value)),
-    "matplotlib": Setting("matplotlib", _read_rc, _write_rc),
-    "figures": Setting("matplotlib_inline.config", _read_figure_formats, _write_figure_formats),
+    "pandas": Setting(
+        "pandas", settings.read_pandas, lambda pandas, key, value: pandas.set_option(key, value)
+    ),
+    "pandas progress": Setting("pandas", settings.read_pandas_progress, settings.write_pandas_progress),
+    "sklearn": Setting(
+        "sklearn",
+        lambda sklearn: sklearn.get_config(),
+        lambda sklearn, key, value: sklearn.set_config(**{key: value}),
+    ),
+    "matplotlib": Setting("matplotlib", settings.read_rc, settings.write_rc),
+    "figures": Setting(
+        "matplotlib_inline.config", settings.read_figure_formats, settings.write_figure_formats
+    ),
     "decimal": Setting(
         "decimal",
         lambda _: {"prec": decimal.getcontext().prec, "rounding": decimal.getcontext().rounding},
         lambda _, key, value: setattr(decimal.getcontext(), key, value),
     ),
-    "warnings": Setting("warnings", _read_filters, _write_filters),
-    "logging": Setting("logging", _read_loggers, _write_logger),
+    "warnings": Setting("warnings", settings.read_filters, settings.write_filters),
+    "logging": Setting("logging", settings.read_loggers, settings.write_logger),
     **GENERATORS,
 }
 _ALL = EARLY | LATE

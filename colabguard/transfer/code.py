@@ -127,6 +127,7 @@ def _reduce_function(writer: Writer, function: types.FunctionType) -> Any:
 
         if reduced := reduce_compiled(function):
             return reduced
+    writer.take_name_along(function)
     scope: Any = function.__globals__
     used, own = scan(function.__code__), {}
     if scope is writer.site.namespace:
@@ -197,6 +198,7 @@ def _reduce_class(writer: Writer, cls: type) -> Any:
     if is_importable(cls) or cls in (type(None), type(...), type(NotImplemented)):
         writer.classes.append(cls)
         return _by_reference(writer, cls)
+    writer.take_name_along(cls)
     if issubclass(cls, enum.Enum):
         return _dynamic_class_reduce(cls)
     if is_native(cls):

@@ -50,6 +50,7 @@ class Handlings(dict[type, Handling]):
         _load(_ALWAYS)
         for base in cls.__mro__:
             _load(_BY_PACKAGE.get(str(base.__module__).partition(".")[0], ()))
+        for base in cls.__mro__:
             entry = _table.get(f"{base.__module__}.{base.__qualname__}")
             if found := entry(cls) if callable(entry) else entry:
                 break

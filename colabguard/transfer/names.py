@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 _REFLECTION = {"globals", "locals", "eval", "exec", "__main__"}
 _MAGICS_THAT_SEE_ALL = {"who", "whos", "who_ls", "reset", "reset_selective", "run", "store", "user_ns"}
 _UNPICKLERS = {"load", "loads", "read_pickle", "load_from_checkpoint"}
+_SURE_UNPICKLERS = {"pickle", "joblib", "dill", "weights_only"}
 _WORD = re.compile(r"[^\W\d]\w*")
 _SCOPES = (
     ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda,
@@ -32,9 +33,14 @@ class Uses:
     everything: bool = False  # it looks names up at run time
 
     @property
-    def unpickles(self) -> bool:
-        """`torch.load` of a whole model looks its class up in `__main__`."""
-        return bool(self.words & _UNPICKLERS)
+    def unpickles(self) -> tuple[type, ...]:
+        """The kinds of definition that it may look up in `__main__`, as `torch.load` of a whole model does.
+
+        Functions bring their globals along, so a mere `np.load` is not reason enough for them.
+        """
+        if not self.words & _UNPICKLERS:
+            return ()
+        return (type, types.FunctionType) if self.words & _SURE_UNPICKLERS else (type,)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -64,6 +70,8 @@ def _scan(code: types.CodeType, uses: Uses, top: bool) -> None:
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             _scan(constant, uses, top=False)
+        elif isinstance(constant, tuple) and "weights_only" in constant:  # the keywords of a call
+            uses.words.add("weights_only")
         elif isinstance(constant, str):
             if magic or "~" in constant or "@" in constant:
                 uses.mentioned.update(words := _WORD.findall(constant))

@@ -27,7 +27,7 @@ from colabguard.transfer.store import Store
 from colabguard.transfer.writer import DUMP_ERRORS, Writer, crosses, trial
 
 _VALUES = (int, float, bool, type(None))
-_CODE = (types.ModuleType, types.FunctionType, type)
+CODE = (types.ModuleType, types.FunctionType, type)
 
 
 def import_quietly(names: Iterable[str]) -> None:
@@ -72,7 +72,7 @@ class Received:
 
     def attachable(self, bound: dict[Any, Any]) -> Callable[[str], bool]:
         """New functions take along the new code that they name: unpickling may call them."""
-        return lambda name: name in bound and issubclass(type(bound[name]), _CODE)
+        return lambda name: name in bound and issubclass(type(bound[name]), CODE)
 
     def _other_places(
         self, assignments: Iterable[tuple[str, ...]], notes: list[str]
@@ -166,12 +166,15 @@ class Received:
         if not writer.blocked:
             return {}
         found = paths.find(self.site, self.site.variables(), writer.blocked.keys())
-        left = {}
+        left, named = {}, []
         for key, (obj, token) in writer.blocked.items():
             assert token is not None
             self.site.kept[token] = obj
             left[token] = f"`{found[key]}` ({kind_of(obj)})" if key in found else kind_of(obj).capitalize()
-        if named := [left[token] for key, (_, token) in writer.blocked.items() if key in found and token]:
+            # What a tqdm bar has run through is not worth a note under every training cell.
+            if key in found and not found[key].endswith(".iterable"):
+                named.append(left[token])
+        if named:
             more = f" and {len(named) - 4} more" if len(named) > 4 else ""
             notes.append(f"Stayed behind, for later guarded cells only: {', '.join(named[:4])}{more}.")
         return left

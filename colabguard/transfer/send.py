@@ -109,10 +109,10 @@ def _gather(site: Site, wanted: list[places.Place], notes: list[str]) -> dict[pl
 
 
 def _more(site: Site, order: Order, writer: Writer) -> Iterable[places.Place]:
-    variables = site.variables() if any(uses.everything or uses.unpickles for uses in writer.uses) else {}
     if any(uses.everything for uses in writer.uses):
-        yield from variables
-    yield from (name for name, value in variables.items() if issubclass(type(value), type))
+        yield from site.variables()
+    if kinds := tuple({kind for uses in writer.uses for kind in uses.unpickles}):
+        yield from (name for name, value in site.variables().items() if issubclass(type(value), kinds))
     yield from sorted(set().union(*(uses.mentioned for uses in writer.uses)))
     yield from places.handlers()
     yield from places.assigned(site, order.assignments)

@@ -16,7 +16,7 @@ _OWN = re.compile(
     r"__(name|doc|package|loader|spec|builtins?|warningregistry|session|file)__"
     r"|__(builtins_dict|compiled_fn|resume_at|import_|comprehension)\w*|___[a-z]\w*|_\d+_c\d+"
 )
-_SHELL_NAMES = {"get_ipython", "exit", "quit", "open"}
+SHELL_NAMES = {"get_ipython", "exit", "quit", "open"}
 DEEPEST = 10_000
 
 
@@ -30,7 +30,7 @@ class Site:
         """Does this name belong to the process, so that it never crosses?"""
         if not isinstance(name, str) or _OWN.fullmatch(name):
             return True
-        return name in _SHELL_NAMES and self.namespace.get(name) is self.hidden.get(name)
+        return name in SHELL_NAMES and self.namespace.get(name) is self.hidden.get(name)
 
     def variables(self) -> dict[str, Any]:
         """The user's own names, without `Out`, `_` and the like."""

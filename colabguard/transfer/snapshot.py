@@ -25,7 +25,7 @@ from colabguard.transfer.facets import Link, Patch
 from colabguard.transfer.handling import Handlings
 from colabguard.transfer.memory import Memory
 from colabguard.transfer.reader import Reader
-from colabguard.transfer.receive import Received
+from colabguard.transfer.receive import CODE, Received
 from colabguard.transfer.send import OBJECTS
 from colabguard.transfer.site import Site, bulk_work
 from colabguard.transfer.store import Store, digest
@@ -126,11 +126,13 @@ class Snapshotter:
     def _graph(self) -> _Graph:
         return _Graph(self._received.places, self._baseline)
 
-    def write(self, folder: Path, store: Store, extra: Any, meter: Meter) -> Written:
+    def write(self, folder: Path, store: Store, extra: Any, more: dict[str, Any], meter: Meter) -> Written:
+        """`more` are variables to make on restoring, beside the cell's own."""
         baseline, generators = self._baseline, ambient.capture(ambient.GENERATORS)
         with bulk_work(), (folder / OBJECTS).open("wb") as file:
             changes = baseline.changes()
             graph, (bound, deleted) = self._graph, self._received.bindings()
+            bound |= more
             changed = {(id(obj), type(facet)) for obj, facet in changes}
             keys = {key for key, _ in changed if key in graph.objects}
             # An object without a path is written whole, so its holders must be set to the copy.
@@ -160,7 +162,7 @@ class Snapshotter:
             for name, value in self._received.places.items()
             if isinstance(name, str) and id(value) in holders
         ]
-        data = [name for name, value in bound.items() if not paths.is_leaf(value) or not callable(value)]
+        data = [name for name, value in bound.items() if not issubclass(type(value), CODE)]
         memory = [baseline.numbers[id(obj)] for obj, facet in changes if isinstance(facet, Memory)]
         python = PYTHON if writer.has_bytecode else ""
         return Written(python, list(dict.fromkeys(roots + data)), sorted(writer.outbox.stored), memory)

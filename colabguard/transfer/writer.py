@@ -63,6 +63,11 @@ class Writer(pickle.Pickler):
         self.attached.update(names)
         return {name: namespace[name] for name in names}
 
+    def take_name_along(self, obj: Any) -> None:
+        """For a class or function of the notebook: `torch.save` of an instance looks it up by name."""
+        if obj.__module__ == "__main__":
+            self.uses.append(Uses(mentioned={obj.__qualname__.partition(".")[0]}))
+
     def reducer_override(self, obj: Any) -> Any:
         handling = self.handlings[type(obj)]
         if handling.reduce is None:

@@ -70,6 +70,7 @@ class NanTracker(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._lines, self._births = lines, [Birth("", None)]
         self._labels: dict[tuple[int, int], tuple[Any, torch.Tensor]] = {}
+        self._escaped = 0  # the birth of the last such value to become a Python number
         self._forward: dict[int, tuple[str, Named]] = {}
 
     def _labels_of(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -121,6 +122,8 @@ class NanTracker(TorchDispatchMode):
                 [(tensor.clone(), self._labels_of(tensor).clone()) for tensor in inputs] if suspects else []
             )
         result = op(*args, **kwargs)
+        if suspects and type(result) is float:
+            self._escaped = suspects[0]
         # Tracing must never be what ends the replay.
         with contextlib.suppress(RuntimeError, IndexError, ValueError), torch.no_grad():
             self._attribute(op, (args, kwargs), inputs, before, suspects, result)
@@ -151,10 +154,19 @@ class NanTracker(TorchDispatchMode):
                 )
                 verdicts.append((tensor, where, number))
                 if fresh is not None and fresh.any():
-                    new = new or self._born(self._birth(op, call, inputs, tensor, fresh))
+                    new = (
+                        new
+                        or self._returned(call)
+                        or self._born(self._birth(op, call, inputs, tensor, fresh))
+                    )
                     verdicts.append((tensor, fresh, new))
         for tensor, where, number in verdicts:
             self._label(tensor, where, number)
+
+    def _returned(self, call: Any) -> int:
+        """LBFGS, or a clipping by hand, takes a NaN out with `item()` and brings it back as a number."""
+        numbers = (leaf for leaf in tree_leaves(call) if type(leaf) is float)
+        return self._escaped if any(map(math.isnan, numbers)) else 0
 
     def _reruns(self, op: Any, call: Any, before: Any, suspects: list[int]) -> Iterator[tuple[int, Any]]:
         """For no birth (0), then for each: the outputs when only its elements are not finite.

@@ -19,6 +19,7 @@ from colabguard.child import frames
 from colabguard.transfer.adapters.tensors import SPARSE_PARTS
 from colabguard.transfer.code import is_importable
 from colabguard.transfer.names import needs_of, parse
+from colabguard.transfer.site import SHELL_NAMES
 
 LARGEST = 500 << 20
 _RESERVED = {"torch", "saved", "out", "faulthandler", "Path"}
@@ -155,20 +156,34 @@ class Script:
         """Take along the notebook's variables that some code reads."""
         needs = needs_of(code)
         for name in sorted(needs.required | needs.optional):
-            if name in self._namespace and name not in self._names:
-                if name == "get_ipython":
-                    raise Unfit
+            if name == "get_ipython":
+                raise Unfit
+            if name in self._names or name in SHELL_NAMES:
+                continue
+            if name in self._namespace:
                 self.variable(name, self._namespace[name])
+            else:  # the child is not sent what only a `class` line or a decorator names
+                self._copy_statement(name)
 
     def _define(self, name: str) -> None:
+        if not self._copy_statement(name):
+            raise Unfit
+
+    def _copy_statement(self, name: str) -> bool:
+        """The notebook's latest import, definition or constant of that name, if there is one."""
+        cells = sorted(frames.sources.values(), key=lambda source: -(source.cell or 0))
+        statements = (node for cell in cells for node in reversed(parse(cell.text).body))
+        found = next(filter(None, (_statement_for(name, node) for node in statements)), None)
+        if found is None:
+            return False
         self._names.add(name)
-        for source in sorted(frames.sources.values(), key=lambda source: -(source.cell or 0)):
-            for node in reversed(parse(source.text).body):
-                if isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name == name:
-                    self.needs(code := ast.unparse(node))
-                    self._definitions.append(code)
-                    return
-        raise Unfit
+        code = ast.unparse(found)
+        if isinstance(found, ast.Import | ast.ImportFrom):
+            self._imports[code] = None
+        else:
+            self.needs(code)
+            self._definitions.append(code)
+        return True
 
     def write(self, folder: Path, body: list[str], about: dict[str, Any]) -> None:
         while True:
@@ -199,6 +214,16 @@ class Script:
         )
         holds = [f"{name}: {_describe(value)}" for name, value in self.data.items()]
         (folder / "about.json").write_text(json.dumps({**about, "holds": holds}))
+
+
+def _statement_for(name: str, node: ast.stmt) -> ast.stmt | None:
+    """The part of a statement that binds the name, if it can stand in a script."""
+    if isinstance(node, ast.Import | ast.ImportFrom):
+        node.names = [alias for alias in node.names if (alias.asname or alias.name).partition(".")[0] == name]
+        return node if node.names else None
+    if isinstance(node, ast.Assign) and isinstance(node.value, ast.Constant):
+        return node if list(map(ast.unparse, node.targets)) == [name] else None
+    return node if isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name == name else None
 
 
 def _describe(value: Any) -> str:

@@ -7,6 +7,7 @@ patch of `optimizer.step` and a scaler's current scale, so these cross by their 
 from __future__ import annotations
 
 import inspect
+import sys
 from collections import OrderedDict
 from typing import Any
 
@@ -34,6 +35,14 @@ def new_optimizer(cls: Any) -> Any:
     optimizer = new(cls)
     torch.optim.Optimizer._patch_step_function(optimizer)
     return optimizer
+
+
+def new_pretrained(cls: Any) -> Any:
+    """`PreTrainedModel.__init__` enters its class in a table, without which `hidden_states` is None."""
+    table = getattr(sys.modules["transformers.modeling_utils"], "_CAN_RECORD_REGISTRY", None)
+    if table is not None:
+        dict.__setitem__(table, str(cls), cls._can_record_outputs)
+    return new(cls)
 
 
 class ScalerAttributes(Attributes):
@@ -135,6 +144,7 @@ HANDLINGS: dict[str, Any] = {
     "torch.nn.modules.module._WrappedHook": _raw_unless_customised(),
     "torch.utils.hooks.RemovableHandle": _raw_unless_customised(),
     "torch.optim.optimizer.Optimizer": _raw_unless_customised(make=new_optimizer),
+    "transformers.modeling_utils.PreTrainedModel": _raw_unless_customised(make=new_pretrained),
     "accelerate.optimizer.AcceleratedOptimizer": _raw_unless_customised(),
     "torch.amp.grad_scaler.GradScaler": _raw_unless_customised(ScalerAttributes()),
     "torch.utils.data.dataloader.DataLoader": _raw_unless_customised(LoaderAttributes()),

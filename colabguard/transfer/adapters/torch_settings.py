@@ -94,13 +94,21 @@ def write_flag(_: object, name: str, value: Any) -> None:
     _FLAGS[name][1](value)
 
 
-def read_generators(_: object) -> dict[Any, Any]:
+def get_cpu_state() -> bytes:
     state = torch.get_rng_state()
-    return {"cpu": ctypes.string_at(state.data_ptr(), state.numel()), **device.read_generators()}
+    return ctypes.string_at(state.data_ptr(), state.numel())
+
+
+def set_cpu_state(state: bytes) -> None:
+    torch.set_rng_state(torch.frombuffer(bytearray(state), dtype=torch.uint8).clone())
+
+
+def read_generators(_: object) -> dict[Any, Any]:
+    return {"cpu": get_cpu_state(), **device.read_generators()}
 
 
 def write_generator(_: object, key: Any, state: Any) -> None:
     if key == "cpu":
-        torch.set_rng_state(torch.frombuffer(bytearray(state), dtype=torch.uint8).clone())
+        set_cpu_state(state)
     else:
         device.write_generator(key, state)
