@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import fcntl
 import hashlib
-import importlib.util
 import os
 import platform
 import shlex
@@ -31,9 +30,7 @@ def last_words(fallback: Path) -> Path:
 def recorder(fallback: Path) -> Path:
     import torch
 
-    spec = importlib.util.find_spec("torch")
-    assert spec is not None and spec.origin is not None
-    home = Path(spec.origin).parent
+    home = Path(torch.__file__).resolve().parent
     flags = [
         "-O3",
         "-std=c++20" if torch.__version__ >= "2.11" else "-std=c++17",

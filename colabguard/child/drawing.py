@@ -28,7 +28,7 @@ _STATES = {  # type's name -> how to read and set the state of a generator of th
     "RandomState": ("get_state", "set_state"),
     "Random": ("getstate", "setstate"),
 }
-_MOST_OBJECTS, _SHORT, _LARGEST_COPY, _MOST_DRAWS = 300, 16, 64 * MIB, 256
+_MOST_OBJECTS, _SHORT, _MOST_COPIED, _MOST_DRAWS = 300, 16, 128 * MIB, 256
 
 
 def behind(roots: Iterable[object], namespace: dict[str, Any]) -> list[Any]:
@@ -135,18 +135,21 @@ class Draws:
 def keep_as_they_are(objects: Iterable[Any]) -> Callable[[], None]:
     """Returns what puts them back: drawing may shuffle a list in place, or count the epochs."""
     saved: list[tuple[Any, Any]] = []
+    room = _MOST_COPIED
     for obj in objects:
         cls = type(obj)
         if cls is list:
             saved.append((obj, list(obj)))
         elif _is_array(obj):
-            if obj.nbytes <= _LARGEST_COPY and not getattr(obj, "requires_grad", False):
+            if obj.nbytes <= room // 2 and not getattr(obj, "requires_grad", False):
+                room -= obj.nbytes
                 saved.append((obj, obj.copy() if hasattr(obj, "copy") else obj.clone()))
         elif _is_users(cls) and cls.__dictoffset__ and not isinstance(obj, type):
             saved.append((obj, {name: held for name, held in vars(obj).items() if type(held) is not Absent}))
 
     def put_back() -> None:
-        for obj, copy in saved:
+        while saved:
+            obj, copy = saved.pop()
             if type(copy) is dict:
                 vars(obj).update(copy)
             elif type(copy) is list or ((obj != copy) & (copy == copy)).any():

@@ -34,7 +34,7 @@ from colabguard.transfer.adapters import device
 from colabguard.transfer.names import assigned_attributes, imports_in, parse
 from colabguard.transfer.receive import Received, import_quietly
 from colabguard.transfer.send import Header
-from colabguard.transfer.site import Site
+from colabguard.transfer.site import Site, bulk_work
 
 if TYPE_CHECKING:
     from colabguard.child.torch_hooks import TorchHooks
@@ -59,8 +59,9 @@ class Runner:
         self._sender.event("started")
         with output.muted():
             ambient.apply(pickle.loads(message["buffers"][0]), ambient.EARLY, whole=True)
-            self._attach_to_torch()
-            import_quietly(message["content"]["imports"])
+            with bulk_work():  # collections would take a sixth of the time
+                self._attach_to_torch()
+                import_quietly(message["content"]["imports"])
         self._own_threads = set(threading.enumerate())
         gc.collect()
         gc.freeze()  # later collections skip all that the imports made
