@@ -111,6 +111,30 @@ def test_resume_is_bit_identical_however_the_items_are_drawn(nb, plain, loops):
     assert nb.value(STATE) == plain.value(STATE)
 
 
+@pytest.mark.parametrize(
+    "above",
+    [
+        "for x in tqdm(range(len(seen), 7), disable=True):",
+        "bar = trange(len(seen), 7, disable=True)\nfor x in bar:",
+        "for x in [n for n in range(7) if n not in seen]:",
+        "xs = map(abs, range(7)); xs = list(xs); xs.reverse()\nfor x in xs:",
+        "def f(x, k=0): return x + k\nf = partial(f, k=9)\nfor x in range(7):\n    x = f(x)",
+        "def draw():\n    global n\n    for x in range(7):\n        n += 1; tally[0] += 1; yield n\n"
+        "for x in draw():",
+    ],
+    ids=["range", "lead", "comprehension", "rebound iterator", "rebound function", "counters"],
+)
+def test_resume_neither_repeats_nor_skips(light, plain, above):
+    setup = "from functools import partial\nfrom tqdm import tqdm, trange\nseen, n, tally = [], 0, {0: 0}\n"
+    cell = above + "\n    if len(seen) == 4: {}\n    seen.append(x)"
+    light.ok(setup)
+    light.guarded(cell.format("raise ValueError"), "--snapshot-every 1")
+    output = light.guarded(cell.format("pass"), "--resume")
+    assert (output.error, output.stderr) == (None, ""), output.text
+    plain.ok(setup + cell.format("pass"))
+    assert light.value("seen, n, tally") == plain.value("seen, n, tally")
+
+
 def test_resume_says_so_if_the_data_is_another(light):
     cell = "for i, row in enumerate(rows):\n    colabguard.step()\n    if i == 3: {}"
     light.ok("import colabguard\nrows = list('abcdef')")

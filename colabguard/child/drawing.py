@@ -7,6 +7,7 @@ and afterwards all must be as in the snapshot.
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import itertools
 import sys
@@ -20,6 +21,7 @@ from colabguard.model.units import MIB
 from colabguard.transfer import ambient
 from colabguard.transfer.absent import Absent
 from colabguard.transfer.code import is_importable, is_local
+from colabguard.transfer.facets import ENTRIES, ITEMS
 from colabguard.transfer.names import scan
 from colabguard.transfer.paths import is_leaf
 
@@ -37,7 +39,12 @@ def behind(roots: Iterable[object], namespace: dict[str, Any]) -> list[Any]:
     pending = list(found.values())
     for obj in pending:
         for held in _held_by(obj, namespace):
-            if not is_leaf(held) and id(held) not in found and len(found) < _MOST_OBJECTS:
+            if (
+                not is_leaf(held)
+                and held is not namespace
+                and id(held) not in found
+                and len(found) < _MOST_OBJECTS
+            ):
                 found[id(held)] = held
                 pending.append(held)
     return pending
@@ -55,6 +62,11 @@ def _held_by(obj: Any, namespace: dict[str, Any]) -> Iterable[Any]:
     return [cls, *(value for name, value in attributes.items() if name != "_iterator")]
 
 
+def globals_written_by(objects: Iterable[Any], namespace: dict[str, Any]) -> set[str]:
+    functions = (obj for obj in objects if type(obj) is types.FunctionType and obj.__globals__ is namespace)
+    return set().union(*(scan(function.__code__).written for function in functions))
+
+
 def _is_a(obj: object, module: str, name: str) -> bool:
     cls = getattr(sys.modules.get(module), name, None)
     return cls is not None and issubclass(type(obj), cls)
@@ -68,7 +80,11 @@ class Randomness:
         loaders = [value for value in namespace.values() if _is_loader(value)]
         values = {id(value): value for value in (*namespace.values(), *behind([*roots, *loaders], namespace))}
         self.own = [(value, _get_state(value)) for value in values.values() if _is_generator(value)]
-        self.unstarted = [value for value in values.values() if _is_loader(value) and value._iterator is None]
+        self.unstarted = [
+            value
+            for value in values.values()
+            if _is_loader(value) and vars(value).get("_iterator", ...) is None
+        ]
 
     def restore(self, *, workers: bool = False) -> None:
         ambient.apply(self.shared, ambient.GENERATORS)
@@ -134,28 +150,34 @@ class Draws:
 
 def keep_as_they_are(objects: Iterable[Any]) -> Callable[[], None]:
     """Returns what puts them back: drawing may shuffle a list in place, or count the epochs."""
-    saved: list[tuple[Any, Any]] = []
+    undo: list[Callable[[], object]] = []
     room = _MOST_COPIED
     for obj in objects:
         cls = type(obj)
         if cls is list:
-            saved.append((obj, list(obj)))
+            undo.append(functools.partial(ITEMS.apply, obj, ITEMS.content(obj)))
+        elif issubclass(cls, dict):
+            undo.append(functools.partial(ENTRIES.apply, obj, ENTRIES.content(obj)))
         elif _is_array(obj):
             if obj.nbytes <= room // 2 and not getattr(obj, "requires_grad", False):
                 room -= obj.nbytes
-                saved.append((obj, obj.copy() if hasattr(obj, "copy") else obj.clone()))
+                undo.append(
+                    functools.partial(_refill, obj, obj.copy() if hasattr(obj, "copy") else obj.clone())
+                )
         elif _is_users(cls) and cls.__dictoffset__ and not isinstance(obj, type):
-            saved.append((obj, {name: held for name, held in vars(obj).items() if type(held) is not Absent}))
+            attributes = {name: held for name, held in vars(obj).items() if type(held) is not Absent}
+            undo.append(functools.partial(vars(obj).update, attributes))
 
     def put_back() -> None:
-        while saved:
-            obj, copy = saved.pop()
-            if type(copy) is dict:
-                vars(obj).update(copy)
-            elif type(copy) is list or ((obj != copy) & (copy == copy)).any():
-                obj[slice(None) if type(copy) is list else ...] = copy
+        while undo:
+            undo.pop()()
 
     return put_back
+
+
+def _refill(array: Any, copy: Any) -> None:
+    if ((array != copy) & (copy == copy)).any():  # it may be read-only, or a mapped file
+        array[...] = copy
 
 
 def _is_array(obj: Any) -> bool:

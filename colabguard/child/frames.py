@@ -99,7 +99,7 @@ def hide_ours(error: BaseException | None, seen: set[int] | None = None) -> None
     ]
     for entry, following in zip(kept, [*kept[1:], None], strict=False):
         entry.tb_next = following
-    error.__traceback__ = kept[0] if kept else None
+    BaseException.with_traceback(error, kept[0] if kept else None)
     group = error.args[1] if type(error).__name__.endswith("ExceptionGroup") else ()
     for other in (error.__cause__, error.__context__, *group):
         hide_ours(other, seen)

@@ -17,18 +17,9 @@ from typing import Any, NamedTuple
 
 GUARD, LINE = "__guard__", "__guard_line__"
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
-_WRAPPERS = {
-    "tqdm",
-    "trange",
-    "tqdm_notebook",
-    "enumerate",
-    "zip",
-    "iter",
-    "islice",
-    "cycle",
-    "reversed",
-    "map",
-}
+# Calls that wrap an iterable lazily. The first may be called through a module.
+_LIBRARY_WRAPPERS = {"tqdm", "trange", "tqdm_notebook", "islice", "cycle"}
+_BUILTIN_WRAPPERS = {"enumerate", "zip", "iter", "reversed", "map"}
 _RISKY = (ast.Call, ast.Import, ast.ImportFrom, ast.Await, ast.MatMult)
 
 
@@ -77,6 +68,11 @@ def _called(node: ast.AST) -> str:
     return str(getattr(function, "id", None) or getattr(function, "attr", ""))
 
 
+def _wraps(node: ast.AST) -> bool:
+    builtin = getattr(getattr(node, "func", None), "id", "")
+    return builtin in _BUILTIN_WRAPPERS or _called(node) in _LIBRARY_WRAPPERS
+
+
 def _as_lead(node: ast.AST) -> Lead | None:
     target: ast.expr | None
     if isinstance(node, ast.Assign) and len(node.targets) == 1:
@@ -85,9 +81,7 @@ def _as_lead(node: ast.AST) -> Lead | None:
         target, value = node.items[0].optional_vars, node.items[0].context_expr
     else:
         return None
-    return (
-        Lead(node, target.id, value) if isinstance(target, ast.Name) and _called(value) in _WRAPPERS else None
-    )
+    return Lead(node, target.id, value) if isinstance(target, ast.Name) and _wraps(value) else None
 
 
 def _lead(loop: ast.For, earlier: list[ast.stmt], parent: ast.AST) -> Lead | None:
@@ -96,6 +90,7 @@ def _lead(loop: ast.For, earlier: list[ast.stmt], parent: ast.AST) -> Lead | Non
         opens = node is parent or isinstance(node, ast.Assign)
         if opens and (lead := _as_lead(node)) and lead.name in wanted:
             return lead
+        wanted -= names_in(node, ast.Store)  # it is made anew here, by something that is not run again
         if any(
             names_in(inner) & wanted
             for inner in ast.walk(node)
@@ -162,6 +157,19 @@ def code_at(source: str, where: ast.AST) -> Any:
     return statement
 
 
+def _pin(node: ast.expr, number: int, counts: bool = False) -> ast.expr:
+    """Have a header's bounds and comprehensions keep the values that they had on entering."""
+    if isinstance(node, ast.Constant | ast.Starred):
+        return node
+    if counts or isinstance(node, ast.ListComp):
+        call: ast.Call = code_at(f"{GUARD}.pin({number}, {ast.unparse(node)!r})", node).value
+        call.args.append(node)
+        return call
+    if isinstance(node, ast.Call) and (_wraps(node) or _called(node) == "range"):
+        node.args = [_pin(argument, number, _called(node) in ("range", "trange")) for argument in node.args]
+    return node
+
+
 def instrument(tree: ast.Module, sites: list[LoopSite], keep: set[ast.stmt]) -> None:
     """Adds to `keep` the statements that entering a loop needs, beside those of the loops in it."""
     numbers = {site.node: number for number, site in enumerate(sites)}
@@ -181,7 +189,9 @@ def instrument(tree: ast.Module, sites: list[LoopSite], keep: set[ast.stmt]) -> 
             replacement = node
             if isinstance(node, ast.For) and node in numbers:
                 call = code_at(f"{GUARD}.iterate({numbers[node]})", node.iter).value
-                call.args.append(node.iter)
+                call.args.append(_pin(node.iter, numbers[node]))
+                if lead := sites[numbers[node]].lead:
+                    _pin(lead.value, numbers[node])
                 node.iter = call
             elif isinstance(node, ast.While) and node in numbers:
                 test = code_at(f"{GUARD}.again({numbers[node]}) and ({GUARD}.seeking or 0)", node.test).value

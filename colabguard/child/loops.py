@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +10,8 @@ from colabguard.child.drawing import Draws, Randomness
 from colabguard.child.instrument import LoopSite
 from colabguard.child.steps import Steps
 from colabguard.model.errors import GuardError
+
+_END = object()
 
 
 @dataclass
@@ -25,6 +25,7 @@ class Entry:
     range: range | None = None
     after_lead: Randomness | None = None  # the statements between a lead and its loop are skipped
     draws: Draws | None = None
+    pins: dict[str, Any] | None = None
 
 
 @dataclass(slots=True, eq=False)
@@ -34,6 +35,21 @@ class Loop:
     done: int = 0
     watched: bool = False
     begun: bool = False
+
+
+@dataclass(slots=True)
+class _Active:
+    """A class: `contextmanager` sets an attribute of the cell's exception, which may be frozen."""
+
+    steps: Steps
+    loop: Loop
+
+    def __enter__(self) -> None:
+        self.steps.loops.append(self.loop)
+        self.steps.loop_began(self.loop)
+
+    def __exit__(self, *_: object) -> None:
+        self.steps.loops.remove(self.loop)
 
 
 class Loops:
@@ -92,28 +108,38 @@ class Loops:
             iterator = loop.entry.draws.follow(iterator, loop.done)
         return self._passes(loop, iterator)
 
+    def pin(self, number: int, expression: str, value: Any) -> Any:
+        """A part of a loop's header, which may read progress: `range(len(history), 100)`."""
+        if (entry := self._entered[number].entry) is None:
+            return value
+        entry.pins = entry.pins or {}
+        if not self.seeking or expression not in entry.pins:
+            entry.pins[expression] = value
+        return entry.pins[expression]
+
     def _passes(self, loop: Loop, iterator: Iterator[Any]) -> Iterator[Any]:
+        # No `for`: it would call `__iter__` a second time, and keep an item that the cell has deleted.
         line, header = self._line, loop.site.node.lineno
-        with self._active(loop):
+        with _Active(self._steps, loop):
             if self.seeking:
-                if sum(1 for _ in itertools.islice(iterator, loop.done)) < loop.done:
+                if any(next(iterator, _END) is _END for _ in range(loop.done)):
                     raise GuardError(
                         f"Cannot resume: this loop had made {loop.done} passes, and now has fewer."
                     )
                 self._seek_on()
-            for item in iterator:
+            while (held := [next(iterator, _END)])[0] is not _END:
                 if self.at_pass:
-                    self.at_pass(loop, item)
-                if self.next_item and self.next_item(loop.site, item):
+                    self.at_pass(loop, held[0])
+                if self.next_item and self.next_item(loop.site, held[0]):
                     self.next_item = None
-                yield item
+                yield held.pop()
                 line[0] = header
                 loop.done += 1
                 if loop.watched:
                     self._boundary(loop)
 
-    def repeating(self, number: int) -> contextlib.AbstractContextManager[None]:
-        return self._active(self._entered[number])
+    def repeating(self, number: int) -> _Active:
+        return _Active(self._steps, self._entered[number])
 
     def again(self, number: int) -> bool:
         loop = self._entered[number]
@@ -128,15 +154,6 @@ class Loops:
         if self.at_pass:
             self.at_pass(loop, None)
         return True
-
-    @contextlib.contextmanager
-    def _active(self, loop: Loop) -> Iterator[None]:
-        self._steps.loops.append(loop)
-        self._steps.loop_began(loop)
-        try:
-            yield
-        finally:
-            self._steps.loops.remove(loop)
 
     def _seek_on(self) -> None:
         if not self._route:

@@ -19,12 +19,13 @@ from colabguard.child import drawing
 from colabguard.child.instrument import GUARD, LoopSite, blocks, code_at, names_in
 from colabguard.child.loops import Loops
 from colabguard.model.errors import GuardError
-from colabguard.transfer.names import needs_of, parse
+from colabguard.transfer.names import assigned_attributes, needs_of, parse
 
 _ADVICE = "`%guard restore` puts the snapshot into your variables, and you can carry on from there."
 _OTHER_DATA = (
-    "the first batch after the snapshot is not the one that the earlier run drew, so the results will "
-    "differ from an unbroken run's. Unless you changed the data, look for a split or shuffle without a seed."
+    "the first batch after the snapshot is not the one that the earlier run drew, so items may be left out "
+    "or repeated. Unless you changed the data, look for a split or a shuffle without a seed, or for a loop "
+    "over something that its own body changes."
 )
 
 
@@ -71,14 +72,14 @@ class Resumption:
         needs = needs_of(ast.unparse(self._path[-1].node))
         if stuck := sorted(lost & set(self._saved["iterators"]) & needs.required):
             raise GuardError(f"Cannot resume: a snapshot cannot hold the position of `{stuck[0]}`. {_ADVICE}")
+        reworked = _reworked(tree)
         for node in tree.body:
             if _holds(node, self._path[-1].node):
                 break
             # Code may have been fixed since, and a lock or a pool is as good as the one it replaces.
             remade = isinstance(node, ast.Assign) and bool(names_in(node, ast.Store) & lost)
-            if remade or isinstance(
-                node, ast.Import | ast.ImportFrom | ast.FunctionDef | ast.AsyncFunctionDef
-            ):
+            defined = _defined_by(node)
+            if remade or (defined and defined.isdisjoint(reworked)):
                 keep.add(node)
             elif node not in keep and self._is_edited(node):
                 self._take_edit(node, keep)
@@ -96,6 +97,8 @@ class Resumption:
             self._remade |= names
             for site, (entry, _) in zip(self._path, self._saved["route"], strict=True):
                 entry.names = {name: value for name, value in entry.names.items() if name not in names}
+                pins = (entry.pins or {}).items()
+                entry.pins = {text: value for text, value in pins if not names & names_in(parse(text))}
                 entry.range = None if names & site.reads else entry.range
         else:
             _say(f"line {node.lineno} was edited, but --resume does not run it: it is above the loop.")
@@ -136,10 +139,11 @@ class Resumption:
         disturbed = {name for entry, _ in self._saved["route"] for name in entry.names}
         for site in self._path:
             disturbed |= names_in(site.node.target, ast.Store) if isinstance(site.node, ast.For) else set()
-        values = {name: self._namespace[name] for name in disturbed - self._remade if name in self._namespace}
         roots = [value for entry, _ in self._saved["route"] for value in entry.names.values()]
-        randomness = drawing.Randomness(self._namespace, roots)
-        put_back = drawing.keep_as_they_are(drawing.behind(roots, self._namespace))
+        behind = drawing.behind(roots, self._namespace)
+        disturbed |= drawing.globals_written_by(behind, self._namespace)
+        values = {name: self._namespace[name] for name in disturbed - self._remade if name in self._namespace}
+        randomness, put_back = drawing.Randomness(self._namespace, roots), drawing.keep_as_they_are(behind)
 
         def compare(site: LoopSite, item: object) -> bool:
             if site.key in next_item and next_item[site.key] != drawing.fingerprint(item):
@@ -161,6 +165,19 @@ class Resumption:
             if len(modes := self._saved.get("modes", {}).get(name, ())) == len(parts):
                 for part, training in zip(parts, modes, strict=True):
                     part.training = training
+
+
+def _defined_by(node: ast.stmt) -> set[str]:
+    if isinstance(node, ast.Import | ast.ImportFrom):
+        return {(alias.asname or alias.name).partition(".")[0] for alias in node.names}
+    return {node.name} if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) else set()
+
+
+def _reworked(tree: ast.Module) -> set[str]:
+    """What running a `def` or an import again would undo: `f = partial(f, 1)`, or `f.calls = 0`."""
+    functions = {node.name for node in tree.body if isinstance(node, ast.FunctionDef)}
+    assigned = (names_in(node, ast.Store) for node in tree.body if not _defined_by(node))
+    return {chain[0] for chain in assigned_attributes(tree) if chain[0] in functions}.union(*assigned)
 
 
 def _is_literal(node: ast.expr) -> bool:

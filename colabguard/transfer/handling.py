@@ -29,6 +29,7 @@ _BY_PACKAGE = {
     "torch": ("adapters.tensors", "adapters.torch"),
     "numpy": ("adapters.numpy",),
     "pandas": ("adapters.pandas",),
+    "PIL": ("adapters.pillow",),
 }
 _table: dict[str, Handling | Callable[[type], Handling | None]] = {}
 _loaded: set[str] = set()

@@ -104,7 +104,7 @@ def generic(cls: type) -> Handling:
         return raw(cls)
     hashed_by_value = cls.__hash__ not in (None, object.__hash__) and cls.__eq__ is not object.__eq__
     frozen = hashed_by_value and not cls.__dictoffset__
-    return Handling(_reduce_by_protocol, () if frozen else (STATE,), fragile=not frozen)
+    return Handling(reduce_by_protocol, () if frozen else (STATE,), fragile=not frozen)
 
 
 def raw(cls: type, attributes: Attributes = ATTRIBUTES, make: Any = None) -> Handling:
@@ -181,14 +181,14 @@ def _reduce_sentinel(writer: Writer, obj: object) -> Any:
     if id(obj) not in _sentinels and not writer.searched_for_sentinels:
         writer.searched_for_sentinels = True
         for name, module in list(sys.modules.items()):
-            if name != "__main__" and type(module) is types.ModuleType:
+            if type(module) is types.ModuleType and vars(module).get("__name__") != "__main__":
                 for attribute, value in list(vars(module).items()):
                     if type(value) is object and (is_local(module) or id(value) not in _sentinels):
                         _sentinels[id(value)] = name, attribute, value
     return (lookup, _sentinels[id(obj)][:2]) if id(obj) in _sentinels else (object, ())
 
 
-def _reduce_by_protocol(writer: Writer, obj: Any) -> Any:
+def reduce_by_protocol(writer: Writer, obj: Any) -> Any:
     reduced = obj.__reduce_ex__(5)
     return by_name(obj, reduced) if isinstance(reduced, str) else reduced
 

@@ -78,6 +78,10 @@ class Form(Facet):
         return ((("attr", "base"), obj.base),) if _root(obj) is not obj else ()
 
 
+class Nan:
+    """Stands for `np.nan`, which pickle would copy. People test pandas' blanks with `is np.nan`."""
+
+
 class Objects(Facet):
     """The elements of an array of Python objects or of variable-width strings."""
 
@@ -90,8 +94,12 @@ class Objects(Facet):
     def views(self, objects: Sequence[Any], baseline: Baseline) -> list[Any]:
         return [self.view(obj) if obj.dtype.hasobject else () for obj in objects]
 
+    def content(self, obj: Array) -> Any:
+        return [Nan if item is np.nan else item for item in self.view(obj)]
+
     def apply(self, obj: Array, content: Any) -> None:
         if content:
+            content = [np.nan if item is Nan else item for item in content]
             writeable, obj.flags.writeable = obj.flags.writeable, True
             np.asarray(obj)[...] = (
                 np.fromiter(content, object, len(content)).astype(obj.dtype).reshape(obj.shape)

@@ -125,8 +125,19 @@ class _FreshLock:
 
 
 class HandlerAttributes(Attributes):
+    """Also for `cached_property`, which has a lock before Python 3.12."""
+
     def local(self, obj: Any) -> dict[str, Any]:
-        return {"lock": _FreshLock()}
+        return {"lock": _FreshLock()} if "lock" in vars(obj) else {}
+
+
+class ParserAttributes(Attributes):
+    """argparse compares one of its strings by identity."""
+
+    def apply(self, obj: Any, content: Any) -> None:
+        suppress = sys.modules["argparse"].SUPPRESS
+        own = {name: suppress for name, value in content.items() if type(value) is str and value == suppress}
+        super().apply(obj, content | own)
 
 
 def _reduce_csv_writer(writer: Writer, obj: Any) -> Any:
@@ -171,6 +182,8 @@ HANDLINGS: dict[str, Any] = {
         lambda writer, logger: (logging.getLogger, () if logger is logging.root else (logger.name,))
     ),
     "logging.Handler": lambda cls: raw(cls, HandlerAttributes()),
+    "functools.cached_property": lambda cls: raw(cls, HandlerAttributes()),
+    "argparse._AttributeHolder": lambda cls: raw(cls, ParserAttributes()),
     "_csv.writer": Handling(_reduce_csv_writer),
 }
 for _old, _new in (
