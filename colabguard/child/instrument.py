@@ -109,7 +109,7 @@ def steps_optimizers(node: ast.AST) -> bool:
         return False
     items = names_in(node.target, ast.Store)
     return any(
-        isinstance(each, ast.Attribute) and each.attr == "step" and getattr(each.value, "id", None) in items
+        isinstance(each, ast.Attribute) and each.attr == "step" and names_in(each.value) & items
         for each in inner
     )
 

@@ -158,7 +158,7 @@ class Script:
         for name in sorted(needs.required | needs.optional):
             if name == "get_ipython":
                 raise Unfit
-            if name in self._names or name in SHELL_NAMES:
+            if name in self._names or name in SHELL_NAMES or name == "__name__":
                 continue
             if name in self._namespace:
                 self.variable(name, self._namespace[name])
