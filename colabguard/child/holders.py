@@ -76,7 +76,7 @@ def survey(frame: FrameType | None, unchanged: set[int]) -> list[str]:
     found = []
     for size, nodes, name, value in sorted(weighed.values(), key=lambda entry: -entry[0]):
         many = isinstance(value, _CONTAINERS)
-        if many and nodes and len(value) > 2:
+        if many and nodes and (len(value) > 2 or size > 20 * MIB):
             items = counted(len(value), "tensor")
             found.append(f"`{name}` holds {items} that keep their autograd graphs (about {size_text(size)})")
         elif nodes >= _MOST_NODES // 10 and size > 20 * MIB:
