@@ -143,7 +143,8 @@ class FiniteCheck:
         by_gradient = bad.keys() | self._follow_successors(bad.values()) if bad else set()
         buffers = [module._buffers.get(name) for ref, name in self._buffers if (module := ref()) is not None]
         tensors = [*filter(_checkable, buffers), *self._parameters.values()]
-        inputs, self._inputs = self._inputs, deque(maxlen=16)
+        inputs = list(self._inputs)
+        self._inputs.clear()
         suspects = list(filter(self._may_be_nonfinite, tensors))
         for tensor in _nonfinite(suspects) if suspects else ():
             is_parameter = id(tensor) in self._parameters

@@ -17,6 +17,7 @@ from colabguard.transfer.code import OURS, is_local_file
 from colabguard.transfer.names import parse
 
 sources: dict[str, Source] = {}
+_without_counters: set[str] = set()  # the files of most frames under a step
 _OPTIMIZED = 1  # CO_OPTIMIZED: a function's frame
 _LIBRARY_COUNTERS = ("epoch", "step", "batch_idx")
 
@@ -134,6 +135,8 @@ def loop_variables(frames: list[FrameType]) -> dict[str, float]:
     found: dict[str, float] = {}
     for frame in reversed(frames):
         code = frame.f_code
+        if code.co_filename in _without_counters:
+            continue
         names = _loop_names(code.co_filename, frame.f_lineno) if is_users(frame) else _library_counters(code)
         if names:
             scope = variables_of(frame) if code.co_flags & _OPTIMIZED else frame.f_locals
@@ -141,7 +144,11 @@ def loop_variables(frames: list[FrameType]) -> dict[str, float]:
                 scope, names = {**scope, "epoch": trainer.current_epoch}, ("epoch", *names)  # type: ignore[union-attr]
             for name in names:
                 value = scope.get(name)
-                if type(value).__module__ == "numpy" and getattr(value, "ndim", 1) == 0:
+                if (
+                    type(value) is not int
+                    and type(value).__module__ == "numpy"
+                    and getattr(value, "ndim", 1) == 0
+                ):
                     value = value.item()  # type: ignore[union-attr]
                 if type(value) in (int, float) and abs(value) < 1e300:  # type: ignore[arg-type]
                     found[name] = value  # type: ignore[assignment]
@@ -159,5 +166,6 @@ def loop_items(frames: list[FrameType]) -> Iterator[Any]:
 
 def _library_counters(code: Any) -> tuple[str, ...]:
     if "/torch/" in code.co_filename or code.co_filename.startswith(OURS):
+        _without_counters.add(code.co_filename)
         return ()
     return tuple(filter(code.co_varnames.__contains__, _LIBRARY_COUNTERS))

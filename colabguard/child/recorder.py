@@ -38,8 +38,12 @@ class NativeRecorder:
 
     def enter(self, module: Any, inputs: tuple[Any, ...]) -> None:
         """Pair with `exit(id(module))`."""
-        found = [value._cdata for value in inputs if type(value) in _EXACT]
-        self._enter(id(module), type(module).__name__.encode(), *(*found, 0, 0, 0, 0)[:4])
+        name = type(module).__name__.encode()
+        if len(inputs) == 1 and type(inputs[0]) is torch.Tensor:  # most calls, at half the cost
+            self._enter(id(module), name, inputs[0]._cdata, None, None, None)
+        else:
+            found = [value._cdata for value in inputs if type(value) in _EXACT]
+            self._enter(id(module), name, *(*found, None, None, None, None)[:4])
 
     def may_be_nonfinite(self, tensor: torch.Tensor) -> bool:
         """False for a small float32 tensor on the CPU that is finite, at a tenth of an op's cost."""

@@ -83,8 +83,8 @@ class TorchHooks:
         )
         scaler.scale = self._around(scaler.scale, before="before_scale")
         scaler.step = self._around(scaler.step, before="before_scaled_step", after="after_scaled_step")
-        register_optimizer_step_pre_hook(self._around(_nothing, before="before_step"))
-        register_optimizer_step_post_hook(self._around(_nothing, before="after_step"))
+        register_optimizer_step_pre_hook(self._telling("before_step"))
+        register_optimizer_step_post_hook(self._telling("after_step"))
         self._label_ranks()
         for function in self._ours:
             dynamo.eval_frame.skip_code(function.__code__)
@@ -95,11 +95,12 @@ class TorchHooks:
 
         @functools.wraps(original)
         def _call_impl(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if compiling() or self.training is None:
+            if compiling() or (training := self.training) is None:
                 return original(module, *args, **kwargs)
             compiler = set_eval_frame(None)
             try:
-                self.training.before_module(module, args, kwargs, self._depth)
+                if not self._depth or training.on_module or id(module) not in training.finite.modules:
+                    training.before_module(module, args, kwargs, self._depth)
                 self.recorder.enter(module, (*args, *kwargs.values()) if kwargs else args)
             finally:
                 set_eval_frame(compiler)
@@ -115,26 +116,35 @@ class TorchHooks:
         self._ours.append(_call_impl)
         return _call_impl
 
-    def _around(self, original: Any, before: str, after: str = "") -> Any:
-        def tell(event: str, args: Any, kwargs: Any) -> None:
+    def _telling(self, event: str) -> Any:
+        """A function that calls the method `event` of the running cell's `Training`."""
+
+        def tell(*args: Any) -> None:
+            if torch.compiler.is_compiling() or self.training is None:
+                return
             compiler = set_eval_frame(None)
             try:
-                if self.training is not None:
-                    getattr(self.training, event)(*args, *kwargs.values())
+                getattr(self.training, event)(*args)
             finally:
                 set_eval_frame(compiler)
+
+        self._ours.append(tell)
+        return tell
+
+    def _around(self, original: Any, before: str, after: str = "") -> Any:
+        tell_before, tell_after = self._telling(before), self._telling(after) if after else None
 
         @functools.wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling():
                 return original(*args, **kwargs)
-            tell(before, args, kwargs)
+            tell_before(*args, *kwargs.values())
             result = original(*args, **kwargs)
-            if after:
-                tell(after, args, kwargs)
+            if tell_after:
+                tell_after(*args, *kwargs.values())
             return result
 
-        self._ours += [tell, wrapper, original] if original is _nothing else [tell, wrapper]
+        self._ours.append(wrapper)
         return wrapper
 
     def unrecorded(self) -> Unrecorded:
@@ -152,7 +162,3 @@ class TorchHooks:
                     last_words.label(f"rank {group.rank()}")
 
             c10d._update_default_pg = update
-
-
-def _nothing(*args: Any) -> None:
-    pass

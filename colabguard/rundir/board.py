@@ -5,10 +5,12 @@ The child stores single words, which cannot tear. Steps carry a checksum, becaus
 
 from __future__ import annotations
 
+import functools
 import json
 import struct
 import typing
 import zlib
+from collections.abc import Mapping
 
 from colabguard.model.codec import decode
 from colabguard.model.report import Phase, Step
@@ -20,6 +22,9 @@ PHASES: tuple[Phase, ...] = typing.get_args(Phase)
 PHASE, LINE, GOOD_STEPS, ENTRIES, INTERRUPTS, MOVED, TO_MOVE, SNAPSHOT_TIME, DEVICE_MEMORY = range(1, 10)
 _WORDS, _SLOTS, _SLOT_SIZE = 16, 256, 1024
 _ENTRY = struct.Struct("<IH")
+# JSON by hand: `json.dumps` would cost a fast training step 3%.
+_STEP = '{"count":%d,"seconds":%r,"variables":{%s},"metrics":{%s}}'
+_quoted = functools.lru_cache(json.dumps)
 SIZE = _WORDS * 8 + _SLOTS * _SLOT_SIZE
 
 
@@ -42,10 +47,12 @@ class Board:
         self._bytes[8 : _WORDS * 8] = bytes((_WORDS - 1) * 8)
 
     def post(self, step: Step) -> None:
-        fields = dict(vars(step))
-        while len(payload := json.dumps(fields).encode()) > _SLOT_SIZE - _ENTRY.size:
-            crowded = "metrics" if fields["metrics"] else "variables"
-            fields[crowded] = dict(list(fields[crowded].items())[:-1])
+        variables, metrics = _members(step.variables), _members(step.metrics)
+        while True:
+            payload = (_STEP % (step.count, step.seconds, ",".join(variables), ",".join(metrics))).encode()
+            if len(payload) <= _SLOT_SIZE - _ENTRY.size:
+                break
+            (metrics or variables).pop()
         entry = _ENTRY.pack(zlib.crc32(payload), len(payload)) + payload
         at = _slot(self.words[ENTRIES])
         self._bytes[at : at + len(entry)] = entry
@@ -66,6 +73,10 @@ class Board:
             return decode(Step, json.loads(payload)) if zlib.crc32(payload) == checksum else None
         except (ValueError, RecursionError):
             return None
+
+
+def _members(numbers: Mapping[str, float | None]) -> list[str]:
+    return [f"{_quoted(name)}:{'null' if value is None else value}" for name, value in numbers.items()]
 
 
 def _slot(number: int) -> int:

@@ -40,6 +40,7 @@ class MemoryWatch:
         self._first: _Sample | None = None
         self._recent: deque[_Sample] = deque(maxlen=40)
         self._room: Room | None = None
+        self._room_until, self._room_below = 0.0, 0
         self._shm: tuple[int, int] | None = None
         self._shared, self._next_exact = 0, 0.0
         self.used = 0
@@ -62,7 +63,11 @@ class MemoryWatch:
         with contextlib.suppress(OSError):
             total, _, free = shutil.disk_usage("/dev/shm")
             self._shm = min(self._shm or (free, total), (free, total))
-        self._room = room = self._limits.room()
+        # This is most of the cost of a look, and on two cores the child pays for that too.
+        if self._room is None or self.is_tight or now > self._room_until or used > self._room_below:
+            self._room = self._limits.room()
+            self._room_until, self._room_below = now + 1, used + self._room.free // 16
+        room = self._room
         self.is_tight = room.free < 4 * _margin(room) or used > 0.5 * (self._most or float("inf"))
         if self._most and used > self._most:
             return "max-memory"

@@ -153,7 +153,7 @@ class Watch:
         self.stalls.look(steps)
         if now >= self._next_refresh and accepted:
             self._next_refresh, self._family = now + _REFRESH, self.child.process.family()
-            self.curves.update(64)
+            self.curves.update(32)
             self._listener.progress(self._progress())
         if now >= self._next_heartbeat and accepted:
             self._next_heartbeat = now + HEARTBEAT
