@@ -25,6 +25,7 @@ def show(title, values, baseline=None, *, most=None, unit="s"):
     if baseline:
         ratios = [value / base for value, base in zip(values, baseline, strict=True)]
         line += f"  {statistics.median(ratios):5.2f} x ({min(ratios):.2f} to {max(ratios):.2f})"
+        line += f"  best {min(values) / min(baseline):.2f}"  # noise only ever adds time
         if most:
             line += f"  target {most}: {'met' if statistics.median(ratios) <= most else 'MISSED'}"
     print(line, flush=True)
@@ -48,30 +49,27 @@ def timed(notebook, cell):
     return run
 
 
-def training(plain, guarded, rounds):
+def training(plain, guarded, rounds, rivals=True):
     for name, (model, steps) in workloads.MODELS.items():
         for notebook in (plain, guarded):
             notebook.ok(workloads.COMMON + model + workloads.OPTIMIZER)
-        plain.ok(workloads.LOKY)
         cell = workloads.TRAIN.format(steps=steps)
-        in_loky = workloads.COMMON + cell
-        times = race(
-            rounds,
-            plain=timed(plain, cell),
-            guarded=timed(guarded, f"%%guarded\n{cell}"),
-            loky=timed(plain, f"in_loky({in_loky!r}, model=model, opt=opt, x=x, y=y)"),
-            detect_anomaly=timed(
-                plain, "with torch.autograd.detect_anomaly():\n" + textwrap.indent(cell, "  ")
-            ),
-        )
+        contenders = {"plain": timed(plain, cell), "guarded": timed(guarded, f"%%guarded\n{cell}")}
+        if rivals:
+            plain.ok(workloads.LOKY)
+            in_loky = f"in_loky({workloads.COMMON + cell!r}, model=model, opt=opt, x=x, y=y)"
+            anomaly = "with torch.autograd.detect_anomaly():\n" + textwrap.indent(cell, "  ")
+            contenders |= {"loky": timed(plain, in_loky), "detect_anomaly": timed(plain, anomaly)}
+        times = race(rounds, **contenders)
         show(f"{name}, {steps} steps: plain", baseline := times.pop("plain"))
+        show("  guarded", times.pop("guarded"), baseline, most=1.5 if "MLP" in name else 1.05)
         for contender, values in times.items():
-            show(
-                f"  {contender}",
-                values,
-                baseline,
-                most=(contender == "guarded") * (1.5 if "MLP" in name else 1.05),
-            )
+            show(f"  {contender}", values, baseline)
+
+
+def training_pairs(plain, guarded, rounds):
+    """Plain and guarded alone, for three times the rounds: on a noisy machine it takes that to see 5%."""
+    training(plain, guarded, 3 * rounds, rivals=False)
 
 
 def small_cells(plain, guarded, rounds):
@@ -207,7 +205,8 @@ def growth(plain, guarded, rounds):
 
 
 GROUPS = {
-    group.__name__: group for group in (training, small_cells, crashes, large_data, small_objects, growth)
+    group.__name__: group
+    for group in (training, training_pairs, small_cells, crashes, large_data, small_objects, growth)
 }
 
 
@@ -220,7 +219,7 @@ def main():
         parser.error(f"no such group: {', '.join(sorted(unknown))}")
     print(
         f"Python {sys.version.split()[0]}, {os.cpu_count()} cores, "
-        f"medians of {arguments.rounds} rounds (least to most)"
+        f"medians of {arguments.rounds} rounds (least to most); best is fastest over fastest"
     )
     for name in arguments.groups or GROUPS:
         with (
