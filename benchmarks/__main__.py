@@ -219,7 +219,7 @@ def main():
         parser.error(f"no such group: {', '.join(sorted(unknown))}")
     print(
         f"Python {sys.version.split()[0]}, {os.cpu_count()} cores, "
-        f"medians of {arguments.rounds} rounds (least to most); best is fastest over fastest"
+        f"--rounds {arguments.rounds}: medians (least to most); best is fastest over fastest"
     )
     for name in arguments.groups or GROUPS:
         with (
