@@ -52,7 +52,7 @@ def behind(roots: Iterable[object], namespace: dict[str, Any]) -> list[Any]:
 
 def _held_by(obj: Any, namespace: dict[str, Any]) -> Iterable[Any]:
     cls = type(obj)
-    if is_leaf(obj) or _is_a(obj, "torch.nn", "Module"):
+    if is_leaf(obj) or is_a(obj, "torch.nn", "Module"):
         return ()
     if cls is types.FunctionType:
         return map(namespace.get, scan(obj.__code__).read if obj.__globals__ is namespace else ())
@@ -67,7 +67,8 @@ def globals_written_by(objects: Iterable[Any], namespace: dict[str, Any]) -> set
     return set().union(*(scan(function.__code__).written for function in functions))
 
 
-def _is_a(obj: object, module: str, name: str) -> bool:
+def is_a(obj: object, module: str, name: str) -> bool:
+    """`isinstance`, without importing the module or asking the object."""
     cls = getattr(sys.modules.get(module), name, None)
     return cls is not None and issubclass(type(obj), cls)
 
@@ -98,7 +99,7 @@ class Randomness:
 
 
 def _is_loader(value: object) -> bool:
-    return _is_a(value, "torch.utils.data", "DataLoader")
+    return is_a(value, "torch.utils.data", "DataLoader")
 
 
 def _is_generator(value: object) -> bool:
@@ -181,9 +182,9 @@ def _refill(array: Any, copy: Any) -> None:
 
 
 def _is_array(obj: Any) -> bool:
-    if _is_a(obj, "torch", "Tensor"):
+    if is_a(obj, "torch", "Tensor"):
         return str(obj.layout) == "torch.strided" and not (obj.is_meta or obj.is_nested)
-    return _is_a(obj, "numpy", "ndarray") and obj.dtype.kind in "biuf"
+    return is_a(obj, "numpy", "ndarray") and obj.dtype.kind in "biuf"
 
 
 def _is_users(cls: type) -> bool:
@@ -197,7 +198,7 @@ def fingerprint(item: object) -> str:
         with contextlib.suppress(Exception):
             if isinstance(part, Mapping | list | tuple):
                 pending += itertools.islice(part.values() if isinstance(part, Mapping) else part, 1000)
-            elif isinstance(part, str | int | float) or _is_a(part, "numpy", "generic"):
+            elif isinstance(part, str | int | float) or is_a(part, "numpy", "generic"):
                 state.update(repr(part).encode())
             elif _is_array(part):
                 flat: Any = part.reshape(-1)  # type: ignore[attr-defined]

@@ -144,11 +144,7 @@ def loop_variables(frames: list[FrameType]) -> dict[str, float]:
                 scope, names = {**scope, "epoch": trainer.current_epoch}, ("epoch", *names)  # type: ignore[union-attr]
             for name in names:
                 value = scope.get(name)
-                if (
-                    type(value) is not int
-                    and type(value).__module__ == "numpy"
-                    and getattr(value, "ndim", 1) == 0
-                ):
+                if type(value).__module__ == "numpy" and getattr(value, "ndim", 1) == 0:
                     value = value.item()  # type: ignore[union-attr]
                 if type(value) in (int, float) and abs(value) < 1e300:  # type: ignore[arg-type]
                     found[name] = value  # type: ignore[assignment]

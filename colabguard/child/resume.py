@@ -19,7 +19,7 @@ from colabguard.child import drawing
 from colabguard.child.instrument import GUARD, LoopSite, blocks, code_at, names_in
 from colabguard.child.loops import Loops
 from colabguard.model.errors import GuardError
-from colabguard.transfer.names import assigned_attributes, needs_of, parse
+from colabguard.transfer.names import assigned_attributes, bound_by, needs_of, parse
 
 _ADVICE = "`%guard restore` puts the snapshot into your variables, and you can carry on from there."
 _OTHER_DATA = (
@@ -43,8 +43,8 @@ def _digest(statement: ast.stmt) -> str:
 
 
 def _models(variables: dict[str, Any]) -> dict[str, list[Any]]:
-    base = getattr(sys.modules.get("torch.nn"), "Module", ())
-    return {name: list(value.modules()) for name, value in variables.items() if issubclass(type(value), base)}
+    models = ((name, value) for name, value in variables.items() if drawing.is_a(value, "torch.nn", "Module"))
+    return {name: list(model.modules()) for name, model in models}
 
 
 def _say(text: str) -> None:
@@ -169,7 +169,7 @@ class Resumption:
 
 def _defined_by(node: ast.stmt) -> set[str]:
     if isinstance(node, ast.Import | ast.ImportFrom):
-        return {(alias.asname or alias.name).partition(".")[0] for alias in node.names}
+        return {bound_by(alias) for alias in node.names}
     return {node.name} if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) else set()
 
 

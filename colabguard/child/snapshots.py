@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -30,6 +29,7 @@ from colabguard.transfer.store import Store
 
 _REST = 60  # times a snapshot's cost, between two of them: that keeps the total under 2%
 _SHORTEST_REST = 2.0
+_TRAINED = (("torch.nn", "Module"), ("torch.optim", "Optimizer"))
 
 
 def _guess_cost(baseline: Baseline) -> float:
@@ -140,12 +140,10 @@ class Snapshots:
 
     def _local_models(self) -> dict[str, Any]:
         """Those that a function made for itself, as in `model = train()`. No variable leads to them."""
-        torch: Any = sys.modules.get("torch")
-        kinds = (torch.nn.Module, torch.optim.Optimizer) if torch else ()
         variables = set(map(id, self._received.site.variables().values()))
         found: dict[int, tuple[str, Any]] = {}
         for name, value in frames.users_locals().items():
             known = id(value) in variables or id(value) in self._received.baseline.numbers
-            if issubclass(type(value), kinds) and not known:
+            if not known and any(drawing.is_a(value, *kind) for kind in _TRAINED):
                 found.setdefault(id(value), (f"restored_{name}", value))
         return dict(found.values())

@@ -99,8 +99,7 @@ class TorchHooks:
                 return original(module, *args, **kwargs)
             compiler = set_eval_frame(None)
             try:
-                if not self._depth or training.on_module or id(module) not in training.finite.modules:
-                    training.before_module(module, args, kwargs, self._depth)
+                training.before_module(module, args, kwargs, self._depth)
                 self.recorder.enter(module, (*args, *kwargs.values()) if kwargs else args)
             finally:
                 set_eval_frame(compiler)

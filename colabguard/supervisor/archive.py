@@ -1,4 +1,4 @@
-"""Notebook process: this notebook's runs in the folder of runs. Nothing is stored with a secret in it."""
+"""Notebook process: this notebook's runs in the folder of runs. Reports are stored without secrets."""
 
 from __future__ import annotations
 

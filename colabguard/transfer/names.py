@@ -141,7 +141,7 @@ class _Order:
                     ends.append(self.block(handler.body, bound | {handler.name or ""}))
                 bound = set.intersection(*ends) | self.block(node.finalbody, bound)
             elif isinstance(node, ast.Import | ast.ImportFrom):
-                bound |= {(alias.asname or alias.name).partition(".")[0] for alias in node.names}
+                bound |= {bound_by(alias) for alias in node.names}
             elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
                 self._read([node], bound)
                 bound.add(node.name)
@@ -172,6 +172,11 @@ def _names(root: ast.AST, nested: bool) -> Iterator[tuple[ast.Name, bool]]:
             yield node, nested
         nested |= isinstance(node, (*_SCOPES, ast.NamedExpr, ast.Match))
         pending.extend((child, nested) for child in ast.iter_child_nodes(node))
+
+
+def bound_by(alias: ast.alias) -> str:
+    """`import a.b` binds only `a`."""
+    return (alias.asname or alias.name).partition(".")[0]
 
 
 def imports_in(tree: ast.AST) -> list[str]:

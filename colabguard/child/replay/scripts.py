@@ -18,7 +18,7 @@ import torch
 from colabguard.child import frames
 from colabguard.transfer.adapters.tensors import SPARSE_PARTS
 from colabguard.transfer.code import is_importable
-from colabguard.transfer.names import needs_of, parse
+from colabguard.transfer.names import bound_by, needs_of, parse
 from colabguard.transfer.site import SHELL_NAMES
 
 LARGEST = 500 << 20
@@ -219,7 +219,7 @@ class Script:
 def _statement_for(name: str, node: ast.stmt) -> ast.stmt | None:
     """The part of a statement that binds the name, if it can stand in a script."""
     if isinstance(node, ast.Import | ast.ImportFrom):
-        node.names = [alias for alias in node.names if (alias.asname or alias.name).partition(".")[0] == name]
+        node.names = [alias for alias in node.names if bound_by(alias) == name]
         return node if node.names else None
     if isinstance(node, ast.Assign) and isinstance(node.value, ast.Constant):
         return node if list(map(ast.unparse, node.targets)) == [name] else None
