@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -50,6 +51,7 @@ class Limits:
     def __init__(self, root: Path = Path("/")) -> None:
         self._root = root
         self._groups = [folder for folder in dict.fromkeys(_cgroups(root)) if folder.is_dir()]
+        self._last_read: dict[Path, Room] = {}
 
     def room(self) -> Room:
         """Under the tightest limit."""
@@ -58,16 +60,11 @@ class Limits:
             tightest = Room(machine["MemAvailable"] + swap, machine["MemTotal"])
         else:  # not Linux, where swap grows on demand
             swap, tightest = 0, Room(*[psutil.virtual_memory().total] * 2)
-        total = tightest.limit
         for folder in self._groups:
-            for limit_file, usage_file, prefix in _FILES:
-                with contextlib.suppress(OSError, ValueError):
-                    if (limit := int((folder / limit_file).read_text())) < total:
-                        stat = read_numbers(folder / "memory.stat")
-                        cache = sum(stat.get(prefix + name, 0) for name in ("active_file", "inactive_file"))
-                        free = limit - int((folder / usage_file).read_text()) + cache
-                        tightest = min(tightest, Room(free + _swap_left(folder, swap), limit))
-        return tightest
+            # A reading that fails must not lift the limit, so the one before stands.
+            with contextlib.suppress(OSError, ValueError):
+                self._last_read[folder] = _room_in(folder, machine_limit=tightest.limit, swap=swap)
+        return min([tightest, *self._last_read.values()])
 
     def shortfall(self) -> str:
         """What cannot be done on this system, if anything."""
@@ -83,6 +80,18 @@ class Limits:
         files = [folder / name for folder in self._groups for name in ("memory.events", "memory.oom_control")]
         counts = [found["oom_kill"] for file in files if "oom_kill" in (found := read_numbers(file))]
         return sum(counts) if counts else read_numbers(self._root / "proc/vmstat").get("oom_kill", 0)
+
+
+def _room_in(cgroup: Path, machine_limit: int, swap: int) -> Room:
+    for limit_file, usage_file, prefix in _FILES:
+        with contextlib.suppress(FileNotFoundError):
+            limit = (cgroup / limit_file).read_text().strip()
+            if limit != "max" and int(limit) < machine_limit:
+                stat = read_numbers(cgroup / "memory.stat")
+                cache = sum(stat.get(prefix + name, 0) for name in ("active_file", "inactive_file"))
+                free = int(limit) - int((cgroup / usage_file).read_text()) + cache
+                return Room(free + _swap_left(cgroup, swap), int(limit))
+    return Room(sys.maxsize, machine_limit)
 
 
 def _swap_left(folder: Path, machine: int) -> int:

@@ -6,6 +6,7 @@ import contextlib
 import shutil
 import time
 from collections import deque
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -75,9 +76,11 @@ class MemoryWatch:
         growing = used - min(sample.used for sample in self._recent) > max(MIB, room.free // 2)
         return "machine-memory" if room.free < _margin(room) and growing else None
 
-    def is_desperate(self) -> bool:
-        room = self._limits.room()
-        return room.free < _margin(room) // 3
+    def still_runs_out(self) -> Callable[[], bool]:
+        """A test of whether memory is nearly gone, and has gone on shrinking since this call."""
+        before = self._limits.room()
+        reserve = _margin(before) // 3
+        return lambda: self._limits.room().free < min(reserve, before.free - reserve)
 
     def summary(self, stop: Stop | None, holders: list[str]) -> Memory:
         per_step = per_second = None

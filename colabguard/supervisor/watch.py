@@ -32,6 +32,7 @@ from colabguard.supervisor.transcript import Transcript
 
 GRACE = 7.0  # from an interrupt to the kill
 _TICK, _TIGHT_TICK, _REFRESH = 0.1, 0.02, 0.5
+_LONGEST_SURVEY = 3.0
 _BUSY_TRANSFER = 30.0  # added to a time limit outside the cell's own code, while the child works
 
 
@@ -212,14 +213,13 @@ class Watch:
         if not (stop == "interrupt" and looked):
             self._look(stuck=not for_memory)
         if for_memory:
+            # The survey halts the cell. Only if something else goes on allocating is there no time for it.
+            runs_out, deadline = self.memory.still_runs_out(), time.monotonic() + _LONGEST_SURVEY
             self.child.process.send_signal(SURVEY_SIGNAL)
             self.child.process.send_signal(signal.SIGCONT)
-            deadline = time.monotonic() + 1
-            while (
-                "holders" not in self.events
-                and time.monotonic() < deadline
-                and not self.memory.is_desperate()
-            ):
+            while not ("holders" in self.events or self.child.has_died or runs_out()):
+                if time.monotonic() > deadline:
+                    break
                 self._read(0.01)
         if not self.child.has_died:
             self.stop = stop
