@@ -106,7 +106,12 @@ function makeTools(model) {
   const status = element("output");
   const buttons = model.get("actions").map((action) => {
     const button = element("button", { type: "button", textContent: action });
-    button.onclick = () => model.get("busy") || model.send({ action });
+    button.onclick = () => {
+      if (model.get("busy")) return;
+      // A busy kernel cannot answer, so this stands until it does.
+      status.textContent = "Waiting for the kernel. If a cell is running, this click will do nothing.";
+      model.send({ action });
+    };
     return button;
   });
   const copy = element("button", { type: "button", textContent: "Copy report" });

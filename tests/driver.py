@@ -20,6 +20,16 @@ from jupyter_client.manager import KernelManager
 
 ANSI = re.compile(r"\x1b\[[0-9;]*m")
 
+# Trackers stay offline, and Keras runs on torch.
+OFFLINE = {
+    "WANDB_MODE": "dryrun",  # offline, under the name that transformers does not announce
+    "WANDB_ERROR_REPORTING": "false",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "DO_NOT_TRACK": "1",
+    "KERAS_BACKEND": "torch",
+}
+
 WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
@@ -85,7 +95,10 @@ class Notebook:
         self._manager = _Manager(transport="ipc", ip=f"{self._sockets.name}/kernel")
         self._manager.python = str(python)
         self._manager.start_kernel(
-            cwd=folder, env=environment | (env or {}), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+            cwd=folder,
+            env=environment | OFFLINE | (env or {}),
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
         )
         self.client = self._manager.client()
         self.client.start_channels()

@@ -35,6 +35,21 @@ def test_what_stays_behind_explains_itself_and_lives_on_in_the_child(light):
     assert light.guarded("next(numbers)").error == "CannotCross"
 
 
+def test_a_librarys_getstate_costs_neither_the_change_nor_the_data(start, tmp_path):
+    (packages := tmp_path / "site-packages").mkdir()
+    (packages / "lossy.py").write_text(
+        "class Drops:\n    def __init__(self): self.rows, self.count = [1], 0\n"
+        "    def __getstate__(self): state = dict(vars(self)); del state['rows']; return state\n"
+        "class Blanks(Drops):\n    def __getstate__(self): return vars(self) | {'rows': None}\n"
+        "class Resets(Blanks):\n    def __setstate__(self, state): self.__dict__ = state | {'rows': []}\n"
+    )
+    notebook = start()
+    notebook.ok(f"import sys; sys.path.append({str(packages)!r})\nfrom lossy import *")
+    notebook.ok("things = [Drops(), Blanks(), Resets()]")
+    notebook.guarded("for thing in things: thing.count += 1")
+    assert notebook.value("list(map(vars, things))") == [{"rows": [1], "count": 1}] * 3
+
+
 def test_a_graph_does_not_cross(nb):
     nb.ok("import torch\nw = torch.ones(2, requires_grad=True)\nbefore = (w * w).sum()")
     assert "graph cannot cross" in nb.guarded("before.backward()").traceback

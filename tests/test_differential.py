@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 
-def scenarios():
-    for path in sorted(Path(__file__).with_name("scenarios").glob("*.txt")):
+def scenarios(*files):
+    for path in (Path(__file__).with_name("scenarios") / f"{file}.txt" for file in files):
         _, *parts = re.split(r"^=== (.*)\n", path.read_text(encoding="utf-8"), flags=re.MULTILINE)
         for title, text in zip(parts[::2], parts[1::2], strict=True):
             name, *needs = title.split()
@@ -56,9 +56,13 @@ def play(notebook, cells, guard):
     return outputs
 
 
-@pytest.mark.parametrize("cells", list(scenarios()))
-def test_guarding_changes_nothing(nb, plain, cells):
+def assert_guarding_changes_nothing(nb, plain, cells):
     expected = play(plain, cells, None)
     assert any(expected), "the scenario shows nothing"
     for guard in (1, 0):
         assert play(nb, cells, guard) == expected, f"with the {('even', 'odd')[guard]} cells guarded"
+
+
+@pytest.mark.parametrize("cells", list(scenarios("arrays", "output", "python", "torch")))
+def test_guarding_changes_nothing(nb, plain, cells):
+    assert_guarding_changes_nothing(nb, plain, cells)

@@ -25,6 +25,7 @@ def test_it_stops_at_the_step_and_the_weights_stay_healthy(nb, setup, cell, arri
     report = nb.report()
     assert (report["kind"], report["good_steps"], report["cause"]) == ("nonfinite", 4, f"nonfinite-{arrived}")
     assert "`model.weight` became" in output.text
+    assert "--nan warn" in output.text
     assert nb.value(WEIGHTS) == before
     assert "step 4" in nb.ok("%guard restore").stdout
     assert nb.value("bool(model.weight.isfinite().all())")

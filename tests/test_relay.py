@@ -1,5 +1,4 @@
 import os
-from pathlib import Path
 
 import pytest
 
@@ -73,49 +72,3 @@ def test_progress_bars(light, module):
     assert "2/2" in shown
     assert "Stayed behind" not in output.stderr
     assert light.value("bar.n, bar.close()") == (3, None)
-
-
-@pytest.fixture
-def colab(start, tmp_path):
-    """A simulated Colab: a kernel, a shell and front-end calls that come from IPython's configuration."""
-    profile = tmp_path / "ipython" / "profile_default"
-    profile.mkdir(parents=True)
-    (profile / "ipython_config.py").write_text(
-        "c.IPKernelApp.kernel_class = 'google.colab.Kernel'\n"
-        "c.InteractiveShellApp.extensions = ['google.colab']\n"
-        "c.InteractiveShellApp.reraise_ipython_extension_failures = True\n"
-        "c.IPKernelApp.capture_fd_output = False\n"
-    )
-    path = os.pathsep.join(
-        filter(None, [str(Path(__file__).with_name("simulated_colab")), os.environ.get("PYTHONPATH")])
-    )
-    return start(env={"IPYTHONDIR": str(profile.parent), "PYTHONPATH": path})
-
-
-def test_simulated_colab_requests_are_relayed(colab):
-    numbers = []
-
-    def front_end(output, message):
-        if message["msg_type"] == "colab_request":
-            numbers.append(message["metadata"]["colab_msg_id"])
-            data = (
-                {"payload": "a-colab-secret"}
-                if message["metadata"]["colab_request_type"] == "GetSecret"
-                else 42
-            )
-            colab.client.input({"type": "colab_reply", "colab_msg_id": numbers[-1], "data": data})
-
-    colab.ok("from google.colab import ask, output\nask('request_auth', {})", on=front_end)
-    output = colab.guarded(
-        "import os\nprint(ask('cell_javascript_eval', '6 * 7'), ask('request_auth', {}))\n"
-        "os.write(2, ask('GetSecret', {'key': 'k'})['payload'].encode()); os.abort()",
-        on=front_end,
-    )
-    assert output.stdout == "42 42\n"
-    assert len(set(numbers)) == 4
-    assert "a-colab-secret" not in str(colab.report())
-    assert "Crashed with SIGABRT" in output.shown("text/html")
-    assert not output.of_type("comm_open")
-    assert colab.value("'anywidget' in __import__('sys').modules") is False
-    assert colab.guarded("print(ask('request_auth', {}, timeout=0.1))").stdout == "None\n"
-    assert "in a plain cell" in colab.guarded("output.register_callback('name', print)").traceback

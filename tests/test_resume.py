@@ -151,6 +151,23 @@ def test_resume_takes_edited_constants_and_names_the_edits_that_it_skips(light):
     assert "line 4 was edited" in output.stderr
 
 
+def test_restore_and_resume_keep_vars_and_what_getstate_leaves_out(light):
+    light.ok("""
+        class Config: pass
+        class Drops:
+            def __getstate__(self): return {}
+        args, log = Config(), Drops()
+        log.rows = []
+        """)
+    cell = "config = vars(args)\nfor i in range(5):\n    if i == 3: {}\n"
+    cell += "    config['i'] = i; log.rows.append(args.i)"
+    light.guarded(cell.format(SEGFAULT), "--snapshot-every 1")
+    light.ok("%guard restore")
+    assert light.value("config is vars(args), args.i, log.rows") == (True, 2, [0, 1, 2])
+    light.guarded(cell.format("pass"), "--resume")
+    assert light.value("config is vars(args), args.i, log.rows") == (True, 4, [0, 1, 2, 3, 4])
+
+
 def test_a_model_that_is_local_to_a_function_can_be_restored(nb):
     nb.ok(SETUP.format(workers=0))
     nb.guarded(

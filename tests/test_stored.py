@@ -35,14 +35,15 @@ def test_a_stored_run_is_shown_restored_and_resumed(start, plain, tmp_path, vers
     listing = notebook.ok("%guard runs").stdout
     assert [line.split()[3] for line in listing.splitlines()] == ["lost", "crash"]
     assert "after 3 good steps" in notebook.ok(f"%guard report {listing.split()[0]}").text
-    assert "Crashed with SIGSEGV after 3 good steps" in notebook.ok("%guard report").text
+    crashed = listing.splitlines()[1].split()[0]  # by name, as it was another notebook's
+    assert "Crashed with SIGSEGV after 3 good steps" in notebook.ok(f"%guard report {crashed}").text
 
-    notebook.ok(SETUP + "%guard restore")
+    notebook.ok(SETUP + f"%guard restore {crashed}")
     plain.run(SETUP + CELL.format("raise ValueError"))
     assert notebook.value(STATE) == plain.value(STATE)
 
     notebook.ok(SETUP)
-    assert notebook.guarded(CELL.format("pass"), "--resume").error is None
+    assert notebook.guarded(CELL.format("pass"), f"--resume {crashed}").error is None
     plain.ok(SETUP + CELL.format("pass"))
     assert notebook.value(STATE) == plain.value(STATE)
 

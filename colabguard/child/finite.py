@@ -162,8 +162,24 @@ class FiniteCheck:
             return Hit(tensor, self._name(tensor), "NaN" if tensor.isnan().any() else "infinite", arrived)
         return None
 
+    def give_up_on_nonfinite(self) -> None:
+        """Stop watching what is not finite by now, and go on watching the rest."""
+        for tensor in _nonfinite(list(self._parameters.values())):
+            self._exempt[id(tensor)] = self._parameters.pop(id(tensor))
+        self._buffers = [
+            (ref, name)
+            for ref, name in self._buffers
+            if (module := ref()) is not None
+            and not (_checkable(buffer := module._buffers.get(name)) and _nonfinite([buffer]))
+        ]
+
     def optimizers_are_finite(self) -> bool:
-        states = [state for optimizer in self._optimizers for state in optimizer.state.values()]
+        states = [
+            state
+            for optimizer in self._optimizers
+            for parameter, state in optimizer.state.items()
+            if id(parameter) not in self._exempt
+        ]
         values = [value for state in states if isinstance(state, dict) for value in state.values()]
         return not _nonfinite(list(filter(_checkable, values)))
 

@@ -20,7 +20,7 @@ class Freshness:
     def note_imports(self) -> None:
         self._stamps.update()
 
-    def is_stale(self, notebook: dict[str, int]) -> bool:
+    def is_stale(self, notebook: dict[str, int], *, any_install: bool) -> bool:
         """An edit that the notebook has not reloaded does not count: it runs the old code too."""
         for path, stamp in self._stamps.update().items():
             if stamp != on_disk(path) and stamp != notebook.get(path):
@@ -29,6 +29,8 @@ class Freshness:
         since, self._checked = self._checked, time.time_ns() - 10**7
         if not any(_changed(folder, since) for folder in sys.path if folder.endswith("-packages")):
             return False
+        if any_install:
+            return True
         files = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
         installed = [
             file

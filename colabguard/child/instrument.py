@@ -15,7 +15,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-GUARD, LINE = "__guard__", "__guard_line__"
+from colabguard.diagnosis.secrets import is_secret_name
+from colabguard.transfer.names import changed_by
+
+GUARD, LINE, BOUND = "__guard__", "__guard_line__", "__guard_bound__"
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 # Calls that wrap an iterable lazily. The first may be called through a module.
 _LIBRARY_WRAPPERS = {"tqdm", "trange", "tqdm_notebook", "islice", "cycle"}
@@ -170,16 +173,23 @@ def _pin(node: ast.expr, number: int, counts: bool = False) -> ast.expr:
     return node
 
 
+def _may_hold_secrets(node: ast.stmt, in_loop: bool) -> list[str]:
+    """The variables that an assignment may load a secret into. In a loop, only a name is worth a look."""
+    if not isinstance(node, ast.Assign | ast.AnnAssign) or not _is_risky(node):
+        return []
+    return sorted(name for name in changed_by(node) if not in_loop or is_secret_name(name))
+
+
 def instrument(tree: ast.Module, sites: list[LoopSite], keep: set[ast.stmt]) -> None:
     """Adds to `keep` the statements that entering a loop needs, beside those of the loops in it."""
     numbers = {site.node: number for number, site in enumerate(sites)}
     openers = {site.opener: number for number, site in enumerate(sites)}
 
-    def rewrite(block: list[ast.stmt]) -> None:
+    def rewrite(block: list[ast.stmt], in_loop: bool) -> None:
         rewritten = []
         for node in block:
             for inner in blocks(node):
-                rewrite(inner)
+                rewrite(inner, in_loop or isinstance(node, ast.For | ast.AsyncFor | ast.While))
             added = []
             future = isinstance(node, ast.ImportFrom) and node.module == "__future__"
             if not isinstance(node, _DEFINITIONS) and not future and _is_risky(node):
@@ -201,6 +211,9 @@ def instrument(tree: ast.Module, sites: list[LoopSite], keep: set[ast.stmt]) -> 
             if node in keep:
                 keep.update([*added, replacement])
             rewritten += [*added, replacement]
+            if node is not last and (names := _may_hold_secrets(node, in_loop)):
+                rewritten.append(code_at(f"{BOUND}(*{names!r})", node))
         block[:] = rewritten
 
-    rewrite(tree.body)
+    last = tree.body[-1] if tree.body else None  # IPython may show its value
+    rewrite(tree.body, in_loop=False)

@@ -20,7 +20,7 @@ from colabguard.model.report import Step
 from colabguard.model.request import Request
 from colabguard.model.units import MIB, size_text
 from colabguard.rundir import snapshots
-from colabguard.rundir.board import SNAPSHOT_TIME, Board
+from colabguard.rundir.board import FAILED_SNAPSHOTS, SNAPSHOT_TIME, Board
 from colabguard.transfer.baseline import Baseline
 from colabguard.transfer.buffers import Meter
 from colabguard.transfer.receive import Received
@@ -29,6 +29,7 @@ from colabguard.transfer.store import Store
 
 _REST = 60  # times a snapshot's cost, between two of them: that keeps the total under 2%
 _SHORTEST_REST = 2.0
+_LONGEST_REST = 3600.0  # a snapshot that was suspended or stalled only seems to be costly
 _TRAINED = (("torch.nn", "Module"), ("torch.optim", "Optimizer"))
 
 
@@ -45,7 +46,8 @@ class _Schedule:
 
     def taken(self, count: int, cost: float) -> None:
         self._count = count
-        self._time = time.monotonic() + (self._cadence.seconds or max(_SHORTEST_REST, _REST * cost))
+        rest = min(max(_SHORTEST_REST, _REST * cost), _LONGEST_REST)
+        self._time = time.monotonic() + (self._cadence.seconds or rest)
 
     def is_due(self, count: int) -> bool:
         if count < self._count:  # the count started again, at the first optimizer step
@@ -70,7 +72,7 @@ class Snapshots:
         self.is_healthy: Callable[[], bool] = lambda: True
         self.quietly: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
         self.meter: Callable[[], Meter] = Meter
-        self.notes: dict[str, None] = {}
+        self.warn: Callable[[str], None] = lambda text: None
 
     def after_step(self) -> None:
         """Wait for the end of the cell's pass if one is near: only there can the cell be resumed."""
@@ -96,7 +98,9 @@ class Snapshots:
                 if self.is_healthy():
                     self._write(route)
         except Exception as error:  # a full disk must not stop training
-            self.notes[f"A snapshot could not be written ({describe(error)})."] = None
+            self._board.words[FAILED_SNAPSHOTS] += 1
+            if self._board.words[FAILED_SNAPSHOTS] == 1:
+                self.warn(f"A snapshot could not be written ({describe(error)}).")
         finally:
             with contextlib.suppress(OSError):
                 snapshots.keep_only(self._folder, self._kept)
@@ -108,7 +112,8 @@ class Snapshots:
 
     def _write(self, route: Any) -> None:
         partial = self._folder / "partial"
-        partial.mkdir(parents=True, mode=0o700)
+        for folder in (self._folder, partial):  # never their parents, as Drive may have been unmounted
+            folder.mkdir(exist_ok=True, mode=0o700)
         variables = self._received.site.variables()
         last, count = self._steps.last, self._steps.count
         step = last if last.count == count else Step(count)
@@ -125,7 +130,7 @@ class Snapshots:
         # A second one in case this is damaged. If this cannot be resumed, one that can is preferred.
         spares = self._kept if route else sorted(self._kept, key=lambda old: not old.info.resumable)
         self._kept = [newest, *spares[:1]] if 2 * size <= self._options.disk_limit else [newest]
-        self._board.words[SNAPSHOT_TIME] = int(time.time() * 1000)
+        self._board.words[SNAPSHOT_TIME], self._board.words[FAILED_SNAPSHOTS] = int(time.time() * 1000), 0
         if route:
             self._loops.next_item = self._note_item
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from colabguard.child import frames, instrument
+from colabguard.child import frames, instrument, sweeps
 from colabguard.child.loops import Loops
 from colabguard.child.resume import Resumption
 from colabguard.child.shell import Halt
@@ -54,6 +54,7 @@ class WatchedCell:
         self.steps = Steps(board)
         self.nonfinite: NonFinite | None = None
         self.hit: Hit | None = None
+        self._diverged_trial: object = None
         self._next_look = 0.0
         self._line = board.words[words.LINE : words.LINE + 1]
         self.loops = Loops(
@@ -74,10 +75,14 @@ class WatchedCell:
                 Path(request.snapshots), request, received, self.steps, self.loops, board
             )
             self.snapshots.is_healthy, self.snapshots.quietly = self._is_healthy, self.unrecorded
-            self.snapshots.meter = lambda: board_meter(board)
+            self.snapshots.meter, self.snapshots.warn = lambda: board_meter(board), self.warn
             self.steps.listeners.append(self.snapshots.after_step)
             self.loops.at_boundary = self.snapshots.at_boundary
         self._received = received
+
+    def warn(self, text: str) -> None:
+        """Tell the user now, and again in the report."""
+        self.sender.event("warning", text)
 
     def unrecorded(self) -> contextlib.AbstractContextManager[Any]:
         return self.hooks.unrecorded() if self.hooks else contextlib.nullcontext()
@@ -97,6 +102,8 @@ class WatchedCell:
         except (OSError, ValueError, EOFError, AttributeError, ImportError) as error:
             raise GuardError(f"Cannot resume: the snapshot cannot be read ({describe(error)}).") from None
         snapshot.apply(self.site)
+        for note in snapshot.notes:
+            self.warn(note)
         resumption = Resumption(snapshot.extra, self.site.namespace)
         keep = resumption.plan(tree, sites)
         instrument.instrument(tree, sites, keep)
@@ -139,12 +146,9 @@ class WatchedCell:
         policy = self.request.options.nan
         with self.unrecorded():
             loss = self.training.take_loss()
-            if policy != "off" and self.nonfinite is None:
-                self.hit = self.training.finite.check(loss, frames.loop_items(stack))
-                if self.hit:
-                    step = str(Step(0, 0.0, variables))
-                    self.nonfinite = NonFinite(*self.hit[1:], step, self.steps.count, frames.current_stack())
-                    self.sender.event("nonfinite", dataclasses.asdict(self.nonfinite))
+            checks = policy != "off" and self.nonfinite is None
+            if checks and (hit := self.training.finite.check(loss, frames.loop_items(stack))):
+                self._found_nonfinite(hit, variables, stack)
             if time.monotonic() > self._next_look:
                 self._next_look = time.monotonic() + 0.5
                 self._board.words[words.DEVICE_MEMORY] = device.memory_in_use()
@@ -152,13 +156,28 @@ class WatchedCell:
             raise Halt
         return loss
 
+    def _found_nonfinite(self, hit: Hit, variables: dict[str, float], stack: list[FrameType]) -> None:
+        assert self.training is not None
+        step = str(Step(0, 0.0, variables))
+        found = NonFinite(*hit[1:], step, self.steps.count, frames.current_stack())
+        if trial := sweeps.current_trial(stack):
+            self.training.finite.give_up_on_nonfinite()
+            if trial != self._diverged_trial:
+                self.warn(f"{trial[1]} diverged: {found}. The sweep goes on.")
+            self._diverged_trial = trial
+        else:
+            self.hit, self.nonfinite = hit, found
+            self.sender.event("nonfinite", dataclasses.asdict(found))
+
     def _is_healthy(self) -> bool:
         if self.training is None:
             return True
         unchecked = self.request.options.nan == "off"
         finite = self.training.finite
-        return (
-            self.nonfinite is None
-            and not (unchecked and finite.check(None, ()))
-            and finite.optimizers_are_finite()
-        )
+        if self.nonfinite or (unchecked and finite.check(None, ())):
+            return False
+        if self._diverged_trial and self._diverged_trial == sweeps.current_trial(list(frames.outward())):
+            return False
+        if not finite.optimizers_are_finite():  # of this, the user has heard nothing yet
+            raise GuardError("an optimizer's state is not finite")
+        return True

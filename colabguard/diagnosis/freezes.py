@@ -55,7 +55,7 @@ def explain(draft: Draft, evidence: Evidence, stall: Stall, stack: list[Frame]) 
         draft.because("time-limit", "steps were still finishing at their usual pace")
     elif ops_advance(stall):
         _slow(draft, stall)
-    elif evidence.options.blocking and _in_data_parallel(evidence, stack):
+    elif evidence.options.blocking is not False and _in_data_parallel(evidence, stack):
         draft.because(
             "launch-blocking-deadlock",
             "CUDA_LAUNCH_BLOCKING, which %%guarded sets, can deadlock DataParallel on several GPUs",

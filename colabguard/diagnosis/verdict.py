@@ -55,6 +55,8 @@ def diagnose(evidence: Evidence) -> Report:
     healthy, versions, notes = draft.kind == "ok", dict(evidence.versions), list(evidence.notes)
     if (recorder := versions.pop("recorder", "native")) != "native" and not healthy:
         notes.append(recorder)
+    if draft.kind == "nonfinite":
+        notes.append("If such values are expected here, `%%guarded --nan warn` lets the cell go on.")
     return Report(
         **{name: value for name, value in vars(draft).items() if name not in ("what", "other_stacks")},
         headline=_headline(draft, evidence),
@@ -75,6 +77,7 @@ def diagnose(evidence: Evidence) -> Report:
         variables_kept=evidence.variables_kept,
         snapshot=evidence.snapshot,
         resumable=evidence.resumable,
+        failed_snapshots=evidence.failed_snapshots,
         notes=notes,
     )
 
@@ -155,9 +158,10 @@ def _errors(draft: Draft, evidence: Evidence, raised: Raised | None, running: li
             errors.insert(0, line)
     elif draft.kind == "crash" and draft.signal not in ("SIGKILL", "SIGTERM"):
         deaths.guess_from_inputs(draft, running)
-    if draft.kind == "cuda" and not evidence.options.blocking:
+    if draft.kind == "cuda" and evidence.options.blocking is False:
         draft.observations.append(
-            "With --no-blocking, the line and the op may be later ones than the culprit."
+            "With --no-blocking, which is the default on several GPUs, "
+            "the line and the op may be later ones than the culprit."
         )
     return errors
 

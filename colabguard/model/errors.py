@@ -14,6 +14,10 @@ class CannotCross(GuardError):
     """Something cannot be moved between the notebook and the child."""
 
 
+class NoRoom(OSError):
+    """A disk is known beforehand to be too small."""
+
+
 class CellFailed(Exception):
     """The guarded cell ended without a Python exception of its own. The report says how."""
 
@@ -22,6 +26,6 @@ class CellFailed(Exception):
 
 def describe(error: BaseException) -> str:
     """One line for an error of any kind, for use inside a message."""
-    if isinstance(error, GuardError):
+    if isinstance(error, GuardError | NoRoom):
         return str(error)
     return f"{type(error).__name__}: {error}".splitlines()[0][:300]

@@ -85,6 +85,7 @@ class Progress:
     memory: int = 0
     device_memory: int = 0
     snapshot_age: float | None = None
+    failed_snapshots: int = 0
     moved: int = 0
     to_move: int = 0
     notice: str | None = None
@@ -121,6 +122,7 @@ class Evidence:
     versions: dict[str, str] = field(default_factory=dict)
     snapshot: Step | None = None
     resumable: bool = False
+    failed_snapshots: int = 0
     notes: list[str] = field(default_factory=list)
 
     @property

@@ -25,7 +25,7 @@ class Options:
     nan: NanPolicy = "stop"
     snapshots: Cadence = field(default_factory=Cadence)
     disk_limit: int = 0
-    resume: bool = False
+    resume: str | None = None  # the run to resume; "" for the last one of this cell
     why: bool = False
-    blocking: bool = True
+    blocking: bool | None = None  # CUDA_LAUNCH_BLOCKING; None: on, unless there are several GPUs
     notice_after: float = 30.0

@@ -115,6 +115,7 @@ class Report:
     variables_kept: bool = False
     snapshot: Step | None = None
     resumable: bool = False
+    failed_snapshots: int = 0  # since the last one that was written
     notes: list[str] = field(default_factory=list)
     text: str = field(default="", compare=False)  # all of the above as it was shown; not stored
 

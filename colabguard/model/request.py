@@ -59,6 +59,7 @@ class Request:
     options: Options
     inputs: str
     changes: str | None = None  # None: the results are not wanted
+    overflow: str | None = None  # where they go if the disk is full
     snapshots: str | None = None
     resume: str | None = None
     replay: Replay | None = None

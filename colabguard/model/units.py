@@ -7,10 +7,34 @@ import re
 MIB = 1 << 20
 GIB = 1 << 30
 
+_NUMBER = r"(\d+(?:\.\d+)?|\.\d+)"
+_SECONDS_IN = {
+    **dict.fromkeys(("ms", "millisecond", "milliseconds"), 0.001),
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
+    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600),
+    **dict.fromkeys(("d", "day", "days"), 86400),
+}
+
+
+def parse_duration(text: str) -> float:
+    """Seconds, from `90`, `90s`, `10 min` or `1h30m`."""
+    part, word = rf"{_NUMBER}\s*([a-z]+)\s*", text.strip().lower()
+    try:
+        if re.fullmatch(f"(?:{part})+", word):
+            seconds = sum(float(count) * _SECONDS_IN[unit] for count, unit in re.findall(part, word))
+        else:
+            seconds = float(word)
+    except (KeyError, ValueError):
+        seconds = 0
+    if not 0 < seconds < 1e9:
+        raise ValueError(f"{text!r} is not a number of seconds above 0, or a time such as 10m or 1h30m")
+    return seconds
+
 
 def parse_size(text: str) -> int:
     """`2GB`, `2G` and `2GiB` all mean 2 * 2**30, as they do to Docker and to `free`."""
-    found = re.fullmatch(r"(\d+(?:\.\d+)?|\.\d+)\s*(?:([kmgt])i?)?b?", text.strip().lower())
+    found = re.fullmatch(rf"{_NUMBER}\s*(?:([kmgt])i?)?b?", text.strip().lower())
     size = int(float(found[1]) * 1024 ** " kmgt".index(found[2] or " ")) if found else 0
     if size < MIB:
         raise ValueError(f"{text!r} is not a size of 1MB or more, such as 500MB or 8GB")

@@ -16,8 +16,10 @@ _MAGIC = re.compile(r"\s*%%guarded(\s|$)")
 def lift_magic(lines: list[str]) -> list[str]:
     """Let comments, such as Colab's `#@title`, stand above the magic. No line changes its number."""
     for at, line in enumerate(lines):
-        if at and _MAGIC.match(line):
-            return [line.strip() + "\n", *lines[:at], *lines[at + 1 :]]
+        if _MAGIC.match(line):
+            # IPython refuses a cell magic without a body, even if all it asks for is --help.
+            body = [*lines[:at], *lines[at + 1 :]] or ["\n"]
+            return [line.strip() + "\n", *body] if at or len(lines) == 1 else lines
         if line.strip() and not line.lstrip().startswith("#"):
             break
     return lines

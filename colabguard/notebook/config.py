@@ -30,23 +30,27 @@ def _option(default: object, text: str) -> Any:
 class ColabGuard(Configurable):
     """The defaults of %%guarded."""
 
-    timeout = _option(None, "Seconds after which a cell is stopped.")
-    step_timeout = _option(None, "Seconds without a finished step after which a cell is stopped.")
+    timeout = _option(None, "The time after which a cell is stopped, such as 600 or '10m'.")
+    step_timeout = _option(None, "The time without a finished step after which a cell is stopped.")
     max_memory = _option(None, "The memory at which a cell is stopped, such as '8GB'.")
     snapshot_every = _option(
-        "auto", "Steps (100), seconds ('30s'), 'off', or 'auto' for under 2% of the time."
+        "auto", "Steps (100), a time ('30s'), 'off', or 'auto' for under 2% of the time."
     )
     notice_after = _option(30, "Seconds without a step or output after which a notice is shown.")
     disk_limit = _option("5GB", "The most that snapshots may take.")
     directory = _option("", "Where reports and snapshots are kept. The default is in ~/.cache/colabguard.")
-    nan = traitlets.Enum(["stop", "warn", "off"], "stop", help="What to do at a non-finite weight.").tag(
-        config=True
-    )
+    nan = traitlets.CaselessStrEnum(
+        ["stop", "warn", "off"], "stop", help="What to do at a non-finite weight."
+    ).tag(config=True)
     why = traitlets.Bool(False, help="Replay each failure at once.").tag(config=True)
-    blocking = traitlets.Bool(True, help="Set CUDA_LAUNCH_BLOCKING=1 in the child.").tag(config=True)
-    view = traitlets.Enum(["auto", "widget", "html", "text"], "auto", help="How a run is shown.").tag(
-        config=True
-    )
+    blocking = traitlets.Bool(
+        None,
+        allow_none=True,
+        help="Set CUDA_LAUNCH_BLOCKING=1 in the child. None: unless there are several GPUs.",
+    ).tag(config=True)
+    view = traitlets.CaselessStrEnum(
+        ["auto", "widget", "html", "text"], "auto", help="How a run is shown."
+    ).tag(config=True)
 
     @traitlets.validate(*_READERS, "directory")
     def _check(self, proposal: Any) -> Any:

@@ -3,43 +3,70 @@
 from __future__ import annotations
 
 import argparse
-import math
+import re
 import shlex
+import unicodedata
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
 from IPython.core.error import UsageError
 
 from colabguard.model.options import Cadence, Options
-from colabguard.model.units import parse_size
+from colabguard.model.units import parse_duration, parse_size
 
 T = TypeVar("T")
 
+# Editors and chat programs turn two hyphens into a dash.
+_FLAG = re.compile(r"(?:--|[\N{EN DASH}\N{EM DASH}])([A-Za-z][\w-]*)(=.*)?")
+_STEPS = re.compile(r"(\d+(?:[,_]\d{3})*)\s*(?:steps?)?")
+
+
+class HelpShown(Exception):
+    """The line asked for `--help`, which has been printed."""
+
 
 class Parser(argparse.ArgumentParser):
+    """An argument parser for a magic. It takes flags as people type them, and never exits."""
+
     def __init__(self, prog: str, **settings: Any) -> None:
-        super().__init__(prog, add_help=False, allow_abbrev=False, **settings)
+        super().__init__(prog, allow_abbrev=False, **settings)
 
     def error(self, message: str) -> NoReturn:
         usage = " ".join(self.format_usage().split())
-        raise UsageError(f"{self.prog}: {message}.\n{usage}\n`{self.prog.split()[0]}?` explains these.")
+        raise UsageError(f"{self.prog}: {message}.\n{usage}\n`{self.prog} --help` explains these.")
 
-    def parse(self, line: str) -> argparse.Namespace:
+    def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
+        raise HelpShown
+
+    def words(self, line: str) -> list[str]:
+        """The line's words, with each flag spelt in the usual way."""
+        spaced = "".join(" " if unicodedata.category(letter) == "Zs" else letter for letter in line)
         try:
-            words = shlex.split(line, comments=True)
+            return list(map(_respell_flag, shlex.split(spaced, comments=True)))
         except ValueError as error:
             self.error(str(error).lower())
-        return self.parse_args(words)
+
+
+def _respell_flag(word: str) -> str:
+    if flag := _FLAG.fullmatch(word):
+        return f"--{flag[1].lower().replace('_', '-')}{flag[2] or ''}"
+    return "-h" if word == "-H" else word
+
+
+def _join_units(words: list[str]) -> list[str]:
+    """Make one value of `8 GB` or `1h 30m`."""
+    joined: list[str] = []
+    for word in words:
+        follows_number = joined and re.search(r"(^|=)[\d.]", joined[-1])
+        if follows_number and not word.startswith("-"):
+            joined[-1] += f" {word}"
+        else:
+            joined.append(word)
+    return joined
 
 
 def seconds(text: object) -> float:
-    try:
-        value = float(str(text).removesuffix("s"))
-    except ValueError:
-        value = math.nan
-    if not 0 < value < 1e9:
-        raise ValueError(f"{text!r} is not a number of seconds above 0")
-    return value
+    return parse_duration(str(text))
 
 
 def size(text: object) -> int:
@@ -47,14 +74,14 @@ def size(text: object) -> int:
 
 
 def cadence(text: object) -> Cadence:
-    word = str(text)
+    word = str(text).strip().lower()
     if word in ("auto", "off"):
         return Cadence(enabled=word == "auto")
-    if word.isdecimal() and int(word):
-        return Cadence(steps=int(word))
-    if word.endswith("s"):
-        return Cadence(seconds=seconds(word))
-    raise ValueError(f"{text!r} is not a number of steps (100), of seconds (30s), or off")
+    if (found := _STEPS.fullmatch(word)) and (steps := int(found[1].replace(",", ""))):
+        return Cadence(steps=steps)
+    if not found and word[:1] in ".0123456789" and word[-1:].isalpha():
+        return Cadence(seconds=seconds(text))
+    raise ValueError(f"{text!r} is not a number of steps (100), a time (30s, 5m), or off")
 
 
 def _argument(convert: Callable[[object], T]) -> Callable[[str], T]:
@@ -67,28 +94,85 @@ def _argument(convert: Callable[[object], T]) -> Callable[[str], T]:
     return checked
 
 
-GUARDED = Parser("%%guarded", argument_default=argparse.SUPPRESS)
-GUARDED.add_argument("--timeout", type=_argument(seconds), metavar="S")
-GUARDED.add_argument("--step-timeout", type=_argument(seconds), metavar="S")
-GUARDED.add_argument("--max-memory", type=_argument(size), metavar="SIZE")
-GUARDED.add_argument("--nan", choices=("stop", "warn", "off"))
-GUARDED.add_argument("--snapshot-every", type=_argument(cadence), metavar="N|Ns|off", dest="snapshots")
-GUARDED.add_argument("--resume", action="store_true")
-GUARDED.add_argument("--why", action="store_true")
-GUARDED.add_argument("--no-blocking", action="store_false", dest="blocking")
+def _guarded_parser() -> Parser:
+    parser = Parser(
+        "%%guarded",
+        description="Run the cell in a supervised child kernel. If it fails, the notebook says why.",
+        epilog="TIME is seconds, or has a unit: 90s, 10m, 1h30m. `%config ColabGuard` lists the defaults.",
+        argument_default=argparse.SUPPRESS,
+    )
+    flag, time = parser.add_argument, _argument(seconds)
+    flag("--timeout", type=time, metavar="TIME", help="stop the cell after this long")
+    flag("--step-timeout", type=time, metavar="TIME", help="stop it when no step has finished for this long")
+    flag("--max-memory", type=_argument(size), metavar="SIZE", help="stop it at this much RAM, such as 8GB")
+    flag(
+        "--nan",
+        type=str.lower,
+        choices=("stop", "warn", "off"),
+        help="what to do when a weight stops being finite",
+    )
+    flag(
+        "--snapshot-every",
+        type=_argument(cadence),
+        metavar="N|TIME|off",
+        dest="snapshots",
+        help="take a snapshot every N steps, or on a timer, such as 5m",
+    )
+    flag(
+        "--resume",
+        nargs="?",
+        const="",
+        metavar="RUN",
+        help="continue from the last snapshot of this cell, or of the run that you name",
+    )
+    flag("--why", action="store_true", help="replay a failure at once, to find where it began")
+    flag(
+        "--blocking",
+        action=argparse.BooleanOptionalAction,
+        help="set CUDA_LAUNCH_BLOCKING or not; by default it is set unless there are several GPUs",
+    )
+    return parser
 
-GUARD = Parser("%guard")
-_commands = GUARD.add_subparsers(
-    dest="command", required=True, metavar="report|runs|restore|why|repro|status|reset"
-)
-for _name in ("report", "runs", "restore", "why", "repro", "status", "reset"):
-    _command = _commands.add_parser(_name, prog=f"%guard {_name}")
-    if _name in ("report", "restore"):
-        _command.add_argument("name", nargs="?", metavar="RUN")
-    elif _name == "repro":
-        _command.add_argument("folder", nargs="?", metavar="FOLDER")
-        _command.add_argument("--python", metavar="PATH")
+
+def _guard_parser() -> Parser:
+    parser = Parser("%guard", description="Look after guarded cells.")
+    summaries = {
+        "report": "show a report again",
+        "runs": "list the stored runs",
+        "restore": "put the last good snapshot into your variables",
+        "why": "replay the last failure, to find where it began",
+        "repro": "write a script that fails in the same way",
+        "status": "show the child",
+        "reset": "replace the child",
+    }
+    group = parser.add_subparsers(dest="command", required=True, metavar="|".join(summaries))
+    commands = {
+        name: group.add_parser(name, prog=f"%guard {name}", help=text, description=text)
+        for name, text in summaries.items()
+    }
+    for name in ("report", "restore"):
+        commands[name].add_argument(
+            "name", nargs="?", metavar="RUN", help="a name that `%%guard runs` lists, or its start or end"
+        )
+    commands["restore"].add_argument(
+        "--partial", action="store_true", help="if an object cannot be restored, restore all the others"
+    )
+    commands["repro"].add_argument("folder", nargs="?", metavar="FOLDER", help="where to write it")
+    commands["repro"].add_argument("--python", metavar="PATH", help="try it under this interpreter too")
+    return parser
+
+
+GUARDED, GUARD = _guarded_parser(), _guard_parser()
 
 
 def options_from(line: str, defaults: Options) -> Options:
-    return Options(**vars(defaults) | vars(GUARDED.parse(line)))
+    """The options of `%%guarded LINE`."""
+    return Options(**vars(defaults) | vars(GUARDED.parse_args(_join_units(GUARDED.words(line)))))
+
+
+def command_from(line: str) -> tuple[str, dict[str, Any]]:
+    """The command of `%guard LINE`, and its arguments."""
+    words = GUARD.words(line)
+    command = ["--help" if word == "help" else word for word in map(str.lower, words[:1])]
+    arguments = vars(GUARD.parse_args(command + words[1:]))
+    return arguments.pop("command"), arguments

@@ -13,11 +13,12 @@ from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
 from colabguard.model.errors import CellFailed, GuardError, describe
 from colabguard.model.report import Report
 from colabguard.notebook import cells, flags
+from colabguard.notebook.clicks import Clicks
 from colabguard.notebook.commands import Commands, ProgressOnly
 from colabguard.notebook.config import ColabGuard
 from colabguard.notebook.raising import raise_as_cell, stand_in
 from colabguard.notebook.relay import Relay
-from colabguard.notebook.view import View
+from colabguard.notebook.view import View, is_colab
 from colabguard.render.rows import can_replay
 from colabguard.rundir.runs import Run, Runs
 from colabguard.supervisor.guard import Guard, Outcome
@@ -31,8 +32,15 @@ class GuardMagics(Magics):
     def __init__(self, shell: Any) -> None:
         super().__init__(shell)
         self._config = ColabGuard(parent=shell)
-        self._guard = Guard(Site(shell.user_ns, shell.user_ns_hidden), Runs(self._config.runs_folder()))
-        self._commands = Commands(shell, self._config, self._guard)
+        site = Site(shell.user_ns, shell.user_ns_hidden)
+        self._guard = Guard(site, Runs(self._config.runs_folder()), on_colab=is_colab(shell))
+        clicks = Clicks(shell)
+        self._commands = Commands(shell, self._config, self._guard, clicks)
+        self._events = [
+            ("pre_run_cell", clicks.cell_began),
+            ("post_run_cell", clicks.cell_ended),
+            ("post_run_cell", self._after_cell),
+        ]
         self._blocking, self._history, self._pid = self._config.blocking, 0, os.getpid()
         self._relay: Relay | None = None
 
@@ -43,7 +51,8 @@ class GuardMagics(Magics):
         shell.magics_manager.magics["line"]["%guarded"] = shell.find_cell_magic("guarded")
         shell.configurables.append(self._config)
         shell.input_transformers_cleanup.insert(0, cells.lift_magic)
-        shell.events.register("post_run_cell", self._after_cell)
+        for event in self._events:
+            shell.events.register(*event)
         atexit.register(self._close)
         self._after_cell()
 
@@ -53,7 +62,8 @@ class GuardMagics(Magics):
             shell.magics_manager.magics[kind].pop(name, None)
         shell.configurables.remove(self._config)
         shell.input_transformers_cleanup.remove(cells.lift_magic)
-        shell.events.unregister("post_run_cell", self._after_cell)
+        for event in self._events:
+            shell.events.unregister(*event)
         atexit.unregister(self._close)
         self._close()
 
@@ -73,28 +83,20 @@ class GuardMagics(Magics):
         history = self.shell.history_manager.input_hist_parsed
         for python in history[min(self._history, len(history) - 1) :]:
             self._guard.note_code(python)
+            self._guard.identity.note_cell(python)
         self._history = len(history) - 1
         self._guard.archive.runs = Runs(self._config.runs_folder())
 
     @cell_magic
     def guarded(self, line: str, cell: str | None = None) -> None:
-        """Run the cell in a supervised child kernel. If that fails, the notebook lives and says why.
-
-        --timeout S               stop the cell after S seconds
-        --step-timeout S          stop it when no step has finished for S seconds
-        --max-memory SIZE         stop it at this much memory, such as 8GB
-        --nan stop|warn|off       what to do when a weight stops being finite
-        --snapshot-every N|Ns|off take a snapshot every N steps, or every N seconds
-        --resume                  continue from the last snapshot of this cell
-        --why                     replay a failure at once, to find where it began
-        --no-blocking             do not set CUDA_LAUNCH_BLOCKING
-
-        `%config ColabGuard` lists the defaults.
-        """
         if cell is None:
             raise UsageError("%%guarded must be the first line of code in its cell.")
         shell, guard = self.shell, self._guard
-        options = flags.options_from(line, self._config.options())
+        try:
+            options = flags.options_from(line, self._config.options())
+        except flags.HelpShown:
+            print("\nThe cell was not run. Remove --help to run it.")
+            return
         self._catch_up()
         guard.sources.update(shell.history_manager.input_hist_parsed)
         code, view = cells.prepare(shell, cell, guard.sources), self._commands.view()
@@ -116,6 +118,8 @@ class GuardMagics(Magics):
         finally:
             relay.streams.finish()
         guard.note_code(code.program)
+        if outcome.report.kind == "ok":
+            guard.identity.note_cell(code.program)
         self._conclude(outcome, view, options.why)
 
     def _conclude(self, outcome: Outcome, view: View, why: bool) -> None:
@@ -150,26 +154,22 @@ class GuardMagics(Magics):
         elif report.kind == "ok" or _is_ordinary(report):
             view.dismiss()
             for line in report.notes + (report.errors if report.kind == "ok" else []):
-                print(f"colabguard: {line}", file=sys.stderr)
+                if not (self._relay and line in self._relay.warnings):
+                    print(f"colabguard: {line}", file=sys.stderr)
         else:
             self._commands.show(report, view, run)
 
     @line_magic
     def guard(self, line: str) -> None:
-        """Look after guarded cells.
-
-        %guard report [RUN]       show a report again
-        %guard runs               list the stored runs
-        %guard restore [RUN]      put the last good snapshot into your variables
-        %guard why                replay the last failure, to find where it began
-        %guard repro [FOLDER] [--python PATH]
-                                  write a script that fails in the same way
-        %guard status             show the child
-        %guard reset              replace the child
-        """
-        arguments = vars(flags.GUARD.parse(line))
+        try:
+            command, arguments = flags.command_from(line)
+        except flags.HelpShown:
+            return
         self._catch_up()
-        getattr(self._commands, arguments.pop("command"))(**arguments)
+        getattr(self._commands, command)(**arguments)
+
+    # What `%%guarded?` and `%guard?` show.
+    guarded.__doc__, guard.__doc__ = flags.GUARDED.format_help(), flags.GUARD.format_help()
 
 
 def _is_ordinary(report: Report) -> bool:

@@ -27,7 +27,9 @@ class Relay(Listener):
         self._view, self._number, self._warns, self._secrets = view, number, warns, secrets
         self._requests: dict[int, tuple[int, bool]] = {}  # our number -> the child's, and is it for a secret
         self._held: list[dict[str, Any]] | None = None
+        self._box_is_open, self._box_echoes = False, True  # where input for a `!command` is typed on Colab
         self.streams = Streams()
+        self.warnings: list[str] = []
 
     def text(self, stream: str, text: str) -> None:
         self._view.is_last = False
@@ -39,8 +41,15 @@ class Relay(Listener):
     def event(self, name: str, value: Any) -> None:
         if name == "traceback":
             self._held = []
+        elif name == "secrets":
+            self._secrets.update(value)
         elif name == "nonfinite" and self._warns:
             self.text("stderr", f"colabguard: {decode(NonFinite, value)}. Going on, as --nan is warn.\n")
+
+    def warning(self, text: str) -> None:
+        self.warnings.append(text)
+        self.text("stderr", f"colabguard: {text}\n")
+        self.streams.flush()
 
     def release(self) -> None:
         """Show the figures of a cell that raised, which in a plain cell come after the traceback."""
@@ -74,17 +83,23 @@ class Relay(Listener):
                 content["execution_count"] = self._number
             elif kind == "clear_output":
                 self._view.cleared()
-            elif kind == "colab_request" and "colab_msg_id" in message["metadata"]:
-                metadata, number = message["metadata"], next(_request_numbers)
-                self._requests[number] = (
-                    metadata["colab_msg_id"],
-                    metadata.get("colab_request_type") == "GetSecret",
-                )
-                metadata["colab_msg_id"] = number
+            elif kind == "colab_request":
+                self._note_request(message["metadata"], content.get("request"))
             self._kernel.session.send(
                 self._kernel.iopub_socket, kind, content,
                 parent=self._shell.parent_header, metadata=message["metadata"], buffers=message["buffers"],
             )  # fmt: skip
+
+    def _note_request(self, metadata: dict[str, Any], request: Any) -> None:
+        kind = metadata.get("colab_request_type")
+        if kind in ("cell_display_stdin", "cell_remove_stdin"):
+            self._box_is_open = kind == "cell_display_stdin"
+        elif kind == "cell_update_stdin":
+            self._box_echoes = bool(request.get("echo", True))
+        if "colab_msg_id" in metadata:
+            number = next(_request_numbers)
+            self._requests[number] = metadata["colab_msg_id"], kind == "GetSecret"
+            metadata["colab_msg_id"] = number
 
     def ask(self, prompt: str, password: bool) -> str:
         self.streams.flush()
@@ -99,10 +114,14 @@ class Relay(Listener):
 
     def tick(self, answer: Callable[[object], None]) -> None:
         self.streams.tick()
-        while self._requests and self._kernel and self._kernel.stdin_socket.poll(0):
+        while (self._requests or self._box_is_open) and self._kernel and self._kernel.stdin_socket.poll(0):
             _, reply = self._kernel.session.recv(self._kernel.stdin_socket, zmq.NOBLOCK)
             value = (reply or {}).get("content", {}).get("value")
-            if isinstance(value, dict) and value.get("colab_msg_id") in self._requests:
+            if isinstance(value, str) and self._box_is_open:
+                if not self._box_echoes:
+                    self._secrets.add(value.strip())
+                answer(value)
+            elif isinstance(value, dict) and value.get("colab_msg_id") in self._requests:
                 number, is_secret = self._requests.pop(value["colab_msg_id"])
                 if is_secret and isinstance(data := value.get("data"), dict):
                     self._secrets.add(str(data.get("payload", "")))

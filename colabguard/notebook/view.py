@@ -27,13 +27,16 @@ _PATIENCE = {"start": 30.0}  # the first start builds the recorder, which is no 
 _USUAL_PATIENCE, _TEXT_EVERY = 2.0, 30.0
 
 
+def is_colab(shell: Any) -> bool:
+    """Kaggle can import google.colab too, so it is the shell that tells."""
+    return any(cls.__module__.startswith("google.colab") for cls in type(shell).__mro__)
+
+
 def style_for(shell: Any, wanted: str) -> Style:
     if getattr(shell, "kernel", None) is None or wanted == "text":
         return "text"
-    # Kaggle can import google.colab too, so it is the shell that tells.
-    on_colab = any(cls.__module__.startswith("google.colab") for cls in type(shell).__mro__)
     if wanted == "auto":
-        return "html" if on_colab or _widget_is_newer_than_page() else "widget"
+        return "html" if is_colab(shell) or _widget_is_newer_than_page() else "widget"
     return "html" if wanted == "html" else "widget"
 
 

@@ -103,6 +103,9 @@ def afterwards(report: Report) -> list[str]:
     if report.kind != "lost":
         kept = "hold the work done so far" if report.variables_kept else "are as they were before this cell"
         lines.append(f"Your variables {kept}.")
+    if report.failed_snapshots:
+        left = f"The last good one is of step {report.snapshot.count}" if report.snapshot else "There is none"
+        lines.append(f"The last {counted(report.failed_snapshots, 'attempt')} at a snapshot failed. {left}.")
     steps = []
     # A loop that cannot be resumed is in a function, whose local model only the snapshot has.
     if report.snapshot and not (report.variables_kept and report.resumable):
@@ -143,4 +146,6 @@ def progress_figures(progress: Progress) -> list[str]:
         figures.append("taking a snapshot")
     elif age is not None:
         figures.append(f"snapshot {duration_text(age)} ago")
+    if progress.failed_snapshots:
+        figures.append(f"{counted(progress.failed_snapshots, 'snapshot')} failed")
     return figures

@@ -25,6 +25,11 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "colabguard"
 
 
+def overflow_folder(scratch: str) -> str:
+    """A place in RAM for a cell's results, if they do not fit the disk."""
+    return os.path.join("/dev/shm", os.path.basename(scratch))
+
+
 def save_last_seen(child: str) -> None:
     """Copy what a child was doing to its run's folder, which outlives the notebook."""
     link = os.path.join(child, CURRENT_RUN)
@@ -45,4 +50,5 @@ def clear_scratch(scratch: str) -> None:
         for name in os.listdir(scratch):
             if os.path.islink(os.path.join(scratch, name, CURRENT_RUN)):
                 save_last_seen(os.path.join(scratch, name))
-    shutil.rmtree(scratch, ignore_errors=True)
+    for folder in (overflow_folder(scratch), scratch):
+        shutil.rmtree(folder, ignore_errors=True)

@@ -10,11 +10,11 @@ import dataclasses
 import functools
 import os
 import secrets
-import shutil
 import socket
 import time
 import zipfile
 import zlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,6 +24,7 @@ from colabguard.model.errors import GuardError
 from colabguard.model.report import REPORT_VERSION, Report
 from colabguard.rundir import board, ring
 from colabguard.rundir.documents import read_document, write_document
+from colabguard.rundir.drive import delete
 from colabguard.rundir.homes import LAST_SEEN
 from colabguard.rundir.snapshots import Snapshot, disk_use, read_snapshots
 
@@ -68,10 +69,13 @@ def this_notebook() -> Owner:
 class RunInfo:
     owner: Owner
     started: float
-    notebook: str  # the same after a restart
+    notebook: str  # a checksum of its name, else of its folder
     cell: int
     source: str
     resumed_from: str | None = None
+    name: str = ""  # of the notebook, if the front end gave one
+    folder: str = ""
+    made_by: dict[str, str] | None = None  # for each variable, a checksum of the cell that made it
     version: int = RUN_VERSION
 
 
@@ -106,6 +110,14 @@ class Run:
         except ValueError as error:
             raise GuardError(f"Run {self.name} {error}.") from None
 
+    @functools.cached_property
+    def outcome(self) -> Report | None:
+        """Its report, or None if it has none that can be read."""
+        try:
+            return self.report()
+        except GuardError:
+            return None
+
     def save(self, report: Report) -> None:
         write_document(self.folder / "report.json", report.to_dict())
         (self.folder / LAST_SEEN).unlink(missing_ok=True)
@@ -123,6 +135,13 @@ class Run:
             return time.time() - (self.folder / LAST_SEEN).stat().st_mtime < 6 * HEARTBEAT
         return False
 
+    def is_available(self) -> bool:
+        """Is it readable, and of this notebook or of one that has ended?"""
+        try:
+            return not self.belongs_to_another()
+        except GuardError:
+            return False
+
     def last_seen(self) -> tuple[bytes, bytes]:
         """The ring and the board of a run that was cut off. Either may be empty."""
         found = []
@@ -135,7 +154,7 @@ class Run:
         return found[0], found[1]
 
     def remove(self) -> None:
-        shutil.rmtree(self.folder, ignore_errors=True)
+        delete(self.folder)
 
 
 class Runs:
@@ -154,34 +173,18 @@ class Runs:
             raise
         return run
 
-    def all(self) -> list[Run]:
-        """Newest first, damaged ones included."""
+    def all(self, others: Iterable[Run] = ()) -> list[Run]:
+        """Newest first, damaged ones included. `others` are sorted in among them."""
         runs = [Run(path) for path in self.folder.glob(_NAME) if path.is_dir()]
-        return sorted(runs, key=_age, reverse=True)
-
-    def available(self) -> list[Run]:
-        """The readable runs of this notebook and of those that have ended, newest first."""
-        found = []
-        for run in self.all():
-            with contextlib.suppress(GuardError):
-                if not run.belongs_to_another():
-                    found.append(run)
-        return found
-
-    def named(self, text: str) -> Run:
-        found = [run for run in self.all() if run.name.startswith(text) or run.name.endswith(text)]
-        if len(found) != 1:
-            problem = "names several runs" if found else f"is not a run in {self.folder}"
-            raise GuardError(f"{text!r} {problem}. `%guard runs` lists them.")
-        return found[0]
+        return sorted([*runs, *others], key=_age, reverse=True)
 
     def prune(self, disk_limit: int, spare: Run | None) -> None:
         """Drop the oldest snapshots over the limit, and the oldest runs, dull ones first."""
-        runs, used = self.available(), 0
+        runs, used = [run for run in self.all() if run.is_available()], 0
         for run in runs:
             used += (size := disk_use(run.snapshot_folder))
             if size and used > disk_limit and run != spare:
-                shutil.rmtree(run.snapshot_folder, ignore_errors=True)
+                delete(run.snapshot_folder)
                 used -= size
         if len(runs) > MOST_RUNS:
             for run in sorted(runs[MOST_RUNS // 2 :], key=_is_dull)[MOST_RUNS // 2 :]:
@@ -196,7 +199,4 @@ def _age(run: Run) -> tuple[str, float]:
 
 
 def _is_dull(run: Run) -> bool:
-    try:
-        return not run.snapshot_folder.exists() and run.report().kind == "ok"
-    except GuardError:
-        return False
+    return not run.snapshot_folder.exists() and run.outcome is not None and run.outcome.kind == "ok"

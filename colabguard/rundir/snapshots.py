@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,6 +10,7 @@ import xxhash
 
 from colabguard.model.report import Step
 from colabguard.rundir.documents import read_document, write_document
+from colabguard.rundir.drive import delete
 
 SNAPSHOT_VERSION = 1
 STORE = "store"
@@ -84,10 +84,10 @@ def keep_only(folder: Path, keep: list[Snapshot]) -> None:
     stored = {name for snapshot in keep for name in snapshot.info.stored}
     for path in folder.glob("*"):
         if path.name != STORE and all(path != snapshot.folder for snapshot in keep):
-            shutil.rmtree(path, ignore_errors=True)
+            delete(path)
     for path in (folder / STORE).glob("*"):
         if path.name not in stored:
-            path.unlink(missing_ok=True)
+            delete(path)
 
 
 def disk_use(folder: Path) -> int:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import time
-import zlib
 from pathlib import Path
 
 from colabguard.diagnosis.redaction import redact
@@ -13,59 +13,85 @@ from colabguard.model.errors import GuardError, describe
 from colabguard.model.process import this_process
 from colabguard.model.report import Report
 from colabguard.render.text import with_text
+from colabguard.rundir.drive import mount_advice, unmounted_drive
 from colabguard.rundir.runs import Run, RunInfo, Runs, this_notebook
 from colabguard.supervisor.collect import collect_lost
+from colabguard.supervisor.identity import NotebookIdentity
 from colabguard.supervisor.secrets import Secrets
+from colabguard.supervisor.slow_disks import unless_stalled
 
 _PRUNE_EVERY = 25  # runs without a snapshot; pruning reads every run, which is slow on Drive
 
 
 class Archive:
-    def __init__(self, runs: Runs, fallback: Path, secrets: Secrets) -> None:
-        self.runs, self._fallback, self._secrets = runs, Runs(fallback), secrets
-        name = os.environ.get("JPY_SESSION_NAME") or os.getcwd()
-        self._notebook = f"{zlib.crc32(os.fsencode(name)):08x}"
-        self._last: Run | None = None
+    """Stores this notebook's runs, and finds them again."""
+
+    def __init__(self, runs: Runs, fallback: Path, secrets: Secrets, identity: NotebookIdentity) -> None:
+        self.runs, self._fallback = runs, Runs(fallback)
+        self._secrets, self._identity = secrets, identity
+        self._made: list[Path] = []  # by this kernel, in whichever folder was set and writable at the time
         self._ended = 0
 
-    def begin(self, cell: int, source: str, resumed: Run | None) -> tuple[Run, list[str]]:
-        """A new run, and notes for its report. A full or missing Drive must not stop the cell."""
-        earlier = resumed.name if resumed else None
-        info = RunInfo(this_notebook(), time.time(), self._notebook, cell, source, earlier)
+    def begin(self, cell: int, source: str, resumed: Run | None) -> tuple[Run, str | None]:
+        """A new run, and a warning if it is not where it should be. That must not stop the cell."""
+        info, warning = self._identity.new_run(cell, source, resumed), None
         try:
-            return self.runs.create(info), []
-        except OSError as error:
-            problem = f"{self.runs.folder} cannot be written ({describe(error)})"
-        try:
-            return self._fallback.create(info), [f"{problem}, so this run ends with the notebook."]
-        except OSError as error:
-            raise GuardError(
-                f"The disk cannot be written ({describe(error)}). The cell did not run."
-            ) from None
+            run = unless_stalled(lambda: self._create(info))
+        except (OSError, GuardError) as error:
+            problem = f"{self.runs.folder} cannot be written ({describe(error)})."
+            warning = (
+                f"{error if isinstance(error, GuardError) else problem} "
+                "This run and its snapshots will be lost when the kernel ends."
+            )
+            try:
+                run = self._fallback.create(info)
+            except OSError as error:
+                raise GuardError(
+                    f"The disk cannot be written ({describe(error)}). The cell did not run."
+                ) from None
+        self._made = [*self._made[-_PRUNE_EVERY:], run.folder]
+        return run, warning
+
+    def _create(self, info: RunInfo) -> Run:
+        self.check_mounted()
+        return self.runs.create(info)
+
+    def check_mounted(self) -> None:
+        if mount := unmounted_drive(self.runs.folder):
+            raise GuardError(mount_advice(mount))
 
     def file(self, run: Run, report: Report) -> Report:
         """Store a report. Returns it as it is shown."""
         report = redact(report, self._secrets.known())
         try:
-            run.save(report)
+            unless_stalled(lambda: run.save(report))
         except OSError as error:
             report.notes.append(f"This report could not be stored ({describe(error)}).")
-        this_process.last_report = report = with_text(report)
-        return report
+        this_process.last_report = shown = with_text(report)
+        return shown
 
     def end(self, run: Run, disk_limit: int) -> None:
-        self._last = run
-        if run.snapshot_folder.exists() or self._ended % _PRUNE_EVERY == 0:
-            self.runs.prune(disk_limit, run)
+        runs = self._fallback if run.folder.parent == self._fallback.folder else self.runs
+        is_due = self._ended % _PRUNE_EVERY == 0
         self._ended += 1
+
+        def prune() -> None:
+            if is_due or run.snapshot_folder.exists():
+                runs.prune(disk_limit, run)
+
+        with contextlib.suppress(OSError):
+            unless_stalled(prune)
 
     def abandon(self, run: Run, error: BaseException) -> None:
         """A failure of ours is no verdict on the cell, and is stored only for the sake of its snapshots."""
-        snapshots = run.snapshots()
-        if not snapshots:
-            run.remove()
+        try:
+            snapshots = unless_stalled(run.snapshots)
+            if not snapshots:
+                unless_stalled(run.remove)
+                return
+        except OSError:
             return
-        info, self._last = snapshots[0].info, run
+        info = snapshots[0].info
         report = Report(
             "exception", describe(error), run=run.name, phase="return",
             good_steps=info.step.count, snapshot=info.step, resumable=info.resumable,
@@ -74,36 +100,55 @@ class Archive:
         if isinstance(error, GuardError):
             error.args = (f"{error} `%guard restore` has the snapshot of step {info.step.count}.",)
 
-    def own_runs(self) -> list[Run]:
-        """Newest first: this kernel's, then this notebook's before a restart, then any that ended."""
-        runs = sorted(
-            self.runs.available(),
-            key=lambda run: (run.info.owner != this_notebook(), run.info.notebook != self._notebook),
-        )
-        if self._last and self._last not in runs:  # the folder was not writable, or has changed
-            runs.insert(0, self._last)
-        return runs
+    def all(self) -> list[Run]:
+        """Newest first: those in the folder, and those that this kernel had to put elsewhere."""
+        elsewhere = [Run(path) for path in self._made if path.parent != self.runs.folder and path.is_dir()]
+        if not elsewhere:
+            self.check_mounted()
+        return self.runs.all(elsewhere)
 
-    def find(self, name: str | None) -> Run:
-        """The run of that name, else the latest."""
-        if name:
-            return self.runs.named(name)
-        if runs := self.own_runs():
-            return runs[0]
-        raise GuardError(f"There are no runs in {self.runs.folder} yet.")
+    def own_runs(self) -> tuple[list[Run], list[Run]]:
+        """This notebook's runs, and those that may be its runs. Newest first."""
+        return self._identity.sort([run for run in self.all() if run.is_available()])
 
-    def to_restore(self) -> Run:
-        """The latest run with work to get back. A short healthy cell since does not hide it."""
-        for run in self.own_runs():
-            finished = run.has_ended and run.report().kind == "ok"
-            if finished and run.info.resumed_from:
-                raise GuardError(
-                    "That cell has since been resumed and has finished, so its snapshots are older than its "
-                    f"results. To go back to one all the same: `%guard restore {run.name}`."
-                )
-            if not finished or run.snapshots():
-                return run
-        return self.find(None)
+    def named(self, text: str) -> Run:
+        part = text.lower()
+        found = [run for run in self.all() if run.name.startswith(part) or run.name.endswith(part)]
+        if len(found) != 1:
+            problem = "names several runs" if found else f"is not a run in {self.runs.folder}"
+            raise GuardError(f"{text!r} {problem}. `%guard runs` lists them.")
+        return found[0]
+
+    def source_of(self, run: Run) -> str:
+        """A secret may have become known since it was stored."""
+        return self._secrets.hide(run.info.source)
+
+    def describe(self, run: Run) -> str:
+        """Enough to recognise a run by: its time, its notebook, its cell and the cell's first line."""
+        lines = (line.strip() for line in self.source_of(run).splitlines())
+        first = next((line for line in lines if line and not line.startswith("#")), "")
+        return f"{_when(run.info.started)}, {notebook_of(run)}, cell [{run.info.cell}]: {first[:80]}"
+
+    def introduce(self, run: Run) -> str | None:
+        """Says which run is being used, unless it is the one that has just ended."""
+        if self._made[-1:] == [run.folder]:
+            return None
+        origin = "" if run.info.owner == this_notebook() else " of an earlier kernel"
+        return f"Using run {run.name}{origin}, from {self.describe(run)}"
+
+
+def _when(seconds: float) -> str:
+    try:
+        return time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds))
+    except (OverflowError, OSError, ValueError):
+        return "an unknown time"
+
+
+def notebook_of(run: Run) -> str:
+    info = run.info
+    if info.name:
+        return os.path.basename(info.name)
+    return f"a notebook in {info.folder}" if info.folder else f"notebook {info.notebook}"
 
 
 def read_report(run: Run) -> Report:

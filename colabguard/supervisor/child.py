@@ -41,8 +41,10 @@ Item = tuple[str, Any]
 
 
 class Child:
-    def __init__(self, scratch: Scratch, blocking: bool) -> None:
+    def __init__(self, scratch: Scratch, blocking: bool | None, torch_problem: str = "") -> None:
         self.blocking, self.environment = blocking, ambient.start_environment()
+        self.blocks_launches = blocking is not False  # until the child has counted the GPUs
+        self.is_importing_torch, self._torch_problem = False, torch_problem
         self.cells = 0
         self.versions: dict[str, str] = {}
         self.sources: set[str] = set()  # the names of those that it has
@@ -64,7 +66,7 @@ class Child:
             self._channel, theirs = open_pipe()
             undo.callback(os.close, self._channel)
             command = [sys.executable, "-c", _LAUNCH, str(self.folder.path), str(theirs)]
-            environment = os.environ | {"CUDA_LAUNCH_BLOCKING": str(int(blocking))}
+            environment = os.environ | {"CUDA_LAUNCH_BLOCKING": str(int(self.blocks_launches))}
             try:
                 self.process = Kept(command, environment, scratch.path, pass_fds=[theirs])
             finally:
@@ -91,7 +93,8 @@ class Child:
 
     def warm(self, imports: list[str]) -> None:
         self.imports.update(imports)
-        self._request("colabguard_warm", {"imports": imports}, pickle.dumps(ambient.capture(ambient.EARLY)))
+        content = {"imports": imports, "blocking": self.blocking, "torch_problem": self._torch_problem}
+        self._request("colabguard_warm", content, pickle.dumps(ambient.capture(ambient.EARLY)))
 
     def run(self, request: Request, header: bytes, parent_id: str | None) -> None:
         """The request takes the id of the notebook's own, which Output widgets go by."""
@@ -132,6 +135,10 @@ class Child:
                 self._owed -= name in ("warm", "done")
                 if name in ("warm", "running", "versions"):
                     self.versions = value
+                elif name == "blocking":
+                    self.blocks_launches = value
+                elif name == "importing torch":
+                    self.is_importing_torch = value
                 yield name, value
             elif kind == MESSAGE:
                 yield "message", _unpack(split_message(payload))

@@ -13,6 +13,7 @@ from colabguard.rundir import board as words
 from colabguard.rundir import ring
 from colabguard.rundir.board import Board
 from colabguard.rundir.runs import Run
+from colabguard.rundir.snapshots import Snapshot
 from colabguard.supervisor import stacks
 from colabguard.supervisor.curves import Curves
 from colabguard.supervisor.sources import Sources
@@ -22,7 +23,7 @@ from colabguard.supervisor.watch import Watch
 def collect(watch: Watch, cell: Cell, sources: Sources) -> Evidence:
     child, events = watch.child, watch.events
     evidence = Evidence(
-        options=watch.options,
+        options=dataclasses.replace(watch.options, blocking=child.blocks_launches),
         phase=child.board.phase if "accepted" in events else "start",
         seconds=time.monotonic() - watch.started,
         stop=watch.stop,
@@ -32,7 +33,7 @@ def collect(watch: Watch, cell: Cell, sources: Sources) -> Evidence:
         stall=watch.stall,
         longest_step=watch.stalls.longest,
         versions=dict(child.versions),
-        notes=list(events.get("notes", ())),
+        notes=[*watch.warnings, *events.get("notes", ())],
     )
     if "ending" in events:
         ending = decode(Ending, events["ending"])
@@ -73,11 +74,12 @@ def _running_at_death(lanes: list[ring.Lane], found: stacks.Stacks) -> list[Op]:
 
 def _add_steps(evidence: Evidence, board: Board, curves: Curves) -> None:
     evidence.good_steps, evidence.curves = max(0, board.words[words.GOOD_STEPS]), curves.points()
+    evidence.failed_snapshots = max(0, board.words[words.FAILED_SNAPSHOTS])
     evidence.last_step = curves.last if curves.last and curves.last.count <= evidence.good_steps else None
 
 
-def add_snapshot(evidence: Evidence, run: Run) -> None:
-    if snapshots := run.snapshots():
+def add_snapshot(evidence: Evidence, snapshots: list[Snapshot]) -> None:
+    if snapshots:
         evidence.snapshot = snapshots[0].info.step
         evidence.resumable = any(snapshot.info.resumable for snapshot in snapshots)
 
@@ -90,7 +92,7 @@ def collect_lost(run: Run) -> Evidence:
     curves = Curves(board)
     curves.update(256)
     _add_steps(evidence, board, curves)
-    add_snapshot(evidence, run)
+    add_snapshot(evidence, run.snapshots())
     if evidence.snapshot and evidence.snapshot.count > evidence.good_steps:
         evidence.good_steps, evidence.last_step = evidence.snapshot.count, evidence.snapshot
     if evidence.phase in ("run", "snapshot"):

@@ -17,18 +17,21 @@ from colabguard.model.evidence import Evidence
 from colabguard.model.options import Options
 from colabguard.model.report import Report
 from colabguard.model.request import TIMED, Cell, Raised, Request
+from colabguard.rundir.homes import overflow_folder
 from colabguard.rundir.runs import Run, Runs
 from colabguard.rundir.snapshots import Snapshot
-from colabguard.supervisor import recovery
+from colabguard.supervisor import choosing, recovery
 from colabguard.supervisor.archive import Archive
 from colabguard.supervisor.child import Child
 from colabguard.supervisor.children import Children
 from colabguard.supervisor.collect import add_snapshot, collect
 from colabguard.supervisor.failure import Failure
+from colabguard.supervisor.identity import NotebookIdentity
 from colabguard.supervisor.interrupts import Interrupts
 from colabguard.supervisor.limits import Limits
 from colabguard.supervisor.scratch import Scratch
 from colabguard.supervisor.secrets import Secrets
+from colabguard.supervisor.slow_disks import unless_stalled
 from colabguard.supervisor.sources import Sources
 from colabguard.supervisor.transit import in_transit
 from colabguard.supervisor.watch import Listener, Watch
@@ -44,6 +47,8 @@ from colabguard.transfer.snapshot import read_anchors
 from colabguard.transfer.stamps import Stamps
 from colabguard.transfer.store import Store
 
+_MOST_UNDOS = 4
+
 
 @dataclass
 class Outcome:
@@ -57,18 +62,20 @@ class Outcome:
 
 
 class Guard:
-    def __init__(self, site: Site, runs: Runs) -> None:
+    def __init__(self, site: Site, runs: Runs, *, on_colab: bool) -> None:
         self.site, self.secrets = site, Secrets(site)
         self.scratch, self.sources, self.limits = Scratch(), Sources(), Limits()
         self.children = Children(self.scratch)
-        self.archive = Archive(runs, self.scratch.path / "runs", self.secrets)
+        self.identity = NotebookIdentity(site, on_colab=on_colab)
+        self.archive = Archive(runs, self.scratch.path / "runs", self.secrets, self.identity)
         self.failure: Failure | None = None
-        self.undo: recovery.Undo | None = None
+        self.undos: dict[Run | None, recovery.Undo] = {}
         self._store, self._stamps = Store(self.scratch.path / "store"), Stamps()
         self._assignments: set[tuple[str, ...]] = set()
 
     def note_code(self, python: str) -> None:
         """After any cell has run: the child must share the effects of its imports and assignments."""
+        self.secrets.note_code(python)
         tree = parse(python)
         self._assignments |= assigned_attributes(tree)
         for name in imports_in(tree):
@@ -76,28 +83,39 @@ class Guard:
                 self.children.imports[name] = None
         if "import" in python or "reload" in python:
             self._stamps.update()
-        if self.undo and not self.undo.is_current(self.site):
-            self.undo = None  # it would keep what the user has deleted alive
+        # One that is out of date would keep what the user has deleted alive.
+        latest = list(self.undos.items())[-_MOST_UNDOS:]
+        self.undos = {run: undo for run, undo in latest if undo.is_current(self.site)}
 
     def run(
         self, cell: Cell, options: Options, listener: Listener, *, allow_stdin: bool, parent_id: str | None
     ) -> Outcome:
+        self.secrets.note_code(cell.program)
         archive, source = self.archive, self.secrets.hide(self.sources.editor_text(cell))
-        earlier, snapshot = recovery.to_resume(archive.own_runs(), source) if options.resume else (None, None)
-        run, notes = archive.begin(cell.number, source, earlier)
+        earlier = snapshot = None
+        if options.resume is not None:
+            earlier, snapshot = self._to_resume(options.resume, source, listener)
+        run, warning = archive.begin(cell.number, source, earlier)
+        notes = [warning] if warning else []
+        if warning:
+            listener.warning(warning)
         try:
             sent, request = self._send(cell, options, earlier, snapshot, listener)
-            snapshots = str(run.snapshot_folder) if options.snapshots.enabled else None
-            request = dataclasses.replace(request, snapshots=snapshots, allow_stdin=allow_stdin)
+            folder = str(run.snapshot_folder) if options.snapshots.enabled else None
+            request = dataclasses.replace(request, snapshots=folder, allow_stdin=allow_stdin)
             header = cloudpickle.dumps(sent.header)
             watch = self._dispatch(request, sent, header, run, listener, parent_id)
             # A user who keeps pressing Stop must not lose the work that the first press saved.
             with (interrupts := Interrupts()).held():
                 evidence = collect(watch, cell, self.sources)
                 evidence.run, evidence.notes = run.name, notes + sent.notes + evidence.notes
-                add_snapshot(evidence, recovery.with_snapshots(run) if earlier else run)
-                extra = self._take_back(watch, evidence, sent, Path(str(request.changes)), run, listener)
-                report = archive.file(run, diagnose(evidence))
+                snapshots = self._snapshots_of(run, evidence)
+                add_snapshot(evidence, snapshots or ([snapshot] if snapshot else []))
+                extra = self._take_back(watch, evidence, sent, request, run, snapshots, listener)
+                report = diagnose(evidence)
+                if report.kind != "ok":
+                    self.secrets.read_files()
+                report = archive.file(run, report)
                 if report.kind != "ok" or evidence.nonfinite:
                     self.failure = Failure(run, request, header, sent.stored, evidence, report)
                 if not watch.has_finished:
@@ -111,6 +129,23 @@ class Guard:
         late = bool(interrupts.count) or watch.interrupted_late
         results, payloads = extra.get("results") or [], watch.events.get("payloads", [])
         return Outcome(run, report, evidence.raised, extra.get("error"), results, payloads, late)
+
+    def _to_resume(self, name: str, source: str, listener: Listener) -> tuple[Run, Snapshot]:
+        chosen = self.archive.named(name) if name else choosing.to_resume(self.archive, source)
+        run = recovery.with_snapshots(chosen)
+        snapshot = recovery.resumable_snapshot(run)
+        if introduction := self.archive.introduce(chosen):
+            listener.text("stdout", f"{introduction}\n")
+        return run, snapshot
+
+    def _snapshots_of(self, run: Run, evidence: Evidence) -> list[Snapshot]:
+        try:
+            return unless_stalled(run.snapshots)
+        except OSError as error:
+            evidence.notes.append(
+                f"The snapshots could not be listed ({describe(error)}). `%guard restore` looks again."
+            )
+            return []
 
     def _send(
         self,
@@ -129,10 +164,12 @@ class Guard:
             needs.optional |= {
                 anchor.link[1] for anchor in read_anchors(snapshot.folder) if anchor.parent < 0
             }
-        undo = self.undo.changes if self.undo and self.undo.run == earlier else None
+        undo = self.undos[earlier].changes if earlier in self.undos else None
         child = self.children.get(options.blocking)
         first_device_use = child.versions.get("GPU", NO_GPU) == NO_GPU
-        order = Order(needs, imports, self._assignments, undo, self.limits.room().free, first_device_use)
+        order = Order(
+            needs, imports, self._assignments, undo, self.limits.room().free, first_device_use, cell.python
+        )
         try:
             folder, changes = self.scratch.folder("in"), self.scratch.folder("out")
             with in_transit(listener, "send") as meter:
@@ -142,6 +179,7 @@ class Guard:
             raise CannotCross(f"{problem} The cell did not run.") from None
         return sent, Request(
             cell, options, str(folder), str(changes),
+            overflow=overflow_folder(str(self.scratch.path)),
             resume=str(snapshot.folder) if snapshot else None,
             imports=[*self.children.imports, *(name for name in imports if name in sys.modules)],
             stamps=self._stamps.update(),
@@ -166,7 +204,7 @@ class Guard:
                 break
             self.children.discard()  # its imports are out of date, or it died while idle
         if "refused" in watch.events:
-            raise GuardError(watch.events["refused"])
+            raise (CannotCross if "cannot cross" in watch.events else GuardError)(watch.events["refused"])
         if "fault" in watch.events:
             self.children.discard()
             raise _fault(watch)
@@ -185,11 +223,19 @@ class Guard:
         return watch
 
     def _take_back(
-        self, watch: Watch, evidence: Evidence, sent: Sent, folder: Path, run: Run, listener: Listener
+        self,
+        watch: Watch,
+        evidence: Evidence,
+        sent: Sent,
+        request: Request,
+        run: Run,
+        snapshots: list[Snapshot],
+        listener: Listener,
     ) -> dict[str, Any]:
         if not watch.has_finished or evidence.stopped_nonfinite:
             seek_to_end(sent.files)
             return {}
+        folder = Path(str(request.overflow if "overflowed" in watch.events else request.changes))
         try:
             with in_transit(listener, "return") as meter:
                 changes = read_changes(self.site, sent, folder, meter)
@@ -198,27 +244,27 @@ class Guard:
                 f"The cell ran, but its results could not be read here ({describe(error)}). "
                 "Your variables are as they were before it."
             ) from None
-        undo = self._inverse(changes, sent, run) if evidence.raised else None
+        undo = self._inverse(changes, sent, snapshots) if evidence.raised and snapshots else None
         changes.apply(self.site)
+        evidence.notes += changes.notes_on_code(modules_were_edited=self._stamps.any_edited())
         if undo:
             names = sent.names & self.site.namespace.keys() - changes.bound.keys()
-            self.undo = recovery.Undo(run, undo, {name: self.site.namespace[name] for name in names})
+            self.undos[run] = recovery.Undo(undo, {name: self.site.namespace[name] for name in names})
         evidence.variables_kept = True
         evidence.notes += changes.notes
         extra: dict[str, Any] = changes.extra
         return extra
 
-    def _inverse(self, changes: Changes, sent: Sent, run: Run) -> Changes | None:
-        if snapshots := run.snapshots():
-            covered = set.intersection(*(set(snapshot.info.memory) for snapshot in snapshots))
-            return changes.inverse(self.site, {id(sent.object(number)) for number in covered})
-        return None
+    def _inverse(self, changes: Changes, sent: Sent, snapshots: list[Snapshot]) -> Changes:
+        covered = set.intersection(*(set(snapshot.info.memory) for snapshot in snapshots))
+        return changes.inverse(self.site, {id(sent.object(number)) for number in covered})
 
     def _tidy(self) -> None:
         keep = self.failure.request.inputs if self.failure else None
         for path in (*self.scratch.path.glob("in-*"), *self.scratch.path.glob("out-*")):
             if str(path) != keep:
                 shutil.rmtree(path, ignore_errors=True)
+        shutil.rmtree(overflow_folder(str(self.scratch.path)), ignore_errors=True)
         self._store.prune(self._store.current() | (self.failure.stored if self.failure else set()))
 
     def close(self) -> None:

@@ -1,9 +1,12 @@
-"""Notebook process: find the snapshot to restore or to resume from, and restore it."""
+"""Notebook process: find a run's snapshot to restore or to resume from, and restore it."""
 
 from __future__ import annotations
 
-import difflib
+import contextlib
+import shutil
+import tempfile
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from colabguard.model.errors import GuardError, describe
@@ -13,15 +16,13 @@ from colabguard.supervisor.interrupts import Interrupts
 from colabguard.transfer.changes import Changes
 from colabguard.transfer.site import Site
 from colabguard.transfer.snapshot import PYTHON, read_snapshot
-
-_LIKENESS = 0.6  # of a cell to its edited self
+from colabguard.transfer.transaction import NotApplied, Transaction
 
 
 @dataclass
 class Undo:
     """Takes back a cell that raised. A snapshot holds only what had changed when it was taken."""
 
-    run: Run
     changes: Changes
     roots: dict[str, Any]
 
@@ -40,8 +41,15 @@ def with_snapshots(run: Run) -> Run:
     return run
 
 
-def usable_snapshots(run: Run) -> list[Snapshot]:
-    """Newest first. Raises if there is none."""
+def no_snapshot(run: Run, problem: str | None = None) -> GuardError:
+    if problem is None and run.outcome and run.outcome.failed_snapshots:
+        problem = f"none could be written (`%guard report {run.name}` says why)"
+    problem = problem or "none was taken (`--snapshot-every N` takes them sooner)"
+    return GuardError(f"Run {run.name} has no snapshot to use: {problem}.")
+
+
+def usable_snapshots(run: Run) -> tuple[list[Snapshot], list[str]]:
+    """Newest first, and notes on newer ones that cannot be used. Raises if there is none."""
     snapshots, problems = read_snapshots(run.snapshot_folder)
     usable = []
     for snapshot in snapshots:
@@ -52,54 +60,56 @@ def usable_snapshots(run: Run) -> list[Snapshot]:
         else:
             usable.append(snapshot)
     if not usable:
-        why = problems[0] if problems else "none was taken (`--snapshot-every N` takes them sooner)"
-        raise GuardError(f"Run {run.name} has no snapshot to use: {why}.")
-    return usable
+        raise no_snapshot(run, problems[0] if problems else None)
+    passed_over = usable[0].folder != max(run.snapshot_folder.glob("[0-9]*"))
+    return usable, [
+        f"A newer snapshot could not be read ({problems[0]})."
+    ] if passed_over and problems else []
 
 
-def to_resume(runs: list[Run], source: str) -> tuple[Run, Snapshot]:
-    def is_this_cell(run: Run) -> bool:
-        return (
-            difflib.SequenceMatcher(None, run.info.source.split(), source.split(), False).ratio() > _LIKENESS
-        )
-
-    run = next(filter(is_this_cell, runs), None)
-    if run is None:
-        raise GuardError(
-            "Cannot resume: there is no earlier run of this cell. Run it without --resume to start it."
-        )
-    if run.has_ended and run.report().kind == "ok":
-        raise GuardError(
-            "Cannot resume: the last run of this cell finished. Run it without --resume to start again."
-        )
-    run = with_snapshots(run)
-    snapshot = next((snapshot for snapshot in usable_snapshots(run) if snapshot.info.resumable), None)
+def resumable_snapshot(run: Run) -> Snapshot:
+    if not run.has_ended and run.belongs_to_another():
+        raise GuardError(f"Cannot resume: run {run.name} is still running in another notebook.")
+    snapshot = next((snapshot for snapshot in usable_snapshots(run)[0] if snapshot.info.resumable), None)
     if snapshot is None:
         raise GuardError(
             "Cannot resume: the training loop is inside a function or a library, or draws from an iterator "
             "begun elsewhere, so it cannot be re-entered. `%guard restore` puts the snapshot into your "
             "variables, and you can carry on from there."
         )
-    return run, snapshot
+    return snapshot
 
 
-def restore(site: Site, run: Run, undo: Undo | None) -> tuple[Snapshot, list[str]]:
+def restore(site: Site, run: Run, undo: Undo | None, *, partial: bool) -> tuple[Snapshot, list[str]]:
     """Returns the snapshot and notes. If it raises, nothing has changed."""
+    if not run.has_ended and run.belongs_to_another():
+        # Its child empties each snapshot that it has done with, and reading is by mapping.
+        with tempfile.TemporaryDirectory() as folder:
+            copy = Run(Path(folder, run.name))
+            with contextlib.suppress(OSError):  # a snapshot that was not copied whole fails its checksum
+                shutil.copytree(run.folder, copy.folder)
+            return _restore(site, copy, None, partial)
+    return _restore(site, run, undo, partial)
+
+
+def _restore(site: Site, run: Run, undo: Undo | None, partial: bool) -> tuple[Snapshot, list[str]]:
+    snapshots, notes = usable_snapshots(run)
     problem = ""
-    for snapshot in usable_snapshots(run):
+    for snapshot in snapshots:
         try:
-            changes = read_snapshot(site, snapshot.folder)
+            with Interrupts().held(), Transaction(site, partial=partial) as transaction:
+                if undo:
+                    transaction.apply(undo.changes)
+                changes = read_snapshot(site, snapshot.folder)
+                transaction.apply(changes)
+        except NotApplied as error:
+            raise GuardError(f"{error} `%guard restore {run.name} --partial` restores all else.") from None
         except GuardError:
             raise
         except Exception as error:
             problem = problem or describe(error)
             continue
-        with Interrupts().held():
-            if undo and undo.run == run:
-                undo.changes.apply(site)
-                changes = read_snapshot(site, snapshot.folder)
-            changes.apply(site)
-        lost = [f"A snapshot cannot hold `{name}`." for name in changes.extra["lost"]]
-        skipped = [f"A newer snapshot could not be read ({problem})."] if problem else []
-        return snapshot, skipped + changes.notes + lost
+        notes += [f"A newer snapshot could not be read ({problem})."] if problem else []
+        notes += [*changes.notes, *(f"A snapshot cannot hold `{name}`." for name in changes.extra["lost"])]
+        return snapshot, notes
     raise GuardError(f"The snapshot of run {run.name} cannot be read ({problem}). Nothing was changed.")

@@ -9,7 +9,6 @@ import re
 import select
 import shutil
 import sys
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,7 +19,9 @@ from colabguard.model.evidence import Progress
 from colabguard.model.request import Replay
 from colabguard.model.units import size_text
 from colabguard.render.markdown import report_markdown
+from colabguard.rundir.drive import mount_advice, unmounted_drive
 from colabguard.supervisor import replay
+from colabguard.supervisor.clock import AwakeClock
 from colabguard.supervisor.failure import Failure
 from colabguard.supervisor.guard import Guard
 from colabguard.supervisor.kept import Kept, read_pipe
@@ -73,6 +74,8 @@ def export(
 
 
 def _target(folder: Path | None) -> Path:
+    if folder and (mount := unmounted_drive(folder.absolute())):
+        raise GuardError(mount_advice(mount))
     if folder is None:
         names = (Path("repro" + (f"-{number}" if number > 1 else "")) for number in itertools.count(1))
         return next(name for name in names if not os.path.lexists(name))
@@ -143,23 +146,21 @@ def _run(guard: Guard, failure: Failure, command: list[str], cwd: Path, listener
     environment = {name: value for name, value in os.environ.items() if name != "MPLBACKEND"}
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [environment.get("PYTHONPATH"), os.getcwd()]))
     process = Kept(command, environment, guard.scratch.path, cwd=cwd)
-    began, output = time.monotonic(), b""
-    deadline = began + _START + patience
+    clock, output = AwakeClock(), b""
+    deadline = _START + patience
     try:
         while True:
-            ended = process.returncode is not None or time.monotonic() > deadline
+            ended = process.returncode is not None or clock.now() > deadline
             poller = select.poll()
             for fd in process.fds:
                 poller.register(fd, select.POLLIN)
-            poller.poll(0 if ended else 500)
+            poller.poll(0 if ended else 250)
             fresh = read_pipe(process.stdout) + read_pipe(process.stderr)
-            deadline = min(deadline, time.monotonic() + patience) if b"\0" in fresh else deadline
+            deadline = min(deadline, clock.now() + patience) if b"\0" in fresh else deadline
             output = (output + fresh)[-20_000:]
             if ended:
                 return Trial(process.returncode, output.decode(errors="replace").replace("\0", ""))
-            listener.progress(
-                Progress(time.monotonic() - began, "run", notice="Trying the script in a fresh process.")
-            )
+            listener.progress(Progress(clock.now(), "run", notice="Trying the script in a fresh process."))
     finally:
         process.close()
 

@@ -2,17 +2,45 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import re
+from pathlib import Path
 
-from colabguard.diagnosis.redaction import SECRET_NAME, redact_text
+from colabguard.diagnosis import secrets
+from colabguard.diagnosis.redaction import redact_text
+from colabguard.supervisor.slow_disks import unless_stalled
 from colabguard.transfer import ambient
 from colabguard.transfer.site import Site
 
+_SECRET_FILE = re.compile(
+    r"""["']((?:[^"'\n]{0,200}/)?(?:[\w.-]{0,40}[._-])?"""
+    r"""(?:env|keys?|apikey|token|secrets?|password|credentials?|kaggle)(?:\.(?:txt|json|ya?ml|env|toml|ini))?)["']""",
+    re.IGNORECASE,
+)
+_LARGEST_FILE = 1 << 16
+
 
 class Secrets:
+    """Collects the notebook's secrets from its cells, variables and environment, and from the child."""
+
     def __init__(self, site: Site) -> None:
         self._site = site
-        self.given: set[str] = set()  # answers to getpass, and Colab's secrets
+        self.given: set[str] = set()  # answers to getpass, Colab's secrets, and those that the child spotted
+        self._files: set[str] = set()
+
+    def note_code(self, python: str) -> None:
+        self.given.update(secrets.in_text(python))
+        self._files.update(_SECRET_FILE.findall(python))
+
+    def read_files(self) -> None:
+        """Files such as `key.txt` that a cell names. A function may have read one into a local variable."""
+        for name in self._files:
+            with contextlib.suppress(OSError):
+                text = unless_stalled(lambda name=name: _small_file(name)).strip()  # type: ignore[misc]
+                self.given.update(secrets.in_text(text))
+                if len(text.split()) == 1:
+                    self.given.update(secrets.named("secret", text))
 
     def known(self) -> list[str]:
         """What was given as one, what is named like one, and the environment's values, longest first.
@@ -21,9 +49,8 @@ class Secrets:
         """
         environment = dict(os.environ)
         found = {value for value in self.given if len(value) >= 4}
-        for name, value in (*environment.items(), *self._site.variables().items()):
-            if type(value) is str and len(value) >= 6 and SECRET_NAME.search(name):
-                found.add(value)
+        with contextlib.suppress(RuntimeError, AttributeError):  # a thread changed a dict, or it is a proxy
+            found.update(secrets.in_variables([*environment.items(), *self._site.variables().items()]))
         settings = ambient.start_environment()  # which CUDA's own messages quote
         for name, value in environment.items():
             distinctive = len(value) >= 12 or (len(value) >= 8 and any(map(str.isdigit, value)))
@@ -33,3 +60,8 @@ class Secrets:
 
     def hide(self, text: str) -> str:
         return redact_text(text, self.known())
+
+
+def _small_file(name: str) -> str:
+    path = Path(os.path.expanduser(name))
+    return path.read_text(errors="replace") if path.is_file() and path.stat().st_size < _LARGEST_FILE else ""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import linecache
 import os
@@ -10,6 +11,7 @@ from typing import Any
 
 from colabguard.model.report import Frame
 from colabguard.model.request import Cell, Source
+from colabguard.supervisor.slow_disks import unless_stalled
 from colabguard.transfer.code import OURS, is_local_file
 
 
@@ -50,10 +52,10 @@ class Sources:
                 f"Cell [{source.cell}]", frame.line + source.offset, frame.function, text.strip()[:500]
             )
         own = is_local_file(frame.file)
-        if own:
-            linecache.checkcache(frame.file)
-        readable = frame.file in linecache.cache or os.path.isfile(frame.file)
-        text = linecache.getline(frame.file, frame.line) if readable else ""
+        try:  # the user's own files may lie on Drive
+            text = unless_stalled(lambda: _line_of(frame, check=True)) if own else _line_of(frame)
+        except TimeoutError:
+            text = ""
         return dataclasses.replace(
             frame, file=_shorten(frame.file), source=text.strip()[:500], library=not own
         )
@@ -73,11 +75,21 @@ class Sources:
         return [self.frame(frame) for frame in frames if not frame.file.startswith(OURS)]
 
 
+def _line_of(frame: Frame, *, check: bool = False) -> str:
+    if check:
+        linecache.checkcache(frame.file)
+    readable = frame.file in linecache.cache or os.path.isfile(frame.file)
+    return linecache.getline(frame.file, frame.line) if readable else ""
+
+
 def _shorten(path: str) -> str:
     """A report gets pasted into forums, and needs no one's home folder."""
     if "-packages/" in path:
         return path.rpartition("-packages/")[2]
-    for base in (os.path.dirname(os.__file__), *([os.getcwd()] if os.path.isdir(".") else [])):
+    bases = [os.path.dirname(os.__file__)]
+    with contextlib.suppress(OSError):  # the folder may have been deleted
+        bases.append(os.getcwd())
+    for base in bases:
         if path.startswith(base + "/"):
             return path[len(base) + 1 :]
     home = os.path.expanduser("~/")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import mmap
-import time
 from collections import Counter, deque
 from pathlib import Path
 
@@ -13,6 +12,7 @@ import psutil
 from colabguard.model.evidence import Hotspot, Stall
 from colabguard.model.report import Op
 from colabguard.rundir import ring
+from colabguard.supervisor.clock import AwakeClock
 
 _SHORTEST_NOTICE, _TIMES_USUAL = 5.0, 20
 _WAITS = {  # part of the name of a function in Linux -> what a thread in it waits for
@@ -35,9 +35,15 @@ def cpu_seconds(pid: int) -> float:
     return 0.0
 
 
+def is_suspended(pid: int) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return psutil.Process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+    return False
+
+
 class StallWatch:
-    def __init__(self, memory: mmap.mmap, pid: int) -> None:
-        self._ring, self._pid = memory, pid
+    def __init__(self, memory: mmap.mmap, pid: int, clock: AwakeClock) -> None:
+        self._ring, self._pid, self._clock = memory, pid, clock
         self._steps = 0
         self._usual: float | None = None
         self.longest = 0.0  # between two steps
@@ -45,13 +51,13 @@ class StallWatch:
         self.restart()
 
     def restart(self) -> None:
-        self.since = self.last_op = self.last_output = self.last_busy = time.monotonic()
+        self.since = self.last_op = self.last_output = self.last_busy = self._clock.now()
         self._start = self._counts = ring.counts(self._ring)
         self._samples: Counter[tuple[str, str]] = Counter()
         self._examples: dict[tuple[str, str], tuple[Op, Op | None]] = {}
 
     def look(self, steps: int) -> None:
-        now = time.monotonic()
+        now = self._clock.now()
         if not self._cpu or now - self._cpu[-1][0] > 0.25:
             self._cpu.append((now, cpu_seconds(self._pid)))
             if self._cpu[-1][1] - self._cpu[0][1] > 0.1:
@@ -75,7 +81,7 @@ class StallWatch:
             self._samples[key] += 1
 
     def deserves_notice(self, silence: float) -> bool:
-        now = time.monotonic()
+        now = self._clock.now()
         if self._usual is not None and now - self.since > max(
             min(_SHORTEST_NOTICE, silence), _TIMES_USUAL * self._usual
         ):
@@ -83,7 +89,7 @@ class StallWatch:
         return now - max(self.since, self.last_output) > max(silence, 2 * (self._usual or 0))
 
     def summary(self) -> Stall:
-        now, total = time.monotonic(), sum(self._samples.values())
+        now, total = self._clock.now(), sum(self._samples.values())
         then, used = self._cpu[0] if self._cpu else (now, 0.0)
         hotspots = [
             Hotspot(*self._examples[key], count / total)

@@ -24,9 +24,10 @@ def in_transit(listener: Listener, phase: Phase) -> Iterator[Meter]:
             )
 
     thread = threading.Thread(target=report, name="colabguard progress", daemon=True)
-    thread.start()
     try:
+        thread.start()  # it waits for the thread, so an interrupt can land in it
         yield meter
     finally:
         done.set()
-        thread.join()
+        if thread.is_alive():
+            thread.join()

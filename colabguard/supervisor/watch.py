@@ -7,6 +7,7 @@ import math
 import signal
 import time
 from collections.abc import Callable
+from concurrent import futures
 from typing import Any
 
 import psutil
@@ -22,17 +23,20 @@ from colabguard.rundir.homes import save_last_seen
 from colabguard.rundir.runs import HEARTBEAT
 from colabguard.supervisor import stacks
 from colabguard.supervisor.child import Child
+from colabguard.supervisor.clock import AwakeClock
 from colabguard.supervisor.curves import Curves
 from colabguard.supervisor.interrupts import Interrupts, handled_by
 from colabguard.supervisor.limits import Limits
 from colabguard.supervisor.memory import MemoryWatch
+from colabguard.supervisor.slow_disks import in_background
 from colabguard.supervisor.sources import Sources
-from colabguard.supervisor.stalls import StallWatch
+from colabguard.supervisor.stalls import StallWatch, is_suspended
 from colabguard.supervisor.transcript import Transcript
 
 GRACE = 7.0  # from an interrupt to the kill
 _TICK, _TIGHT_TICK, _REFRESH = 0.1, 0.02, 0.5
 _LONGEST_SURVEY = 3.0
+_MOST_WARNINGS = 20
 _BUSY_TRANSFER = 30.0  # added to a time limit outside the cell's own code, while the child works
 
 
@@ -42,6 +46,7 @@ class Listener:
     def text(self, stream: str, text: str) -> None: ...
     def message(self, message: dict[str, Any]) -> None: ...
     def event(self, name: str, value: Any) -> None: ...
+    def warning(self, text: str) -> None: ...
     def progress(self, progress: Progress) -> None: ...
     def tick(self, answer: Callable[[object], None]) -> None: ...
 
@@ -56,20 +61,26 @@ class Watch:
         self.child, self.options, self._listener, self._sources = child, options, listener, sources
         self.pid = child.process.pid or 0
         self.events: dict[str, Any] = {}  # the last value of each
+        self.warnings: list[str] = []
         self.transcript, self.curves = Transcript(listener.text), Curves(child.board)
-        self.memory, self.stalls = MemoryWatch(limits, options.max_memory), StallWatch(child.ring, self.pid)
+        self._clock = AwakeClock()  # for limits; when to look next goes by the system's clock
+        self.memory = MemoryWatch(limits, options.max_memory)
+        self.stalls = StallWatch(child.ring, self.pid, self._clock)
         self.stop: Stop | None = None
         self.interrupted_late = False
         # As they were when the child was interrupted or stopped.
         self.stacks: stacks.Stacks | None = None
         self.stall: Stall | None = None
         self.running: list[Op] = []
-        self.started = self._stage_began = time.monotonic()
+        self.started = time.monotonic()
+        self._stage_began = self._last_tick = self._clock.now()
+        self._is_suspended = False
         self._family: list[psutil.Process] = []
         self._interrupts, self._forwarded = Interrupts(), 0
         self._kill_at, self._steps_at_interrupt, self._moved = math.inf, 0, 0
         self._next_tick, self._next_refresh = self.started + _TIGHT_TICK, self.started + _TICK
         self._next_heartbeat = self.started + 1
+        self._heartbeat: futures.Future[None] | None = None
 
     @property
     def has_finished(self) -> bool:
@@ -106,6 +117,8 @@ class Watch:
             self.transcript.flush()
             if "accepted" in self.events:
                 self.curves.update(256)
+            if self._heartbeat:  # the report replaces its file
+                futures.wait([self._heartbeat], _REFRESH)
 
     def _read(self, timeout: float) -> bool:
         items = list(self.child.read(timeout))
@@ -117,28 +130,32 @@ class Watch:
                 self._listener.message(value)
             elif name == "input":
                 self._ask(value)
+            elif name == "warning":
+                if value not in self.warnings and len(self.warnings) < _MOST_WARNINGS:
+                    self.warnings.append(value)
+                    self._listener.warning(value)
             else:
                 self.events[name] = value
                 self._listener.event(name, value)
                 if name in ("accepted", "running", "ending"):
-                    self._stage_began = time.monotonic()
+                    self._stage_began = self._clock.now()
                     self.stalls.restart()
                 if name == "ending":  # it obeyed, and what it did is now worth waiting for
                     self._kill_at = math.inf
-            self.stalls.last_output = time.monotonic()
+            self.stalls.last_output = self._clock.now()
         if timeout and items and all(isinstance(value, bytes) and len(value) < 4096 for _, value in items):
             time.sleep(0.002)  # waking for each print would cost the child more than printing does
         return bool(items)
 
     def _ask(self, request: dict[str, Any]) -> None:
         """Time spent waiting for the user counts against no limit."""
-        began = time.monotonic()
+        began = self._clock.now()
         try:
             with handled_by(signal.default_int_handler):
                 self.child.answer(self._listener.ask(request["prompt"], request.get("password", False)))
         except KeyboardInterrupt:
             self._interrupts.note()
-        self._stage_began += time.monotonic() - began
+        self._clock.set_back(began)
         self.stalls.restart()
 
     def _tick(self) -> None:
@@ -151,16 +168,21 @@ class Watch:
         if accepted and board.words[words.MOVED] != self._moved:
             self._moved = board.words[words.MOVED]
             self.stalls.restart()
+        # One that stays stopped after an interrupt is killed all the same.
+        self._is_suspended = not self._forwarded and is_suspended(self.pid)
+        if self._is_suspended:
+            self._clock.set_back(self._last_tick)
+        self._last_tick = self._clock.now()
         self.stalls.look(steps)
         if now >= self._next_refresh and accepted:
             self._next_refresh, self._family = now + _REFRESH, self.child.process.family()
             self.curves.update(32)
             self._listener.progress(self._progress())
-        if now >= self._next_heartbeat and accepted:
+        if now >= self._next_heartbeat and accepted and (self._heartbeat is None or self._heartbeat.done()):
             self._next_heartbeat = now + HEARTBEAT
-            save_last_seen(str(self.child.folder.path))
+            self._heartbeat = in_background(lambda: save_last_seen(str(self.child.folder.path)))
         pids = [process.pid for process in self._family] or [self.pid]
-        if stop := self.memory.look(pids, steps) or self._overdue(now, steps):
+        if stop := self.memory.look(pids, steps) or self._overdue(self._last_tick, steps):
             self._stop(stop)
 
     def _overdue(self, now: float, steps: int) -> Stop | None:
@@ -191,8 +213,8 @@ class Watch:
         if "running" not in self.events:
             self._stop("interrupt")
             return
-        self._kill_at = min(self._kill_at, time.monotonic() + GRACE)
-        if time.monotonic() - self.stalls.since > 2 and not self.stalls.summary().stepping:
+        self._kill_at = min(self._kill_at, self._clock.now() + GRACE)
+        if self._clock.now() - self.stalls.since > 2 and not self.stalls.summary().stepping:
             self._look(stuck=True)
         self._steps_at_interrupt = self.child.board.words[words.GOOD_STEPS]
         self.child.process.send_signal(signal.SIGINT, group=True)
@@ -209,7 +231,7 @@ class Watch:
     def _stop(self, stop: Stop) -> None:
         for_memory = stop in ("max-memory", "machine-memory")
         # With no step since the interrupt, the look that was taken then still holds.
-        looked = self.stall is not None and self.stall.seconds < time.monotonic() - self.stalls.since
+        looked = self.stall is not None and self.stall.seconds < self._clock.now() - self.stalls.since
         if not (stop == "interrupt" and looked):
             self._look(stuck=not for_memory)
         if for_memory:
@@ -227,12 +249,14 @@ class Watch:
 
     def _progress(self) -> Progress:
         board, waiting = self.child.board, None
-        if self._in_cell and self.stalls.deserves_notice(self.options.notice_after):
+        if self._is_suspended:
+            waiting = f"The child (pid {self.pid}) is suspended. Interrupt the cell to end the wait."
+        elif self._in_cell and self.stalls.deserves_notice(self.options.notice_after):
             running = ring.running(ring.read_lanes(self.child.ring))
             waiting = notice(self.stalls.summary(), running, board.words[words.LINE])
         taken = board.words[words.SNAPSHOT_TIME]
         return Progress(
-            seconds=time.monotonic() - self._stage_began,
+            seconds=self._clock.now() - self._stage_began,
             phase=board.phase,
             good_steps=board.words[words.GOOD_STEPS],
             last_step=self.curves.last,
@@ -241,6 +265,7 @@ class Watch:
             memory=self.memory.used,
             device_memory=board.words[words.DEVICE_MEMORY],
             snapshot_age=time.time() - taken / 1000 if taken else None,
+            failed_snapshots=board.words[words.FAILED_SNAPSHOTS],
             moved=board.words[words.MOVED],
             to_move=board.words[words.TO_MOVE],
             notice=waiting,

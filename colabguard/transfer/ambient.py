@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from colabguard.model.errors import describe
 from colabguard.transfer.adapters import settings
 from colabguard.transfer.adapters.settings import UNSET
 
@@ -30,13 +31,18 @@ class Setting:
     module: str  # it exists once this is imported
     read: Callable[[Any], dict[Any, Any]]
     write: Callable[[Any, Any, Any], object]
+    title: str = ""  # set if the user is told when it fails to cross
+    flush: Callable[[Any], None] | None = None  # before the other process takes over
 
 
-def _torch(name: str) -> Any:
-    return lambda *args: getattr(
-        importlib.import_module("colabguard.transfer.adapters.torch_settings"), name
-    )(*args)
+def _in(adapter: str, name: str) -> Any:
+    """A function of an adapter that is imported on first need."""
+    return lambda *args: getattr(importlib.import_module(f"colabguard.transfer.adapters.{adapter}"), name)(
+        *args
+    )
 
+
+_KERAS = "keras.src.backend.common.global_state"
 
 # Imports depend on these, so they are set before anything is unpickled.
 EARLY = {
@@ -56,11 +62,16 @@ GENERATORS = {
         lambda module: {"": pickle.dumps(module.get_state(legacy=False))},
         lambda module, key, state: module.set_state(pickle.loads(state)),
     ),
-    "torch.random": Setting("torch", _torch("read_generators"), _torch("write_generator")),
+    "torch.random": Setting(
+        "torch", _in("torch_settings", "read_generators"), _in("torch_settings", "write_generator")
+    ),
+    "keras counters": Setting(
+        _KERAS, _in("keras", "read_counters"), _in("keras", "write_counter"), "Keras' names and seeds"
+    ),
 }
 LATE = {
     "shell": Setting("IPython", settings.read_shell, settings.write_shell),
-    "torch": Setting("torch", _torch("read_flags"), _torch("write_flag")),
+    "torch": Setting("torch", _in("torch_settings", "read_flags"), _in("torch_settings", "write_flag")),
     "numpy": Setting(
         "numpy",
         settings.read_numpy,
@@ -86,6 +97,21 @@ LATE = {
     ),
     "warnings": Setting("warnings", settings.read_filters, settings.write_filters),
     "logging": Setting("logging", settings.read_loggers, settings.write_logger),
+    "keras": Setting(_KERAS, _in("keras", "read_config"), _in("keras", "write_config"), "Keras' settings"),
+    "mlflow": Setting(
+        "mlflow.tracking.fluent",
+        _in("mlflow", "read_state"),
+        _in("mlflow", "write_state"),
+        "The MLflow run",
+        _in("mlflow", "flush"),
+    ),
+    "wandb": Setting(
+        "wandb.sdk.wandb_run",
+        _in("wandb", "read_state"),
+        _in("wandb", "write_state"),
+        "The W&B run",
+        _in("wandb", "flush"),
+    ),
     **GENERATORS,
 }
 _ALL = EARLY | LATE
@@ -95,8 +121,33 @@ def is_in_use(name: str) -> bool:
     return _ALL[name].module in sys.modules
 
 
-def capture(names: Iterable[str] = _ALL) -> Values:
-    return {name: _ALL[name].read(sys.modules[_ALL[name].module]) for name in names if is_in_use(name)}
+def hand_over(problems: list[str]) -> Values:
+    """A capture for the other process, which may then go on logging where this one has left off."""
+    for name, setting in _ALL.items():
+        if setting.flush and is_in_use(name):
+            try:
+                setting.flush(sys.modules[setting.module])
+            except Exception as error:
+                problems.append(_problem(setting, error))
+    return capture(problems=problems)
+
+
+def capture(names: Iterable[str] = _ALL, problems: list[str] | None = None) -> Values:
+    values = {}
+    for name in filter(is_in_use, names):
+        setting = _ALL[name]
+        try:
+            values[name] = setting.read(sys.modules[setting.module])
+        except Exception as error:
+            if not setting.title:
+                raise
+            if problems is not None:
+                problems.append(_problem(setting, error))
+    return values
+
+
+def _problem(setting: Setting, error: Exception) -> str:
+    return f"{setting.title} could not cross between the notebook and the guarded cell ({describe(error)})."
 
 
 def _differ(old: object, new: object) -> bool:
@@ -118,8 +169,12 @@ def difference(before: Values, after: Values) -> Values:
     return changes
 
 
-def apply(values: Values, names: Iterable[str], *, whole: bool = False) -> None:
-    """Set what differs. With `whole`, `values` is a capture, and the libraries in it are imported."""
+def apply(values: Values, names: Iterable[str], *, whole: bool = False) -> list[str]:
+    """Set what differs, and return what to tell the user.
+
+    With `whole`, `values` is a capture, and the libraries in it are imported.
+    """
+    problems: list[str] = []
     for name in names:
         setting = _ALL[name]
         if name not in values or not (whole or setting.module in sys.modules):
@@ -128,14 +183,20 @@ def apply(values: Values, names: Iterable[str], *, whole: bool = False) -> None:
             module = importlib.import_module(setting.module)
         except ImportError:
             continue
-        current = {name: setting.read(module)}
+        if not (current := capture([name], problems)):
+            continue
         wanted = values[name] if whole else {**current[name], **values[name]}
         with warnings.catch_warnings() if name != "warnings" else contextlib.nullcontext():
             if name != "warnings":
                 warnings.simplefilter("ignore")
             for key, value in difference(current, {name: wanted}).get(name, {}).items():
-                with contextlib.suppress(Exception):  # one obsolete option must not stop the rest
+                try:
                     setting.write(module, key, value)
+                except Exception as error:
+                    if setting.title:  # of the others, one obsolete option must not stop the rest
+                        problems.append(_problem(setting, error))
+                        break
+    return problems
 
 
 _START_ONLY = re.compile(

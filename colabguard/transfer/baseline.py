@@ -20,8 +20,9 @@ import xxhash
 
 from colabguard.transfer.buffers import Inbox
 from colabguard.transfer.code import is_importable
-from colabguard.transfer.facets import Facet
+from colabguard.transfer.facets import Attributes, Facet, own_dict
 from colabguard.transfer.handling import Handlings
+from colabguard.transfer.instances import is_dict_lent
 from colabguard.transfer.regions import Region
 from colabguard.transfer.site import Site
 from colabguard.transfer.store import digest
@@ -108,6 +109,16 @@ class Baseline:
         numbers = dict(zip(map(id, self.objects), itertools.count()))
         numbers.pop(id(None), None)
         return numbers
+
+    def lent_dicts(self) -> dict[int, Any]:
+        """The objects whose `__dict__` the cell has taken out with `vars`, by the id of that dict."""
+        groups = (
+            group
+            for cls, group in self.by_type.items()
+            if any(isinstance(facet, Attributes) for facet in self.handlings[cls].facets)
+        )
+        lenders = filter(is_dict_lent, _flatten(groups))
+        return {key: obj for obj in lenders if (key := id(own_dict(obj))) not in self.numbers}
 
     def changes(self) -> list[tuple[Any, Facet]]:
         self._ranges, self._digests, self._changed = {}, {}, {}

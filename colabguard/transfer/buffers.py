@@ -6,6 +6,7 @@ overlap again on arrival.
 
 from __future__ import annotations
 
+import contextlib
 import marshal
 import mmap
 import os
@@ -15,13 +16,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from colabguard.model.errors import CannotCross
+from colabguard.model.errors import NoRoom
 from colabguard.model.units import MIB, size_text
 from colabguard.transfer.regions import (
     FileMaps,
     Mapping,
     Region,
     allocate,
+    allocate_shared,
     can_see_dirty_pages,
     dirty_pages,
 )
@@ -39,6 +41,7 @@ class Span(NamedTuple):
     offset: int
     size: int
     members: int
+    sharing: str = ""  # "torch" or "fork", for memory that other processes may write to
 
 
 @dataclass
@@ -69,9 +72,11 @@ class Outbox:
             return
         merged, places = self._merge()
         maps = FileMaps() if any(region.foreign for region, _ in merged) else None
-        spans, small, missing = [], [], {}
+        spans: list[tuple[str | int, ...]] = []
+        small, missing = [], {}
         for region, members in merged:
-            if maps and region.foreign and (found := maps.locate(region)):
+            sharing = maps.sharing(region) if maps and region.foreign else ""
+            if maps and region.foreign and sharing != "torch" and (found := maps.locate(region)):
                 spans.append((found[2], found[0], found[1], region.size, members))
             elif region.size >= LARGE:
                 name = store.name(region)
@@ -79,16 +84,16 @@ class Outbox:
                 self.stored.add(name)
                 if not store.has(name):
                     missing[name] = region
-                spans.append(("store", name, 0, region.size, members))
+                spans.append(("store", name, 0, region.size, members, sharing))
             else:
-                spans.append(("pack", "", self.packed, region.size, members))
+                spans.append(("pack", "", self.packed, region.size, members, sharing))
                 small.append(region)
                 self.packed += region.size
         meter.total = self.packed + sum(region.size for region in missing.values())
         if meter.total > (free := shutil.disk_usage(folder).free):
-            raise CannotCross(
-                f"The copy needs {size_text(meter.total)} of disk in {folder.parent}, "
-                f"and {size_text(free)} is free."
+            raise NoRoom(
+                f"the copy needs {size_text(meter.total)} of disk in {folder.parent}, "
+                f"and {size_text(free)} is free"
             )
         with (folder / "pack").open("wb") as pack:
             for region in small:
@@ -120,6 +125,16 @@ class Outbox:
         return merged, places
 
 
+def _allocate_for(span: Span) -> Region:
+    """Shared memory arrives as a copy too, so that a crash leaves the original as it was."""
+    if span.sharing == "torch":
+        from colabguard.transfer.adapters.tensors import shared_region
+
+        with contextlib.suppress(RuntimeError):  # /dev/shm is full
+            return shared_region(span.size)
+    return allocate_shared(span.size) if span.sharing else allocate(span.size)
+
+
 class Inbox:
     """With `lazy`, large buffers stay in their files until written to. Otherwise all are copied."""
 
@@ -129,7 +144,7 @@ class Inbox:
         self._places: list[tuple[int, int, int]] = []
         if (manifest := folder / "buffers").exists():
             where, spans, self._places = marshal.loads(manifest.read_bytes())
-            self._store, self.spans = folder / where, list(map(Span._make, spans))
+            self._store, self.spans = folder / where, [Span(*span) for span in spans]
             self._meter.total = sum(span.size for span in self.spans)
         self._originals: dict[int, Region] = {}
         self._shared: dict[int, Region] = {}
@@ -158,8 +173,8 @@ class Inbox:
                     writable=span.access != "read", shared=span.access in ("read", "write"),
                     whole=span.access == "store",
                 ).region()  # fmt: skip
-            elif span.members > 1:
-                self._shared[index] = allocate(span.size)
+            elif span.members > 1 or span.sharing:
+                self._shared[index] = _allocate_for(span)
                 self._shared[index].copy_from(self._span(index))
             else:
                 return None
@@ -176,12 +191,14 @@ class Inbox:
 
     def changes(self, number: int, region: Region) -> list[tuple[int, int]]:
         """The (offset, size) ranges in which a region now differs from what was sent."""
-        index, _, size = self._places[number]
+        index, offset, size = self._places[number]
         if size != region.size:
             return [(0, region.size)]
         if not size or self.spans[index].access in ("read", "write"):
             return []
-        if index in self._shared and self._is_mapped(self.spans[index]) and can_see_dirty_pages():
+        home = self._shared.get(index) if self._is_mapped(self.spans[index]) else None
+        # `share_memory_()` moves a storage out of its mapping.
+        if home and region.address == home.address + offset and can_see_dirty_pages():
             pages, lead = dirty_pages(region), region.address % mmap.PAGESIZE
             blocks = [
                 (at, min(_BLOCK, size - at))
@@ -206,7 +223,7 @@ class Inbox:
         return ranges
 
     def _is_mapped(self, span: Span) -> bool:
-        return span.access != "pack" and (self._lazy or span.access != "store")
+        return span.access != "pack" and not span.sharing and (self._lazy or span.access != "store")
 
     def _path(self, span: Span) -> str:
         return str(self._store / span.path) if span.access == "store" else span.path

@@ -26,7 +26,7 @@ from cloudpickle.cloudpickle import _BUILTIN_TYPE_NAMES, _builtin_type, _dynamic
 
 from colabguard.transfer.facets import ATTRIBUTES, CONTENTS, Edge, Facet
 from colabguard.transfer.handling import Handling
-from colabguard.transfer.names import scan
+from colabguard.transfer.names import Uses, names_in_annotations, scan
 from colabguard.transfer.reader import current_reader
 
 if TYPE_CHECKING:
@@ -51,13 +51,22 @@ _NOT_CLASS_STATE = {"__dict__", "__weakref__", "_abc_impl", "__slotnames__", "__
 
 def is_local(module: object) -> bool:
     """Is this the user's own file, which may be edited, as opposed to an installed package?"""
-    path = vars(module).get("__file__") if isinstance(module, types.ModuleType) else None
+    if not isinstance(module, types.ModuleType) or not _has_local_file(module):
+        return False
+    # A library may generate modules outside its own folder, as Inductor does for compiled kernels.
+    package = sys.modules.get(str(vars(module).get("__name__")).partition(".")[0], module)
+    return _has_local_file(package) or not getattr(package, "__dict__", {}).get("__file__")
+
+
+def _has_local_file(module: object) -> bool:
+    path = getattr(module, "__dict__", {}).get("__file__")
     return isinstance(path, str) and is_local_file(path)
 
 
 @functools.cache
 def is_local_file(path: str) -> bool:
-    return path.startswith("/") and not path.startswith(_INSTALLED) and "-packages/" not in path
+    is_installed = path.startswith(_INSTALLED) or "-packages/" in path
+    return path.startswith("/") and not is_installed and "/torchinductor_" not in path
 
 
 def is_native(cls: type) -> bool:
@@ -87,7 +96,21 @@ def by_name(obj: object, name: str) -> Any:
     module = getattr(obj, "__module__", None)
     if module == "__main__":
         raise TypeError("it pickles by name")
-    return (lookup, (module, name)) if isinstance(module, str) and module in sys.modules else name
+    if not (isinstance(module, str) and module in sys.modules):
+        module = _home_of(obj, name)
+    return (lookup, (module, name)) if module else name
+
+
+def _home_of(obj: object, name: str) -> str | None:
+    """The module to find an object in that names none, such as a ufunc.
+
+    Pickle takes the first that has it. That may be the notebook, which dill enters under a second name.
+    """
+    for key, module in list(sys.modules.items()):
+        attributes = getattr(module, "__dict__", {}) if issubclass(type(module), types.ModuleType) else {}
+        if attributes.get(name) is obj and attributes.get("__name__") == key != "__main__":
+            return key
+    return None
 
 
 def _by_reference(writer: Writer, obj: Any) -> Any:
@@ -128,6 +151,7 @@ def _reduce_function(writer: Writer, function: types.FunctionType) -> Any:
         if reduced := reduce_compiled(function):
             return reduced
     writer.take_name_along(function)
+    writer.uses.append(Uses(mentioned=names_in_annotations(function.__annotations__)))
     scope: Any = function.__globals__
     used, own = scan(function.__code__), {}
     if scope is writer.site.namespace:
@@ -199,6 +223,7 @@ def _reduce_class(writer: Writer, cls: type) -> Any:
         writer.classes.append(cls)
         return _by_reference(writer, cls)
     writer.take_name_along(cls)
+    writer.uses.append(Uses(mentioned=names_in_annotations(vars(cls).get("__annotations__"))))
     if issubclass(cls, enum.Enum):
         return _dynamic_class_reduce(cls)
     if is_native(cls):

@@ -24,12 +24,15 @@ class Handling:
 
 
 # Each module has HANDLINGS: qualified name of a base class -> Handling, or a function of the class.
-_ALWAYS = ("code", "memory", "adapters.stdlib", "adapters.files", "adapters.jupyter")
+_ALWAYS = ("code", "memory", "getstate", "adapters.stdlib", "adapters.files", "adapters.jupyter")
 _BY_PACKAGE = {
     "torch": ("adapters.tensors", "adapters.torch"),
+    "accelerate": ("adapters.torch",),
     "numpy": ("adapters.numpy",),
     "pandas": ("adapters.pandas",),
     "PIL": ("adapters.pillow",),
+    "keras": ("adapters.keras",),
+    "wandb": ("adapters.wandb",),
 }
 _table: dict[str, Handling | Callable[[type], Handling | None]] = {}
 _loaded: set[str] = set()
@@ -46,6 +49,7 @@ class Handlings(dict[type, Handling]):
     """A cache for one transfer. It lives no longer, because a notebook's classes change."""
 
     def __missing__(self, cls: type) -> Handling:
+        from colabguard.transfer import getstate
         from colabguard.transfer.instances import generic
 
         _load(_ALWAYS)
@@ -56,7 +60,7 @@ class Handlings(dict[type, Handling]):
             if found := entry(cls) if callable(entry) else entry:
                 break
         else:
-            found = generic(cls)
+            found = getstate.handling(cls) or generic(cls)
         self[cls] = found
         return found
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import copyreg
+import ctypes
 import enum
 import sys
 import types
@@ -46,6 +48,9 @@ _PROTOCOL = (
     "__setstate__",
     "__getnewargs_ex__",
     "__getnewargs__",
+)
+_set_dict = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.py_object, ctypes.c_void_p)(
+    ("PyObject_GenericSetDict", ctypes.pythonapi)
 )
 _HEAP_TYPE, _MADE_IN_C = 1 << 9, 1 << 7 | 1 << 8
 
@@ -95,7 +100,7 @@ def generic(cls: type) -> Handling:
     if cls is object:
         return Handling(_reduce_sentinel)
     if cls in cloudpickle.Pickler.dispatch_table:
-        return Handling(lambda writer, obj: cloudpickle.Pickler.dispatch_table[cls](obj))
+        return Handling(_reduce_as_registered)
     if base is not object and issubclass(base, Iterator):
         return BOUND  # a copy would leave the original where it was
     if base in _FROZEN:
@@ -125,7 +130,13 @@ def raw(cls: type, attributes: Attributes = ATTRIBUTES, make: Any = None) -> Han
     def reduce(writer: Writer, obj: Any) -> Any:
         if id(obj) in singletons:
             return lookup, (cls.__module__, singletons[id(obj)])
-        return *blank(obj), [(facet, facet.content(obj)) for facet in state_facets], None, None, fill
+        lends = adopts and is_dict_lent(obj) and id(own_dict(obj)) not in shared and not attributes.local(obj)
+        if ordinary and not lends:
+            return NotImplemented
+        state = [(facet, facet.content(obj)) for facet in state_facets if not (lends and facet is attributes)]
+        if lends:
+            return *blank(obj), (own_dict(obj), state), None, None, fill_with_dict
+        return *blank(obj), state, None, None, fill
 
     hooks = ("__getattr__", "__getattribute__", "__new__", *(("__setattr__",) if SLOTS in facets else ()))
     ordinary = cls is base or (
@@ -134,7 +145,24 @@ def raw(cls: type, attributes: Attributes = ATTRIBUTES, make: Any = None) -> Han
         and not any(name in vars(parent) for parent in cls.__mro__[:-1] for name in (*hooks, *_PROTOCOL))
         and not any(name.startswith("_shared") for name in shared.values())
     )
-    return Handling(None if ordinary else reduce, facets, blank)
+    adopts = attributes in facets and base is not dict  # can the copy take over a dict that was lent?
+    return Handling(None if ordinary and not adopts else reduce, facets, blank)
+
+
+def is_dict_lent(obj: object) -> bool:
+    """Does anything but the object hold its `__dict__`, as after `config = vars(args)`?"""
+    return sys.getrefcount(own_dict(obj)) > _ONLY_ITS_OWNER
+
+
+_ONLY_ITS_OWNER = (lambda owner: sys.getrefcount(own_dict(owner)))(types.SimpleNamespace())
+
+
+def fill_with_dict(obj: Any, state: tuple[dict[str, Any], list[tuple[Facet, Any]]]) -> None:
+    if isinstance(obj, types.SimpleNamespace):  # whose `__dict__` is read-only
+        _set_dict(obj, state[0], None)
+    else:
+        object.__setattr__(obj, "__dict__", state[0])
+    fill(obj, state[1])
 
 
 def new(cls: type, arguments: tuple[Any, ...] = ()) -> Any:
@@ -188,6 +216,11 @@ def _reduce_sentinel(writer: Writer, obj: object) -> Any:
     return (lookup, _sentinels[id(obj)][:2]) if id(obj) in _sentinels else (object, ())
 
 
+def _reduce_as_registered(writer: Writer, obj: Any) -> Any:
+    reduced = cloudpickle.Pickler.dispatch_table[type(obj)](obj)
+    return by_name(obj, reduced) if isinstance(reduced, str) else reduced
+
+
 def reduce_by_protocol(writer: Writer, obj: Any) -> Any:
     reduced = obj.__reduce_ex__(5)
     return by_name(obj, reduced) if isinstance(reduced, str) else reduced
@@ -201,7 +234,13 @@ class State(Facet):
 
     def parts(self, obj: Any) -> tuple[Any, Any]:
         """What builds the object, and the state that can be set on one that exists."""
-        reduced = obj.__reduce_ex__(4)  # protocol 5 would hand out buffers that keep changing
+        try:
+            reduced = obj.__reduce_ex__(4)  # protocol 5 would hand out buffers that keep changing
+        except (KeyError, AttributeError):
+            # A copy lacks what `__getstate__` dropped, and that may fail when it drops it again.
+            if native_base(type(obj)) is not object or not type(obj).__dictoffset__:
+                raise
+            return (copyreg.__newobj__, (type(obj),), None, None), dict(own_dict(obj))  # type: ignore[attr-defined]
         if isinstance(reduced, str):
             return None, None
         function, args, state, items, entries = [*reduced, None, None, None][:5]
@@ -226,19 +265,26 @@ class State(Facet):
         if rebuilt is None:
             rebuilt = state is None or (function is not copyreg.__newobj__ and _can_transplant(obj))  # type: ignore[attr-defined]
         if not rebuilt and state is not None:
-            self._set_state(obj, state)
+            self._update(obj, state)
         elif _can_transplant(obj):
             twin = copy._reconstruct(obj, None, function, args, state, items, entries)  # type: ignore[attr-defined]
             if isinstance(obj, bytearray) or type(obj).__module__ == "array":
                 obj[:] = twin
-            fill(obj, [(facet, facet.content(twin)) for facet in layout(type(obj))])
+            with _keeping_what_is_left_out(obj, self.parts(obj)[1] if state is not None else None):
+                fill(obj, [(facet, facet.content(twin)) for facet in layout(type(obj))])
         elif content[2]:
             raise TypeError("it has no __setstate__")
 
-    def _set_state(self, obj: Any, state: Any) -> None:
-        if type(state) is dict and type(obj).__dictoffset__ and type(old := self.parts(obj)[1]) is dict:
+    def _update(self, obj: Any, state: Any) -> None:
+        old = self.parts(obj)[1]
+        if type(state) is dict and type(obj).__dictoffset__ and type(old) is dict:
             for name in old.keys() - state.keys():
                 own_dict(obj).pop(name, None)
+        with _keeping_what_is_left_out(obj, old):
+            self.set_state(obj, state)
+
+    def set_state(self, obj: Any, state: Any) -> None:
+        """As pickle does it."""
         if hasattr(type(obj), "__setstate__"):
             obj.__setstate__(state)
             return
@@ -253,6 +299,24 @@ class State(Facet):
             yield from ATTRIBUTES.edges(obj, dict(own_dict(obj)))
         if native_base(type(obj)) not in _CONTAINERS and (recipe := self.parts(obj)[0]):
             yield from ((("argument", index), value) for index, value in enumerate(recipe[1]))
+
+
+def is_blank(value: object) -> bool:
+    """None, zero or empty: what a `__getstate__` puts in the place of what it leaves out."""
+    return value is None or (type(value) in (*_FROZEN, *_CONTAINERS) and not value)
+
+
+@contextlib.contextmanager
+def _keeping_what_is_left_out(obj: object, state: Any) -> Iterator[None]:
+    """The copy never had what the object's `state` leaves out, so it cannot have emptied it."""
+    left_out = {}
+    if type(state) is dict and type(obj).__dictoffset__:
+        held = own_dict(obj).items()
+        left_out = {name: value for name, value in held if is_blank(state.get(name)) and not is_blank(value)}
+    yield
+    for name, value in left_out.items():
+        if is_blank(own_dict(obj).get(name)):
+            own_dict(obj)[name] = value
 
 
 def _can_transplant(obj: object) -> bool:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from colabguard.transfer.facets import Facet
 from colabguard.transfer.handling import Handling
 from colabguard.transfer.reader import current_reader
-from colabguard.transfer.regions import Region, allocate
+from colabguard.transfer.regions import Region, set_aside
 
 if TYPE_CHECKING:
     from colabguard.transfer.baseline import Baseline
@@ -39,9 +39,7 @@ class Memory(Facet):
         return region.size, [(at, region.part(at, size)) for at, size in baseline.changed_ranges(obj, self)]
 
     def backup(self, obj: Any) -> Any:
-        host = self.region(obj).on_host()
-        copy = allocate(host.size)
-        copy.copy_from(host)
+        copy = set_aside(self.region(obj))
         return copy.size, [(0, copy)]
 
     def apply(self, obj: Any, content: Any) -> None:

@@ -7,6 +7,7 @@ import dis
 import functools
 import re
 import types
+import typing
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -80,6 +81,25 @@ def _scan(code: types.CodeType, uses: Uses, top: bool) -> None:
     uses.everything |= magic and "user_ns" in code.co_names
 
 
+def names_in_annotations(annotation: object) -> set[str]:
+    """Those inside strings, as in `list["Node"]`, which `get_type_hints` looks up."""
+    if isinstance(annotation, typing.ForwardRef):
+        annotation = annotation.__forward_arg__
+    if type(annotation) is str:
+        return set(_WORD.findall(annotation))
+    if type(annotation) is dict:
+        parts = list(annotation.values())
+    else:
+        parts = annotation if type(annotation) is list else list(typing.get_args(annotation))
+    return set().union(*map(names_in_annotations, parts))
+
+
+def _quoted_in_annotations(tree: ast.AST) -> set[str]:
+    """The same for the annotations in a cell's text. Under `from __future__` all of each is a string."""
+    found = (getattr(node, name, None) for node in ast.walk(tree) for name in ("annotation", "returns"))
+    return {word for annotation in found if annotation for word in _WORD.findall(ast.unparse(annotation))}
+
+
 @dataclass
 class Needs:
     required: set[str] = field(default_factory=set)  # if one of these cannot cross, the cell cannot run
@@ -109,7 +129,8 @@ def needs_of(source: str) -> Needs:
     uses, order = scan(code), _Order()
     order.block(tree.body, set())
     required = (uses.read - uses.written) | (order.read_first & uses.read)
-    return Needs(required, ((order.maybe_read_first & uses.read) | uses.mentioned) - required, uses)
+    optional = (order.maybe_read_first & uses.read) | uses.mentioned | _quoted_in_annotations(tree)
+    return Needs(required, optional - required, uses)
 
 
 class _Order:
@@ -203,3 +224,20 @@ def assigned_attributes(tree: ast.AST) -> set[tuple[str, ...]]:
             if isinstance(owner, ast.Name) and owner.id != "self":
                 found.add((owner.id, *parts))
     return found
+
+
+def changed_by(tree: ast.AST) -> set[str]:
+    """The variables that code binds or assigns into at its top level, other than by importing."""
+    found, pending = set[str](), [tree]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            found.add(node.name)
+        elif isinstance(getattr(node, "ctx", None), ast.Store) and not isinstance(node, ast.Tuple | ast.List):
+            while isinstance(node, ast.Attribute | ast.Subscript | ast.Starred):
+                node = node.value
+            if isinstance(node, ast.Name):
+                found.add(node.id)
+        elif not isinstance(node, _SCOPES):
+            pending.extend(ast.iter_child_nodes(node))
+    return found - {"_"}

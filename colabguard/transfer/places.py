@@ -1,16 +1,19 @@
 """State that a notebook keeps outside its variables, and that crosses like one.
 
 A place is a name in the namespace, or a tuple:
-    ("attribute", module or class, name)    `Image.MAX_IMAGE_PIXELS = None`, or a local module's data
+    ("attribute", module or class, name)    `Image.MAX_IMAGE_PIXELS = None`, or data in the user's module
     ("handlers", logger's name)
     ("magic", kind, name)                   defined in the notebook
     ("comm", id), ("comm target", name)     widgets and Colab's downloads, which the browser calls
+    ("callback", name)                      given to Colab's `output.register_callback` in the child
 """
 
 from __future__ import annotations
 
 import contextlib
+import enum
 import functools
+import importlib
 import logging
 import sys
 import types
@@ -25,12 +28,15 @@ from colabguard.transfer.site import Site
 Place = str | tuple[Any, ...]
 NOTHING: Any = type("Nothing", (), {})()
 KERNEL_LOGGERS = ("IPKernelApp", "ChildApp", "traitlets", "tornado", "Comm", "ipykernel", "parso")
+colab_callbacks: dict[str, Any] = {}
 
 
 def _holder(site: Site, place: Place) -> Any:
     """The dict that holds a place, unless it is an attribute."""
     if isinstance(place, str):
         return site.namespace
+    if place[0] == "callback":
+        return colab_callbacks
     shell: Any = get_ipython()
     if place[0] == "magic":
         return shell.magics_manager.magics[place[1]]
@@ -62,6 +68,8 @@ def write(site: Site, place: Place, value: Any) -> None:
     holder, key = _holder(site, place), place if isinstance(place, str) else place[-1]
     if value is NOTHING:
         holder.pop(key, None)
+    elif holder is colab_callbacks:
+        importlib.import_module("google.colab.output").register_callback(key, value)
     else:
         holder[key] = value
 
@@ -115,14 +123,38 @@ def local_modules() -> list[types.ModuleType]:
 
 
 def module_data(modules: Iterable[types.ModuleType]) -> Iterator[Place]:
+    """The data of these modules, and of the classes and functions that they define."""
     for module in modules:
-        for name, value in list(vars(module).items()):
-            stateless = type(value) is object or getattr(type(value), "__module__", "") in (
-                "typing",
-                "__future__",
-            )
-            if not (name.startswith("__") or stateless or _is_code(value)):
-                yield "attribute", module, name
+        owners: list[Any] = [module]
+        for owner in owners:
+            for name, value in list(vars(owner).items()):
+                if _is_defined_in(module, value):
+                    owners += [] if any(value is known for known in owners) else [value]
+                elif _is_data(name, value, of_class=isinstance(owner, type)):
+                    yield "attribute", owner, name
+
+
+def _is_defined_in(module: types.ModuleType, value: Any) -> bool:
+    is_owner = issubclass(type(value), type | types.FunctionType) and not issubclass(
+        type(value), enum.EnumMeta
+    )
+    return is_owner and value.__module__ == module.__name__ and is_importable(value)
+
+
+def _is_data(name: str, value: object, *, of_class: bool) -> bool:
+    cls = type(value)
+    is_stateless = cls is object or getattr(cls, "__module__", "") in ("typing", "__future__")
+    is_machinery = name.startswith("__") or (of_class and (name == "_abc_impl" or hasattr(cls, "__get__")))
+    return not (is_machinery or is_stateless or _is_code(value))
+
+
+def module_of(place: Place) -> types.ModuleType | None:
+    """The user's own module that a place lies in, if it does."""
+    if isinstance(place, str) or place[0] != "attribute":
+        return None
+    owner = place[1]
+    module = owner if isinstance(owner, types.ModuleType) else sys.modules.get(owner.__module__)
+    return module if is_local(module) else None
 
 
 def _is_code(value: object) -> bool:

@@ -13,7 +13,8 @@ from typing import Any
 
 import cloudpickle
 
-from colabguard.transfer import ambient, paths, places
+from colabguard.model.errors import CannotCross
+from colabguard.transfer import ambient, class_code, paths, places
 from colabguard.transfer.absent import kind_of
 from colabguard.transfer.adapters.jupyter import forget_comms
 from colabguard.transfer.baseline import Baseline
@@ -34,7 +35,7 @@ def import_quietly(names: Iterable[str]) -> None:
     """Replay imports. One that fails here fails again, with its reason, if the cell needs it."""
     for name in names:
         if name not in sys.modules:
-            with contextlib.suppress(Exception):
+            with contextlib.suppress(Exception, SystemExit):
                 importlib.import_module(name)
 
 
@@ -44,6 +45,8 @@ class Received:
         self._comms = places.comms(site)
         self._displaced: dict[places.Place, Any] = {}
         self._handled: list[Any] = []
+        self._dicts: dict[int, int] = {}
+        self._class_code, self._local_modules = header.class_code, header.local_modules
         self.places: dict[places.Place, Any] = {}
         import_quietly(header.submodules)
         with bulk_work(), (folder / OBJECTS).open("rb") as file:
@@ -61,8 +64,19 @@ class Received:
             self.baseline = Baseline(reader.finish(), site, reader.inbox, reader.unwatched)
         self._arrived_comms = places.comms(site)
         self._modules = set(sys.modules)
-        ambient.apply(header.ambient, ambient.LATE, whole=True)
+        self.problems = ambient.apply(header.ambient, ambient.LATE, whole=True)
         self._ambient = {name: values for name, values in ambient.capture().items() if name in header.ambient}
+
+    def refuse_other_code(self, *, modules_were_edited: bool) -> None:
+        if found := class_code.first_difference(self._class_code, modules_were_edited=modules_were_edited):
+            raise CannotCross(
+                f"`{found.method}` has other code in the guarded cell's process than in the notebook, so the "
+                f"cell would compute something else. It did not run.\n  In the notebook: {found.there}\n"
+                f"  In the guarded process: {found.here}\n"
+                "A library has patched the class at run time, as Unsloth does, or was upgraded after its "
+                "import. Load the model and use it within one guarded cell, or run the cell without "
+                "%%guarded. `%guard reset` takes back a patch that a guarded cell made."
+            )
 
     def bindings(self) -> tuple[dict[str, Any], list[str]]:
         """The names that the cell has bound, and those that it has deleted."""
@@ -81,15 +95,14 @@ class Received:
         fresh = [
             module for name in sys.modules.keys() - self._modules if is_local(module := sys.modules[name])
         ]
-        sent_modules: set[Any] = {
-            place[1] for place in self.places if place[0] == "attribute" and is_local(place[1])
-        }
+        used = [module for module in places.local_modules() if module.__name__ in self._local_modules]
         candidates = {
             *(place for place in self.places if not isinstance(place, str)),
             *places.handlers(),
             *places.assigned(site, assignments),
-            *places.module_data([*fresh, *sent_modules]),
+            *places.module_data([*fresh, *used]),
             *places.magics(site),
+            *(("callback", name) for name in places.colab_callbacks),
             *(places.comms(site) - self._arrived_comms),
         }
         for place in candidates:
@@ -98,9 +111,9 @@ class Received:
                 continue
             if place[0] == "comm" or id(value) in self.baseline.numbers or crosses(site, value):
                 changed[place] = value
-                if place[0] != "attribute":
+                if place[0] not in ("attribute", "callback"):
                     self._displaced.setdefault(place, [] if place[0] == "handlers" else places.NOTHING)
-            elif not is_local(place[1]):
+            elif not places.module_of(place):
                 notes.append(f"`{places.name_of(place)}` cannot cross, so it is set for guarded cells only.")
         return changed
 
@@ -108,12 +121,16 @@ class Received:
         self, folder: Path, assignments: Iterable[tuple[str, ...]], extra: Any, meter: Meter
     ) -> int:
         """Returns the size of the buffers written."""
-        settings = ambient.difference(self._ambient, ambient.capture())
         notes: list[str] = []
+        settings = ambient.difference(self._ambient, ambient.hand_over(notes))
         with bulk_work():
             names, deleted = self.bindings()
             bound: dict[Any, Any] = names | self._other_places(assignments, notes)
             patches = []
+            # `Sent.object` takes the complement of an object's number for its `__dict__`.
+            self._dicts = {
+                key: ~self.baseline.numbers[id(obj)] for key, obj in self.baseline.lent_dicts().items()
+            }
             for obj, facet in self.baseline.changes():
                 try:
                     patches.append(Patch(obj, facet, facet.difference(obj, self.baseline)))
@@ -133,12 +150,16 @@ class Received:
                 writer = self._dump(folder, (bound, deleted, patches, extra), faulty)
             writer.outbox.write(folder, Store(folder / "store"), meter)
             left = self._keep(writer, notes)
+            notes += dict.fromkeys(writer.notes)
+            code = class_code.fingerprint(
+                [*writer.classes, *(cls for cls, _ in class_code.classes_in(self._class_code))]
+            )
             if any(map(_has_finalizer, writer.handlings)):
                 self._handled = writer.numbered()
         early = {name: settings.pop(name) for name in ambient.EARLY if name in settings}
         # One by one, as unpickling torch's would import torch into a notebook that has no use for it.
         late = {name: cloudpickle.dumps(values) for name, values in settings.items()}
-        (folder / "summary").write_bytes(pickle.dumps((early, late, left, notes)))
+        (folder / "summary").write_bytes(pickle.dumps((early, late, left, notes, code)))
         return meter.total
 
     def _is_new(self, value: object) -> bool:
@@ -153,7 +174,8 @@ class Received:
             cls = Writer if only_values else _ChangeWriter
             writer = cls(file, self.site, "back", baseline=self.baseline, attach=self.attachable(bound))
             if isinstance(writer, _ChangeWriter):
-                writer.numbers, writer.faulty = self.baseline.numbers, faulty
+                writer.numbers = self.baseline.numbers | self._dicts if self._dicts else self.baseline.numbers
+                writer.faulty = faulty
             writer.dump(changes)
         return writer
 

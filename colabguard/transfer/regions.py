@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 import ctypes
 import functools
 import mmap
@@ -73,6 +74,12 @@ def allocate(size: int) -> Region:
     return Region(-(-ctypes.addressof(owner) // 64) * 64, size, owner)
 
 
+def allocate_shared(size: int) -> Region:
+    """Fresh memory that forks of this process share with it."""
+    owner = (ctypes.c_ubyte * size).from_buffer(mmap.mmap(-1, size))
+    return Region(ctypes.addressof(owner), size, owner)
+
+
 class Mapping:
     """A mapped file. `mmap.mmap` would hold a descriptor each, and a dataset can have thousands."""
 
@@ -97,6 +104,20 @@ class Mapping:
 
     def region(self) -> Region:
         return Region(self._address, self._size, self)
+
+
+def set_aside(region: Region) -> Region:
+    """A copy to read later. A large one goes to disk if there is room, so that it costs no RAM."""
+    if region.size >= CHUNK:
+        with contextlib.suppress(OSError), tempfile.NamedTemporaryFile() as file:
+            for _, chunk in region.chunks():
+                host = chunk.on_host()
+                file.write(host.view())
+            file.flush()
+            return Mapping(file.name, 0, region.size, writable=False, shared=True).region()
+    copy = allocate(region.size)
+    copy.copy_from(region.on_host())
+    return copy
 
 
 # Byte 7 of a pagemap entry: present (0x80) or swapped (0x40), and no longer the file's page (0x20).
@@ -124,7 +145,7 @@ def can_see_dirty_pages() -> bool:
 
 
 class FileMaps:
-    """Which of this process's memory is a file on disk."""
+    """Which of this process's memory is a file on disk, or is shared with other processes."""
 
     def __init__(self) -> None:
         self._maps: list[tuple[int, int, str, int, str, int]] = []
@@ -134,22 +155,33 @@ class FileMaps:
         except OSError:
             return
         for row in rows:
-            if len(row) == 6 and row[5].startswith("/") and not row[5].endswith(" (deleted)"):
+            if len(row) == 6 and row[5].startswith("/"):
                 start, end = (int(bound, 16) for bound in row[0].split("-"))
                 self._maps.append((start, end, row[1], int(row[2], 16), row[5], int(row[4])))
 
+    def _around(self, region: Region) -> tuple[int, int, str, int, str, int] | None:
+        index = bisect.bisect_right(self._maps, region.address, key=lambda row: row[0]) - 1
+        return (
+            self._maps[index] if index >= 0 and region.address + region.size <= self._maps[index][1] else None
+        )
+
+    def sharing(self, region: Region) -> str:
+        """Whether it is in torch's shared memory ("torch"), in other shared memory ("fork"), or neither."""
+        if (row := self._around(region)) is None or row[2] != "rw-s":
+            return ""
+        return "torch" if row[4].startswith("/dev/shm/torch_") else "fork"
+
     def locate(self, region: Region) -> tuple[str, int, str] | None:
         """(path, offset, access), if mapping that file again gives the same bytes."""
-        index = bisect.bisect_right(self._maps, region.address, key=lambda row: row[0]) - 1
-        if index < 0:
+        if (row := self._around(region)) is None:
             return None
-        start, end, permissions, offset, path, inode = self._maps[index]
+        start, _, permissions, offset, path, inode = row
         offset += region.address - start
         try:
             found = os.stat(path)
         except OSError:
             return None
-        if region.address + region.size > end or found.st_ino != inode or not os.path.isfile(path):
+        if found.st_ino != inode or not os.path.isfile(path):
             return None
         if "w" not in permissions:
             return path, offset, "read"

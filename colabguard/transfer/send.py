@@ -13,9 +13,11 @@ from colabguard.model.errors import CannotCross, describe
 from colabguard.model.units import size_text
 from colabguard.transfer import ambient, paths, places
 from colabguard.transfer.absent import kind_of
-from colabguard.transfer.adapters import device
+from colabguard.transfer.adapters import device, wandb
 from colabguard.transfer.buffers import LARGE, Meter
+from colabguard.transfer.class_code import ClassCode, fingerprint
 from colabguard.transfer.code import is_local
+from colabguard.transfer.facets import own_dict
 from colabguard.transfer.names import Needs
 from colabguard.transfer.site import Site, bulk_work
 from colabguard.transfer.store import Store
@@ -35,6 +37,7 @@ class Order:
     extra: Any = None
     free_memory: int | None = None
     first_device_use: bool = False
+    source: str = ""  # of the cell
 
 
 @dataclass
@@ -44,6 +47,8 @@ class Header:
     ambient: ambient.Values
     submodules: list[str]
     lazy: bool  # may large buffers stay mapped? Such memory cannot be resized.
+    class_code: ClassCode
+    local_modules: list[str]  # the user's own, if their data was sent
 
 
 class Sent:
@@ -63,12 +68,12 @@ class Sent:
 
     def object(self, number: int) -> Any:
         self.index()
-        return self._objects[number]
+        return self._objects[number] if number >= 0 else own_dict(self._objects[~number])
 
 
 def send(site: Site, order: Order, folder: Path, store: Store, meter: Meter) -> Sent:
     needs, namespace, notes = order.needs, site.namespace, list[str]()
-    values = ambient.capture()
+    values = ambient.hand_over(notes)
     with bulk_work(), (folder / OBJECTS).open("wb") as file:
         writer = Writer(file, site, "in", attach=lambda name: not site.is_own(name))
         writer.uses.append(needs.uses)
@@ -87,10 +92,16 @@ def send(site: Site, order: Order, folder: Path, store: Store, meter: Meter) -> 
         size = file.tell()
         _refuse_if_blocked(site, writer, needs, {n: namespace[n] for n in sorted(needs.required & names)})
         words = set().union(*(uses.words for uses in writer.uses))
-        header = Header(values, _submodules(writer.modules, words), lazy=not words & _RESIZERS)
+        if "wandb" in order.source.lower() or any(module.__name__ == "wandb" for module in writer.modules):
+            wandb.start_service()
+            values |= ambient.capture(ambient.EARLY)  # its address is in the environment
+        header = Header(
+            values, _submodules(writer.modules, words), not words & _RESIZERS, fingerprint(writer.classes),
+            [module.__name__ for module in _local_modules(order, writer)],
+        )  # fmt: skip
         _check_room(writer, order, size, header.lazy)
         writer.outbox.write(folder, store, meter)
-    return Sent(writer, header, names | writer.attached, notes)
+    return Sent(writer, header, names | writer.attached, [*notes, *dict.fromkeys(writer.notes)])
 
 
 def _gather(site: Site, wanted: list[places.Place], notes: list[str]) -> dict[places.Place, Any]:
@@ -103,7 +114,7 @@ def _gather(site: Site, wanted: list[places.Place], notes: list[str]) -> dict[pl
                 batch[place] = value
         elif crosses(site, value):
             batch[place] = value
-        elif not is_local(place[1]):  # a module makes its own again
+        elif not places.module_of(place):  # a module makes its own again
             notes.append(f"`{places.name_of(place)}` cannot cross, so the guarded cell does not see it.")
     return batch
 
@@ -119,8 +130,13 @@ def _more(site: Site, order: Order, writer: Writer) -> Iterable[places.Place]:
     yield from places.grafted(site, writer.classes)
     if any("get_ipython" in uses.read for uses in writer.uses):
         yield from places.magics(site)
-    if any(map(is_local, [*writer.modules, *map(sys.modules.get, order.imports)])):
-        yield from places.module_data(places.local_modules())
+    yield from places.module_data(_local_modules(order, writer))
+
+
+def _local_modules(order: Order, writer: Writer) -> list[types.ModuleType]:
+    """All of the user's own if the cell uses one, as they import each other."""
+    uses_one = any(map(is_local, [*writer.modules, *map(sys.modules.get, order.imports)]))
+    return places.local_modules() if uses_one else []
 
 
 def _dump(writer: Writer, value: object, batch: dict[places.Place, Any]) -> None:

@@ -90,6 +90,12 @@ class _Graph:
             for link, obj in paths.edges(self.objects[key], baseline.handlings, baseline.before):
                 reach(key, link, obj)
 
+    def add_dicts(self, owners: dict[int, Any]) -> None:
+        """Give a path to each `vars(obj)` that the cell has taken. `owners` is by the id of the dict."""
+        for key, owner in owners.items():
+            if id(owner) in self.paths:
+                self.objects[key], self.paths[key] = vars(owner), (id(owner), ("attr", "__dict__"))
+
     def closure(self, keys: Iterable[int], through: Callable[[int], bool] = lambda key: True) -> set[int]:
         """These, and their holders, and so on upward while `through` allows."""
         found, pending = set(keys), list(keys)
@@ -133,6 +139,7 @@ class Snapshotter:
             changes = baseline.changes()
             graph, (bound, deleted) = self._graph, self._received.bindings()
             bound |= more
+            graph.add_dicts(baseline.lent_dicts())
             changed = {(id(obj), type(facet)) for obj, facet in changes}
             keys = {key for key, _ in changed if key in graph.objects}
             # An object without a path is written whole, so its holders must be set to the copy.

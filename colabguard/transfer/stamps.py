@@ -19,6 +19,10 @@ class Stamps:
     def __init__(self) -> None:
         self._seen: dict[str, tuple[object, int]] = {}
 
+    def any_edited(self) -> bool:
+        """Since this process loaded it."""
+        return any(stamp != on_disk(path) for path, stamp in self.update().items())
+
     def update(self) -> dict[str, int]:
         """Call after any code that may import. A reload shows as a new `__spec__`."""
         seen = {}

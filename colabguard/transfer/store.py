@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import weakref
 from collections.abc import Callable, Collection
@@ -51,8 +52,11 @@ class Store:
                     file.write(host.view())
                     advance(chunk.size)
             partial.rename(self.folder / name)
-        finally:
-            partial.unlink(missing_ok=True)
+        except BaseException:
+            with contextlib.suppress(OSError):
+                os.truncate(partial, 0)  # Drive's trash keeps what is deleted
+                partial.unlink()
+            raise
 
     def current(self) -> set[str]:
         """The files that may be asked for again: their memory is alive and was last seen like this."""

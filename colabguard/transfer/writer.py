@@ -50,6 +50,7 @@ class Writer(pickle.Pickler):
         self.modules: list[types.ModuleType] = []
         self.classes: list[type] = []
         self.files: list[Any] = []
+        self.notes: list[str] = []  # for the user
         self.scopes: dict[int, dict[str, Any]] = {}
         self.has_bytecode = False
         self.searched_for_sentinels = False

@@ -7,6 +7,7 @@ the child, and let a faulty child write to them.
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -27,6 +28,12 @@ def _cuda() -> Any:
 
 def in_use() -> bool:
     return _cuda() is not None
+
+
+def count() -> int:
+    """How many GPUs this process may use. torch asks NVML, which does not start the driver."""
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")  # for a torch that was built without CUDA
+    return int(sys.modules["torch"].cuda.device_count()) or sum(name.strip().isdigit() for name in listed)
 
 
 class DeviceRegion(Region):

@@ -56,6 +56,10 @@ class ArrayMemory(memory.Memory):
 
     def apply(self, obj: Array, content: Any) -> None:
         if content is not None:
+            if not obj.flags.writeable and not obj.flags.owndata:
+                # This raises for a file that is mapped read-only, where writing would kill the process.
+                obj.flags.writeable = True
+                obj.flags.writeable = False
             super().apply(obj, content)
 
 

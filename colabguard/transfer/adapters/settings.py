@@ -1,6 +1,7 @@
 """How the settings of Python, IPython and the common libraries are read and set, for transfer/ambient.py."""
 
 from __future__ import annotations
+import __future__
 
 import contextlib
 import inspect
@@ -88,6 +89,7 @@ def read_shell(_: Any) -> dict[Any, Any]:
     return {
         "interactivity": shell.ast_node_interactivity,
         "xmode": shell.InteractiveTB.mode,
+        "future": shell.compile.flags & __future__.annotations.compiler_flag,
         "precision": shell.display_formatter.formatters["text/plain"].float_precision,
         **{("extension", name): True for name in extensions},
     }
@@ -97,6 +99,8 @@ def write_shell(_: Any, key: Any, value: Any) -> None:
     shell: Any = get_ipython()
     if key == "interactivity":
         shell.ast_node_interactivity = value
+    elif key == "future":
+        shell.compile.flags = shell.compile.flags & ~__future__.annotations.compiler_flag | value
     elif key == "xmode":
         shell.InteractiveTB.set_mode(value)
     elif key == "precision":

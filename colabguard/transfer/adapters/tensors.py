@@ -12,6 +12,7 @@ import torch
 
 from colabguard.model.errors import CannotCross
 from colabguard.transfer import memory
+from colabguard.transfer.adapters import paged
 from colabguard.transfer.adapters.device import DeviceRegion
 from colabguard.transfer.facets import ATTRIBUTES, CLASS, Edge, Facet
 from colabguard.transfer.handling import Handling
@@ -36,7 +37,7 @@ SPARSE_PARTS = {
 class StorageMemory(memory.Memory):
     def region(self, obj: Any) -> Region:
         if obj.device.type == "cpu":
-            return Region(obj.data_ptr(), obj.nbytes(), obj, foreign=not obj.resizable())
+            return Region(obj.data_ptr(), obj.nbytes(), obj, foreign=not obj.resizable() or obj.is_shared())
         if obj.device.type == "meta":
             return Region(0, 0, obj)
         return DeviceRegion(obj.data_ptr(), obj.nbytes(), obj, device=str(obj.device))
@@ -45,14 +46,45 @@ class StorageMemory(memory.Memory):
         obj.resize_(size)
 
 
+class Sharing(Facet):
+    """`share_memory_()` moves a storage in place."""
+
+    by_value = True
+
+    def view(self, obj: Any) -> Collection[Any]:
+        return (obj.device.type == "cpu" and obj.is_shared(),)
+
+    def apply(self, obj: Any, content: Any) -> None:
+        if content[0]:
+            obj.share_memory_()
+
+
+def shared_region(size: int) -> Region:
+    storage = torch.UntypedStorage._new_shared(size, device="cpu")
+    return Region(storage.data_ptr(), size, storage)
+
+
+def _blank_storage(storage: Any) -> tuple[Any, ...]:
+    if storage in paged.gpu_of:
+        return paged.empty_storage, (storage.nbytes(), paged.gpu_of[storage])
+    return empty_storage, (storage.nbytes(), str(storage.device))
+
+
 def _reduce_storage(writer: Writer, storage: Any) -> Any:
+    if storage in paged.gpu_of:
+        where = writer.outbox.add(Region(storage.data_ptr(), storage.nbytes(), storage))
+        return paged.new_storage, (where, storage.nbytes(), paged.gpu_of[storage])
     return new_storage, (memory.locate(writer, MEMORY.region(storage)), storage.nbytes(), str(storage.device))
 
 
 def new_storage(where: Any, size: int, device: str) -> Any:
     if device == "cpu" and (region := memory.find(where)) is not None:
-        with _plainly():
-            storage = torch.frombuffer(region.buffer(), dtype=torch.uint8).untyped_storage()
+        storage = region.owner  # if that is torch's shared memory, a storage laid over it would not know
+        if not (
+            isinstance(storage, torch.UntypedStorage) and storage.nbytes() == size and isinstance(where, int)
+        ):
+            with _plainly():
+                storage = torch.frombuffer(region.buffer(), dtype=torch.uint8).untyped_storage()
         memory.settle(where, storage)
     else:
         storage = empty_storage(size, device)
@@ -238,6 +270,8 @@ class Version(Facet):
 
 def _reduce_tensor(writer: Writer, tensor: torch.Tensor) -> Any:
     state: list[tuple[Facet, Any]] = [(ATTRIBUTES, dict(vars(tensor)))] if vars(tensor) else []
+    if state:
+        paged.note(tensor)
     autograd = AUTOGRAD.content(tensor)
     if autograd[0] or autograd[2] is not None:
         state.append((AUTOGRAD, autograd))
@@ -262,9 +296,7 @@ def _tensor(cls: Any) -> Handling:
 MEMORY, GEOMETRY, AUTOGRAD = StorageMemory(), Geometry(), Autograd()
 HANDLINGS: dict[str, Any] = {
     "torch.Tensor": _tensor,
-    "torch.storage.UntypedStorage": Handling(
-        _reduce_storage, (MEMORY,), lambda storage: (empty_storage, (storage.nbytes(), str(storage.device)))
-    ),
+    "torch.storage.UntypedStorage": Handling(_reduce_storage, (MEMORY, Sharing()), _blank_storage),
     "torch.storage.TypedStorage": Handling(
         lambda writer, storage: (typed_storage, (storage._untyped_storage, storage.dtype))
     ),

@@ -55,6 +55,13 @@ class ScalerAttributes(Attributes):
         return content
 
 
+class LightningAttributes(Attributes):
+    """A `fit` that ends early leaves a table of the metrics by their ids. It is made again on need."""
+
+    def local(self, obj: Any) -> dict[str, Any]:
+        return {"_metric_attributes": None}
+
+
 class IdleWorkers:
     """In place of the iterator that a loader with `persistent_workers` keeps between epochs.
 
@@ -146,6 +153,10 @@ HANDLINGS: dict[str, Any] = {
     "torch.optim.optimizer.Optimizer": _raw_unless_customised(make=new_optimizer),
     "transformers.modeling_utils.PreTrainedModel": _raw_unless_customised(make=new_pretrained),
     "accelerate.optimizer.AcceleratedOptimizer": _raw_unless_customised(),
+    # Around `forward` under mixed precision. It refuses pickle, to keep itself out of saved models.
+    "accelerate.utils.operations.ConvertOutputsToFp32": raw,
+    "lightning.pytorch.core.module.LightningModule": _raw_unless_customised(LightningAttributes()),
+    "pytorch_lightning.core.module.LightningModule": _raw_unless_customised(LightningAttributes()),
     "torch.amp.grad_scaler.GradScaler": _raw_unless_customised(ScalerAttributes()),
     "torch.utils.data.dataloader.DataLoader": _raw_unless_customised(LoaderAttributes()),
     "torch.utils.data.dataloader._BaseDataLoaderIter": BOUND,

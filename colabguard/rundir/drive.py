@@ -1,0 +1,48 @@
+"""What a folder of runs needs if it lies on a mounted Google Drive."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+from pathlib import Path
+
+_USUAL_MOUNTS = (Path("/content/drive"), Path("/content/gdrive"))
+_TOP_FOLDERS = ("MyDrive", "My Drive", "Shareddrives", "Shared drives")
+
+
+def unmounted_drive(path: Path) -> Path | None:
+    """The mount point, if the path lies on a Drive that is not mounted.
+
+    No folder may be made there: it would end with the runtime, and `drive.mount` refuses a mount
+    point that holds files.
+    """
+    for folder in reversed([path, *path.parents]):
+        if folder in _USUAL_MOUNTS or folder.name in _TOP_FOLDERS:
+            mount = folder if folder in _USUAL_MOUNTS else folder.parent
+            return None if any(os.path.isdir(mount / name) for name in _TOP_FOLDERS) else mount
+    return None
+
+
+def mount_advice(mount: Path) -> str:
+    return f"Drive is not mounted at {mount}. Run `drive.mount({str(mount)!r})` in a plain cell."
+
+
+def delete(path: Path) -> None:
+    """Delete a file or a folder, as far as that is possible.
+
+    Each file is emptied first. Drive moves it to the trash, where it would count against the quota
+    for 30 days.
+    """
+    is_folder = os.path.isdir(path) and not os.path.islink(path)
+    files = (
+        [Path(folder, name) for folder, _, names in os.walk(path) for name in names] if is_folder else [path]
+    )
+    for file in files:
+        with contextlib.suppress(OSError):
+            if not file.is_symlink():
+                os.truncate(file, 0)
+        with contextlib.suppress(OSError):
+            file.unlink()
+    if is_folder:
+        shutil.rmtree(path, ignore_errors=True)

@@ -1,0 +1,41 @@
+"""Notebook process: file work that must not hold up a limit, an interrupt or a report.
+
+A mounted Drive can stall for minutes, inside a system call that nothing ends. So the work is done
+on a thread, which is left to finish by itself.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from concurrent import futures
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_PATIENCE, _PATIENCE_DURING_A_STALL = 5.0, 0.25
+_overdue: set[futures.Future[Any]] = set()
+
+
+def in_background(work: Callable[[], T]) -> futures.Future[T]:
+    outcome: futures.Future[T] = futures.Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    # Not an executor's thread, which the kernel would wait for when it exits.
+    threading.Thread(target=run, name="colabguard disk", daemon=True).start()
+    return outcome
+
+
+def unless_stalled(work: Callable[[], T]) -> T:
+    """The result of `work`. Raises TimeoutError, which is an OSError, if it does not come soon."""
+    outcome = in_background(work)
+    if not futures.wait([outcome], _PATIENCE_DURING_A_STALL if _overdue else _PATIENCE).done:
+        _overdue.add(outcome)
+        outcome.add_done_callback(_overdue.discard)
+        raise TimeoutError("the disk does not answer")
+    return outcome.result()

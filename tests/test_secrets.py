@@ -1,0 +1,96 @@
+"""All secrets here are made up."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from colabguard.diagnosis.redaction import redact_text
+
+pytestmark = pytest.mark.once
+
+SECRET = "Zq8madeUP77xk"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "API_KEY: str = '{}'",
+        'PASSWORD      = "{}"',
+        "wandb_token = r'{}'",
+        "openaiKey = '''{}'''",
+        "cfg = {{'user': 'me', 'key': '{}'}}",
+        "os.environ['KAGGLE_KEY'] = '{}'",
+        "os.environ.setdefault('HF_TOKEN', '{}')",
+        "Client(url='x', api_key='{}')",
+        "login('{}')",
+        "headers = {{'Authorization': 'Bearer {}'}}",
+        "https://example.invalid/d.zip?dl=1&token={}&v=2",
+        "https://example.invalid/d.zip?X-Amz-Signature={}",
+        "postgres://me:{}@host/db",
+        "%env KAGGLE_KEY={}",
+        "%env WANDB_API_KEY {}",
+        "get_ipython().run_line_magic('env', 'KAGGLE_KEY={}')",
+        "get_ipython().run_line_magic('env', 'hf_token {}')",
+        "get_ipython().system('hf auth login --token {}')",
+        "get_ipython().system('export DB_PASSWORD=\\'{}\\'')",
+        "401 for api_key: {}",
+    ],
+)
+def test_a_secret_is_hidden_however_it_is_written(text):
+    assert SECRET not in redact_text(text.format(SECRET), [])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "tokenizer.pad_token = '<|endoftext|>'",
+        "tokenizer_name = 'bert-base-uncased'",
+        "%env TOKENIZERS_PARALLELISM=false",
+        "KeyError: key = 'layer1.0.conv1.weight'",
+        "sorted(rows, key=accuracy_top5)",
+        "login(token=hf_token)",
+        "api_key = os.environ['OPENAI_API_KEY']",
+        "token = userdata.get('HF_TOKEN')",
+        "headers = {'Authorization': f'Bearer {token}'}",
+        "secret_name = 'WANDB_API_KEY'",
+        "forward_pass = 'the first'",
+        "PWD=/home/me/project",
+    ],
+)
+def test_ordinary_code_is_left_alone(text):
+    assert redact_text(text, []) == text
+
+
+@given(st.text(st.sampled_from("ab =:'\"\\\n?&-(),"), max_size=40))
+def test_no_text_before_it_lets_a_secret_through(junk):
+    assert SECRET not in redact_text(f"{junk} api_key = '{SECRET}'", [])
+
+
+@pytest.mark.parametrize(
+    ("setup", "cell", "leak"),
+    [
+        ("", "import os\nos.environ['SERVICE_KEY'] = read()", "os.environ['SERVICE_KEY']"),
+        ("", "api_key = read()", "api_key"),
+        ("", "for _ in range(1):\n    password = read()", "password"),
+        ("", "cfg = dict(hub=dict(token=read()))", "cfg['hub']['token']"),
+        ("", "url = 'https://example.invalid/?key=' + read()", "url[-13:]"),
+        ("cfg = {'services': [{'api_key': read()}]}", "", "cfg['services'][0]['api_key']"),
+        ("class CFG: wandb_token = read()", "", "CFG.wandb_token"),
+        ("def connect(): return open('my_key.txt').read()", "", "connect()"),
+    ],
+)
+def test_a_secret_that_is_loaded_reaches_neither_the_report_nor_the_disk(start, tmp_path, setup, cell, leak):
+    for name in ("data.bin", "my_key.txt"):
+        (tmp_path / name).write_text(SECRET)
+    notebook = start()
+    notebook.ok(f"import os\ndef read(): return open('data.bin').read()\n{setup}")
+    notebook.guarded(f"{cell}\nos.write(2, f'refused: {{0}}'.replace('0', {leak}).encode()); os.abort()")
+    stored = "".join(path.read_text() for path in tmp_path.glob("runs/*/*.json"))
+    assert "refused: [hidden]" in stored
+    assert SECRET not in stored + str(notebook.report())
+
+
+def test_a_functions_secret_is_hidden_in_its_exception(light):
+    light.ok(f"def call():\n    api_key = {SECRET[::-1]!r}[::-1]\n    raise ValueError('bad ' + api_key)")
+    light.guarded("call()")
+    assert light.report()["errors"] == ["ValueError: bad [hidden]"]
