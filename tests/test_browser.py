@@ -47,6 +47,9 @@ for step, (x, y) in enumerate(batches()):
     """%%guarded
 Evil = type("<img src=x onerror=window.hacked=1>", (torch.nn.Identity,), {"forward": lambda *_: 1 / 0})
 Evil()(centres)""",
+    """print("waiting")
+while not os.path.exists("go"):
+    time.sleep(0.05)""",
 ]
 
 
@@ -150,8 +153,16 @@ def test_from_live_steps_to_the_report_and_back(lab, tmp_path):
         report.get_by_role("button", name="Copy report").click()
         assert page.evaluate("navigator.clipboard.readText()").startswith("Crashed with SIGSEGV")
 
-        report.get_by_role("button", name="Restore").press("Enter")
         status = cell.locator(".cg-tools output")
+        expect(run(4).locator(".jp-OutputArea")).to_contain_text("waiting")
+        report.get_by_role("button", name="Restore").click()
+        expect(status).to_contain_text(re.compile("a cell (is|was) running"))
+        shoot(cell, "click-while-busy")
+        (tmp_path / "go").touch()
+        expect(status).to_contain_text("Nothing was done")
+        expect(page.locator(".jp-Notebook .jp-InputPrompt").nth(4)).to_have_text("[3]:")
+
+        report.get_by_role("button", name="Restore").press("Enter")
         expect(status).to_contain_text("Restored the snapshot of step")
         expect(run(2)).to_contain_text(f"restored to {re.search(r'[0-9]+', status.inner_text())[0]}")
         report.get_by_role("button", name="Why").click()
