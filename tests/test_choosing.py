@@ -225,3 +225,14 @@ def test_a_restore_that_fails_after_an_exception_keeps_the_cells_work(notebook):
     notebook.ok("state['big'] = __import__('numpy').zeros(4)")
     assert "another size" in notebook.run("%guard restore").traceback
     assert notebook.value("a, b") == ([5], [1])
+
+
+def test_a_partial_restore_does_without_a_part_that_is_missing(notebook):
+    notebook.ok("import types\ntrainer = types.SimpleNamespace(steps=0, hook=lambda: 1)")
+    crash(notebook, "for i in range(9):\n    trip(i == 5)\n    a[0] += 1; trainer.steps += 1")
+    notebook.ok("del trainer.hook")
+    refusal = notebook.run("%guard restore").traceback
+    assert "needs `trainer.hook`" in refusal
+    assert notebook.value("a, trainer.steps") == ([0], 0)
+    assert "`trainer.hook` does not exist here" in notebook.ok("%guard restore --partial").stdout
+    assert notebook.value("a, trainer.steps") == ([5], 5)

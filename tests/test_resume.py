@@ -168,6 +168,24 @@ def test_restore_and_resume_keep_vars_and_what_getstate_leaves_out(light):
     assert light.value("config is vars(args), args.i, log.rows") == (True, 4, [0, 1, 2, 3, 4])
 
 
+def test_restore_and_resume_cover_the_data_in_the_users_module(start, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "seen = []\nclass CFG: lr, totals = 1, {'n': 0}\n"
+        "def step(): CFG.lr *= 2; CFG.totals['n'] += 1; seen.append(CFG.lr)\n"
+    )
+    cell, state = "for i in range(4):\n    if i == 2: {}\n    step()", "CFG.lr, CFG.totals, seen"
+    notebook = start()
+    notebook.ok("from mine import *")
+    notebook.guarded(cell.format(SEGFAULT), "--snapshot-every 1")
+    assert "CFG.lr" in notebook.ok("%guard restore").stdout
+    assert notebook.value(state) == (4, {"n": 2}, [2, 4])
+    run = notebook.report()["run"]
+    notebook = start()
+    notebook.ok("from mine import *")
+    notebook.guarded(cell.format("pass"), f"--resume {run}")
+    assert notebook.value(state) == (16, {"n": 4}, [2, 4, 8, 16])
+
+
 def test_a_model_that_is_local_to_a_function_can_be_restored(nb):
     nb.ok(SETUP.format(workers=0))
     nb.guarded(

@@ -12,7 +12,7 @@ from colabguard.model.report import Step
 from colabguard.rundir.documents import read_document, write_document
 from colabguard.rundir.drive import delete
 
-SNAPSHOT_VERSION = 1
+SNAPSHOT_VERSION = 2  # version 1 is a subset of it
 STORE = "store"
 _INFO = "snapshot.json"
 

@@ -162,7 +162,7 @@ class Guard:
             needs.optional |= inner.optional
         if snapshot:
             needs.optional |= {
-                anchor.link[1] for anchor in read_anchors(snapshot.folder) if anchor.parent < 0
+                anchor.link[1] for anchor in read_anchors(snapshot.folder) if anchor.link[0] == "global"
             }
         undo = self.undos[earlier].changes if earlier in self.undos else None
         child = self.children.get(options.blocking)

@@ -100,7 +100,7 @@ def _restore(site: Site, run: Run, undo: Undo | None, partial: bool) -> tuple[Sn
             with Interrupts().held(), Transaction(site, partial=partial) as transaction:
                 if undo:
                     transaction.apply(undo.changes)
-                changes = read_snapshot(site, snapshot.folder)
+                changes = read_snapshot(site, snapshot.folder, partial=partial)
                 transaction.apply(changes)
         except NotApplied as error:
             raise GuardError(f"{error} `%guard restore {run.name} --partial` restores all else.") from None

@@ -64,8 +64,8 @@ def follow(obj: Any, link: Link) -> Any:
 def spell(root: str, links: Iterable[Link | None]) -> str:
     text, through = root, False
     for how, key in filter(None, links):
-        if how == "global":
-            text = key
+        if how in ("global", "module data"):
+            text = key.replace(":", ".")
         elif how == "attr" and key in ("_modules", "_parameters", "_buffers"):
             through = True
             continue

@@ -15,6 +15,7 @@ import enum
 import functools
 import importlib
 import logging
+import pkgutil
 import sys
 import types
 from collections.abc import Iterable, Iterator
@@ -155,6 +156,22 @@ def module_of(place: Place) -> types.ModuleType | None:
     owner = place[1]
     module = owner if isinstance(owner, types.ModuleType) else sys.modules.get(owner.__module__)
     return module if is_local(module) else None
+
+
+def address_of(place: Place) -> str | None:
+    """`module:Class.name` for data in the user's own module, by which a later kernel finds it."""
+    if (module := module_of(place)) is None:
+        return None
+    owner: Any = place[1]
+    within = "" if owner is module else f"{owner.__qualname__}."
+    return f"{module.__name__}:{within}{place[2]}"
+
+
+def at_address(address: str) -> Any:
+    """None if there is nothing there."""
+    with contextlib.suppress(ImportError, AttributeError):
+        return pkgutil.resolve_name(address)
+    return None
 
 
 def _is_code(value: object) -> bool:

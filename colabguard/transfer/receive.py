@@ -19,7 +19,7 @@ from colabguard.transfer.absent import kind_of
 from colabguard.transfer.adapters.jupyter import forget_comms
 from colabguard.transfer.baseline import Baseline
 from colabguard.transfer.buffers import Inbox, Meter
-from colabguard.transfer.code import is_local, new_class
+from colabguard.transfer.code import new_class
 from colabguard.transfer.facets import Patch
 from colabguard.transfer.reader import Reader
 from colabguard.transfer.send import OBJECTS, Header
@@ -88,19 +88,32 @@ class Received:
         """New functions take along the new code that they name: unpickling may call them."""
         return lambda name: name in bound and issubclass(type(bound[name]), CODE)
 
+    def _module_data(self) -> Iterable[places.Place]:
+        """Of the user's modules that the notebook sent, or that the cell has imported."""
+        return places.module_data(
+            module
+            for module in places.local_modules()
+            if module.__name__ in self._local_modules or module.__name__ not in self._modules
+        )
+
+    def rebound_module_data(self) -> dict[Any, Any]:
+        """What the cell has assigned there, such as `CFG.step`, and can cross."""
+        now = {place: places.read(self.site, place) for place in self._module_data()}
+        return {
+            place: value
+            for place, value in now.items()
+            if value is not self.places.get(place, places.NOTHING) and crosses(self.site, value)
+        }
+
     def _other_places(
         self, assignments: Iterable[tuple[str, ...]], notes: list[str]
     ) -> dict[places.Place, Any]:
         site, changed = self.site, {}
-        fresh = [
-            module for name in sys.modules.keys() - self._modules if is_local(module := sys.modules[name])
-        ]
-        used = [module for module in places.local_modules() if module.__name__ in self._local_modules]
         candidates = {
             *(place for place in self.places if not isinstance(place, str)),
             *places.handlers(),
             *places.assigned(site, assignments),
-            *places.module_data([*fresh, *used]),
+            *self._module_data(),
             *places.magics(site),
             *(("callback", name) for name in places.colab_callbacks),
             *(places.comms(site) - self._arrived_comms),

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from colabguard.model.errors import GuardError
-from colabguard.transfer import ambient, paths
+from colabguard.transfer import ambient, paths, places
 from colabguard.transfer.absent import Absent
 from colabguard.transfer.baseline import Baseline
 from colabguard.transfer.buffers import Inbox, Meter
@@ -29,6 +29,7 @@ from colabguard.transfer.receive import CODE, Received
 from colabguard.transfer.send import OBJECTS
 from colabguard.transfer.site import Site, bulk_work
 from colabguard.transfer.store import Store, digest
+from colabguard.transfer.transaction import NotApplied
 from colabguard.transfer.writer import Writer
 
 ANCHORS = "anchors"
@@ -37,7 +38,7 @@ _SPARE_BYTES, _SPARE_OBJECTS = 4096, 64
 
 
 class Anchor(NamedTuple):
-    parent: int  # an earlier anchor, or -1 for a variable
+    parent: int  # an earlier anchor, or -1 for a variable or for data in the user's module
     link: Link
     kind: str  # the name of its type
     size: int  # of its memory, or -1
@@ -85,6 +86,8 @@ class _Graph:
         for name, value in roots.items():
             if isinstance(name, str):
                 reach(None, ("global", name), value)
+            elif address := places.address_of(name):
+                reach(None, ("module data", address), value)
         while queue or later:
             key = (queue or later).popleft()
             for link, obj in paths.edges(self.objects[key], baseline.handlings, baseline.before):
@@ -139,6 +142,7 @@ class Snapshotter:
             changes = baseline.changes()
             graph, (bound, deleted) = self._graph, self._received.bindings()
             bound |= more
+            rebound = self._received.rebound_module_data()
             graph.add_dicts(baseline.lent_dicts())
             changed = {(id(obj), type(facet)) for obj, facet in changes}
             keys = {key for key, _ in changed if key in graph.objects}
@@ -160,16 +164,17 @@ class Snapshotter:
             )
             writer.graph, writer.anchors = graph, {}
             writer.dump([(writer.persistent_id(obj), recipe) for obj, recipe in blanks])
-            writer.dump((bound, deleted, patches, extra, generators))
+            writer.dump((bound | rebound, deleted, patches, extra, generators))
             writer.outbox.write(folder, store, meter)
             anchors = [tuple(anchor) for _, anchor in writer.anchors.values()]
             (folder / ANCHORS).write_bytes(marshal.dumps(anchors, 4))
         roots = [
-            name
-            for name, value in self._received.places.items()
-            if isinstance(name, str) and id(value) in holders
+            places.name_of(place)
+            for place, value in self._received.places.items()
+            if id(value) in holders and (isinstance(place, str) or places.address_of(place))
         ]
         data = [name for name, value in bound.items() if not issubclass(type(value), CODE)]
+        data += map(places.name_of, rebound)
         memory = [baseline.numbers[id(obj)] for obj, facet in changes if isinstance(facet, Memory)]
         python = PYTHON if writer.has_bytecode else ""
         return Written(python, list(dict.fromkeys(roots + data)), sorted(writer.outbox.stored), memory)
@@ -214,7 +219,9 @@ def _resolve(site: Site, anchors: list[Anchor]) -> list[Any]:
     handlings = Handlings()
     for index, (parent, link, kind, size) in enumerate(anchors):
         obj = None
-        if parent < 0:
+        if link[0] == "module data":
+            obj = places.at_address(link[1])
+        elif parent < 0:
             if link[1] not in site.namespace:
                 raise GuardError(f"The snapshot belongs to `{link[1]}`. Run the cell that defines it first.")
             obj = site.namespace[link[1]]
@@ -226,7 +233,7 @@ def _resolve(site: Site, anchors: list[Anchor]) -> list[Any]:
             if obj is not None and size >= 0 and _size(obj, handlings) not in (size, 0, -1):
                 raise GuardError(f"`{_spell(anchors, index)}` has another size than it had in the snapshot.")
         if obj is not None and not _fits(obj, kind):
-            if parent < 0:
+            if link[0] == "global":
                 raise GuardError(f"`{link[1]}` is a {type(obj).__name__}, but was a {kind} in the snapshot.")
             obj = None
         found.append(obj)
@@ -238,16 +245,21 @@ def _fits(obj: object, kind: str) -> bool:
     return kind in name or name in kind or any(base.__name__ == kind for base in type(obj).__mro__)
 
 
-def read_snapshot(site: Site, folder: Path) -> Changes:
-    """Decode a snapshot against the site's objects. Nothing is changed yet."""
+def read_snapshot(site: Site, folder: Path, *, partial: bool = False) -> Changes:
+    """Decode a snapshot against the site's objects. Nothing is changed yet.
+
+    With `partial`, a part that the snapshot needs and that does not exist here gets a placeholder.
+    """
     objects = _resolve(site, anchors := read_anchors(folder))
     missing = [index for index, obj in enumerate(objects) if obj is None]
 
     def at(index: int) -> Any:
         if objects[index] is None:
-            raise GuardError(
-                f"The snapshot needs `{_spell(anchors, index)}`. Run the cell that makes it first."
-            )
+            name = _spell(anchors, index)
+            if not partial:
+                raise NotApplied(f"The snapshot needs `{name}`. Run the cell that makes it first.")
+            objects[index] = Absent(f"`{name}`")
+            reader.failures.append(f"`{name}` does not exist here, and was not restored.")
         return objects[index]
 
     inbox = Inbox(folder, lazy=False)
@@ -267,6 +279,8 @@ def read_snapshot(site: Site, folder: Path) -> Changes:
         id(objects[index]) for start in missing for index in (start, anchors[start].parent) if index >= 0
     }
     needed = [patch for patch, changed in patches if changed or id(patch.target) in rebuilt]
+    needed = [patch for patch in needed if type(patch.target) is not Absent]
     lost = [name for name, value in bound.items() if type(value) is Absent]
     bound = {name: value for name, value in bound.items() if name not in lost}
+    lost = list(map(places.name_of, lost))
     return Changes(bound, deleted, needed, {**extra, "lost": lost}, generators, reader.failures)

@@ -9,7 +9,7 @@ from colabguard.transfer.site import Site
 
 
 class NotApplied(GuardError):
-    """An object refused its part of the changes."""
+    """One object is missing, or refused its part of the changes."""
 
 
 class Transaction:
