@@ -236,3 +236,58 @@ def test_a_partial_restore_does_without_a_part_that_is_missing(notebook):
     assert notebook.value("a, trainer.steps") == ([0], 0)
     assert "`trainer.hook` does not exist here" in notebook.ok("%guard restore --partial").stdout
     assert notebook.value("a, trainer.steps") == ([5], 5)
+
+
+def test_a_later_run_after_another_set_up_is_not_passed_over(notebook, start):
+    first = crash(notebook, A)
+    notebook.ok("rate = 2")
+    second = crash(notebook, A)
+    notebook.kill()
+    again = start()
+    again.ok(SETUP)
+    assert [offered(output) for output in is_refused(again)] == [[second, first]] * 3
+
+
+@pytest.mark.parametrize("made", ["a = [{}]\n# ---\na = list(a)", "%%time\na = [{}]"])
+def test_all_the_cells_that_made_a_variable_count(notebook, start, made):
+    def set_up(notebook, value):
+        for cell in (SETUP.replace("a, b, rate = [0], ", "b, rate = "), *made.format(value).split("# ---\n")):
+            notebook.ok(cell)
+
+    set_up(notebook, 7)
+    crash(notebook, A)
+    notebook.kill()
+    set_up(other := start(), 0)
+    is_refused(other)
+
+
+def test_a_copy_that_calls_another_function_is_not_an_edit(notebook):
+    notebook.ok("def step_a(): a[0] += 1\ndef step_b(): b[0] += 1")
+    cell = "for i in range(20):\n    trip(i == 5)\n    step_{}()"
+    run = crash(notebook, cell.format("a"))
+    assert offered(notebook.guarded(cell.format("b"), "--resume")) == [run]
+
+
+def test_later_results_are_protected_only_where_they_meet_the_snapshot(notebook):
+    crash(notebook, A)
+    notebook.guarded(B, "--snapshot-every 1")
+    notebook.ok("%guard restore")
+    notebook.guarded("def train(): a[0] = 100\ntrain()")
+    for output in (notebook.run("%guard restore"), notebook.guarded(A, "--resume")):
+        assert "has worked on `a` since" in output.traceback
+    assert notebook.value("a, b") == ([100], [20])
+    notebook.ok(SETUP)
+    notebook.ok("%guard restore")
+    assert notebook.value("a") == [5]
+
+
+def test_a_cells_number_is_no_runs_name(notebook):
+    crash(notebook, A)
+    assert "not a cell's number" in notebook.run("%guard restore 2").traceback
+
+
+def test_an_object_is_restored_for_all_its_holders_when_its_first_path_is_gone(notebook):
+    notebook.ok("holder = {'near': (rows := [0]), 'far': [[rows]]}; del rows")
+    crash(notebook, "for i in range(9):\n    trip(i == 5)\n    holder['near'][0] += 1")
+    notebook.ok("del holder['near']\n%guard restore")
+    assert notebook.value("holder") == {"near": [5], "far": [[[5]]]}

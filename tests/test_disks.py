@@ -111,3 +111,10 @@ def test_a_stalled_drive_pauses_neither_a_limit_nor_an_interrupt(start, flags):
     assert notebook.report()["kind"] == ("hang" if flags else "interrupted")
     assert "the disk does not answer" in output.text
     assert notebook.guarded("print(1)").stdout == "1\n"
+    notebook.ok("""
+        import threading
+        os.unlink("stalled")
+        for thread in threading.enumerate():
+            if thread.name == "colabguard disk": thread.join()
+        """)
+    assert len(notebook.ok("%guard runs").stdout.splitlines()) == 2

@@ -23,6 +23,7 @@ from colabguard.notebook.flags import HelpShown, command_from, options_from
         ("--snapshot-every 5m", {"snapshots": Cadence(seconds=300)}),
         ("--snapshot-every 1,000 Steps", {"snapshots": Cadence(steps=1000)}),
         ("--snapshot-every OFF", {"snapshots": Cadence(enabled=False)}),
+        ("--snapshot-every 2k --timeout off", {"snapshots": Cadence(steps=2000), "timeout": None}),
         ("--Resume", {"resume": ""}),
         (
             "--resume 20260101-120000-ab12cd --no-blocking",

@@ -34,6 +34,15 @@ SECRET = "Zq8madeUP77xk"
         "get_ipython().system('hf auth login --token {}')",
         "get_ipython().system('export DB_PASSWORD=\\'{}\\'')",
         "401 for api_key: {}",
+        "TOKEN_HF = '{}'",
+        "API_KEYS = [\n    '{}',\n]",
+        "user, pwd = 'me', '{}'",
+        "api_key = os.environ.get('X') or '{}'",
+        "requests.get(url, auth=('me', '{}'))",
+        "!wandb login {}",
+        "!curl -s -u me:{} https://example.invalid",
+        "https://{}@example.invalid/r.git",
+        "redis://:{}@host",
     ],
 )
 def test_a_secret_is_hidden_however_it_is_written(text):
@@ -55,6 +64,9 @@ def test_a_secret_is_hidden_however_it_is_written(text):
         "secret_name = 'WANDB_API_KEY'",
         "forward_pass = 'the first'",
         "PWD=/home/me/project",
+        "LABEL_KEY, low_pass_window = 'labels', 'training'; METRIC_KEY = 'train_loss'",
+        "token = 'training'; layer = {'key': 'layer1/conv2d_3'}",
+        "load(token=token, name='HuggingFaceTB/SmolLM2-135M-Instruct', cls=GPT2LMHeadModel)",
     ],
 )
 def test_ordinary_code_is_left_alone(text):
@@ -75,6 +87,8 @@ def test_no_text_before_it_lets_a_secret_through(junk):
         ("", "cfg = dict(hub=dict(token=read()))", "cfg['hub']['token']"),
         ("", "url = 'https://example.invalid/?key=' + read()", "url[-13:]"),
         ("cfg = {'services': [{'api_key': read()}]}", "", "cfg['services'][0]['api_key']"),
+        ("tokens = {'hf': read().encode()}", "", "tokens['hf'].decode()"),
+        ("getpass = read\nanswer = getpass()", "", "answer"),
         ("class CFG: wandb_token = read()", "", "CFG.wandb_token"),
         ("def connect(): return open('my_key.txt').read()", "", "connect()"),
     ],
@@ -94,3 +108,7 @@ def test_a_functions_secret_is_hidden_in_its_exception(light):
     light.ok(f"def call():\n    api_key = {SECRET[::-1]!r}[::-1]\n    raise ValueError('bad ' + api_key)")
     light.guarded("call()")
     assert light.report()["errors"] == ["ValueError: bad [hidden]"]
+
+
+def test_a_secret_at_the_cut_end_of_a_long_line_is_hidden():
+    assert redact_text("x " * 200 + SECRET[:9], [SECRET]).endswith("x [hidden]")

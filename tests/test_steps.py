@@ -96,7 +96,9 @@ def test_without_a_compiler_python_records_and_says_so(start, plain):
 def test_the_steps_of_trainers(nb, library, scenario):
     if not importlib.util.find_spec(library):
         pytest.skip(f"needs {library}")
-    setup, train, _ = next(found.values[0] for found in scenarios() if f"{scenario}-trainer" in found.id)
+    setup, train, _ = next(
+        found.values[0] for found in scenarios("torch") if f"{scenario}-trainer" in found.id
+    )
     nb.ok(setup)
     nb.guarded(train, "--snapshot-every 4")
     report = nb.report()

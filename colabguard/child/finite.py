@@ -165,7 +165,8 @@ class FiniteCheck:
     def give_up_on_nonfinite(self) -> None:
         """Stop watching what is not finite by now, and go on watching the rest."""
         for tensor in _nonfinite(list(self._parameters.values())):
-            self._exempt[id(tensor)] = self._parameters.pop(id(tensor))
+            self._exempt[id(tensor)] = tensor
+            self._parameters.pop(id(tensor), None)  # a trial on another thread may have done so
         self._buffers = [
             (ref, name)
             for ref, name in self._buffers

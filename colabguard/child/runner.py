@@ -223,7 +223,7 @@ class Runner:
                 size = self._received.write_changes(folder, assignments, extra, board_meter(self._board))
                 self._sender.event("overflowed")
                 return size
-        raise CannotCross(
+        raise GuardError(
             f"The cell ran, but its results could not be sent back ({problem}), and are lost. "
             "Your variables are as they were before it."
         )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -65,6 +66,7 @@ class Snapshots:
         self._steps, self._loops, self._board = steps, loops, board
         self._received, self._snapshotter = received, Snapshotter(received)
         self._store, self._serials = Store(folder / snapshots.STORE), itertools.count(1)
+        self._taking = threading.Lock()
         self._kept: list[snapshots.Snapshot] = []
         guess = _guess_cost(received.baseline)
         self._any, self._resumable = _Schedule(self._options, guess), _Schedule(self._options, guess)
@@ -92,6 +94,13 @@ class Snapshots:
             schedule.taken(self._steps.count, 0.0)
 
     def _take(self, route: Any) -> None:
+        if self._taking.acquire(blocking=False):  # else another thread of the cell is at it
+            try:
+                self._take_and_reschedule(route)
+            finally:
+                self._taking.release()
+
+    def _take_and_reschedule(self, route: Any) -> None:
         started, self._board.phase = time.monotonic(), "snapshot"
         try:
             with self.quietly():

@@ -10,6 +10,7 @@ from colabguard.diagnosis.secrets import in_text
 from colabguard.model.report import Report
 
 HIDDEN = "[hidden]"
+_SHORTEST_CUT = 200
 _OURS = ("kind", "phase", "run", "cause", "signal", "role", "versions", "dtypes", "devices")
 
 
@@ -17,6 +18,13 @@ def redact_text(text: str, secrets: Sequence[str]) -> str:
     """Hides these secrets, which come longest first, and any other that the text gives away."""
     for secret in secrets:
         text = text.replace(secret, HIDDEN)
+        # A long line may have been cut in the middle of one.
+        if (
+            len(text) >= _SHORTEST_CUT
+            and (at := text.rfind(secret[:4])) >= 0
+            and secret.startswith(text[at:])
+        ):
+            text = text[:at] + HIDDEN
     for secret in sorted(set(in_text(text)), key=len, reverse=True):
         text = text.replace(secret, HIDDEN)
     return text

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import re
 import shlex
 import unicodedata
@@ -18,7 +19,7 @@ T = TypeVar("T")
 
 # Editors and chat programs turn two hyphens into a dash.
 _FLAG = re.compile(r"(?:--|[\N{EN DASH}\N{EM DASH}])([A-Za-z][\w-]*)(=.*)?")
-_STEPS = re.compile(r"(\d+(?:[,_]\d{3})*)\s*(?:steps?)?")
+_STEPS = re.compile(r"(\d+(?:[,_]\d{3})*)\s*(k)?\s*(?:steps?)?")
 
 
 class HelpShown(Exception):
@@ -73,14 +74,20 @@ def size(text: object) -> int:
     return parse_size(str(text))
 
 
+def _or_off(convert: Callable[[object], T]) -> Callable[[object], T | None]:
+    """For a limit, so that one cell can lift the configured default."""
+    return lambda text: None if str(text).lower() in ("off", "none") else convert(text)
+
+
 def cadence(text: object) -> Cadence:
     word = str(text).strip().lower()
     if word in ("auto", "off"):
         return Cadence(enabled=word == "auto")
     if (found := _STEPS.fullmatch(word)) and (steps := int(found[1].replace(",", ""))):
-        return Cadence(steps=steps)
-    if not found and word[:1] in ".0123456789" and word[-1:].isalpha():
-        return Cadence(seconds=seconds(text))
+        return Cadence(steps=steps * (1000 if found[2] else 1))
+    if not found and word[-1:].isalpha():
+        with contextlib.suppress(ValueError):
+            return Cadence(seconds=seconds(text))
     raise ValueError(f"{text!r} is not a number of steps (100), a time (30s, 5m), or off")
 
 
@@ -101,10 +108,15 @@ def _guarded_parser() -> Parser:
         epilog="TIME is seconds, or has a unit: 90s, 10m, 1h30m. `%config ColabGuard` lists the defaults.",
         argument_default=argparse.SUPPRESS,
     )
-    flag, time = parser.add_argument, _argument(seconds)
+    flag, time = parser.add_argument, _argument(_or_off(seconds))
     flag("--timeout", type=time, metavar="TIME", help="stop the cell after this long")
     flag("--step-timeout", type=time, metavar="TIME", help="stop it when no step has finished for this long")
-    flag("--max-memory", type=_argument(size), metavar="SIZE", help="stop it at this much RAM, such as 8GB")
+    flag(
+        "--max-memory",
+        type=_argument(_or_off(size)),
+        metavar="SIZE",
+        help="stop it at this much RAM, such as 8GB",
+    )
     flag(
         "--nan",
         type=str.lower,

@@ -83,7 +83,7 @@ class GuardMagics(Magics):
         history = self.shell.history_manager.input_hist_parsed
         for python in history[min(self._history, len(history) - 1) :]:
             self._guard.note_code(python)
-            self._guard.identity.note_cell(python)
+            self._guard.note_cell(python, guarded=False)
         self._history = len(history) - 1
         self._guard.archive.runs = Runs(self._config.runs_folder())
 
@@ -119,7 +119,7 @@ class GuardMagics(Magics):
             relay.streams.finish()
         guard.note_code(code.program)
         if outcome.report.kind == "ok":
-            guard.identity.note_cell(code.program)
+            guard.note_cell(code.program, guarded=True)
         self._conclude(outcome, view, options.why)
 
     def _conclude(self, outcome: Outcome, view: View, why: bool) -> None:

@@ -75,7 +75,8 @@ class RunInfo:
     resumed_from: str | None = None
     name: str = ""  # of the notebook, if the front end gave one
     folder: str = ""
-    made_by: dict[str, str] | None = None  # for each variable, a checksum of the cell that made it
+    made_by: dict[str, str] | None = None  # for each variable, a checksum of the cells that made it
+    uses: list[str] | None = None  # the variables that its cell works on
     version: int = RUN_VERSION
 
 

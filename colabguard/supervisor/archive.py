@@ -31,12 +31,13 @@ class Archive:
         self._secrets, self._identity = secrets, identity
         self._made: list[Path] = []  # by this kernel, in whichever folder was set and writable at the time
         self._ended = 0
+        self.results: dict[str, Run] = {}  # for each variable, the last run of this kernel to have changed it
 
-    def begin(self, cell: int, source: str, resumed: Run | None) -> tuple[Run, str | None]:
+    def begin(self, cell: int, source: str, uses: set[str], resumed: Run | None) -> tuple[Run, str | None]:
         """A new run, and a warning if it is not where it should be. That must not stop the cell."""
-        info, warning = self._identity.new_run(cell, source, resumed), None
+        info, warning = self._identity.new_run(cell, source, uses, resumed), None
         try:
-            run = unless_stalled(lambda: self._create(info))
+            run = unless_stalled(lambda: self._create(info), if_late=Run.remove)
         except (OSError, GuardError) as error:
             problem = f"{self.runs.folder} cannot be written ({describe(error)})."
             warning = (
@@ -109,10 +110,16 @@ class Archive:
 
     def own_runs(self) -> tuple[list[Run], list[Run]]:
         """This notebook's runs, and those that may be its runs. Newest first."""
-        return self._identity.sort([run for run in self.all() if run.is_available()])
+        return self._identity.sort(self.available())
+
+    def available(self) -> list[Run]:
+        """The readable runs of this kernel and of those that have ended, newest first."""
+        return [run for run in self.all() if run.is_available()]
 
     def named(self, text: str) -> Run:
         part = text.lower()
+        if part.isdecimal() and len(part) < 4:
+            raise GuardError(f"RUN is a run's name, not a cell's number ({text}). `%guard runs` lists them.")
         found = [run for run in self.all() if run.name.startswith(part) or run.name.endswith(part)]
         if len(found) != 1:
             problem = "names several runs" if found else f"is not a run in {self.runs.folder}"
@@ -130,10 +137,12 @@ class Archive:
         return f"{_when(run.info.started)}, {notebook_of(run)}, cell [{run.info.cell}]: {first[:80]}"
 
     def introduce(self, run: Run) -> str | None:
-        """Says which run is being used, unless it is the one that has just ended."""
-        if self._made[-1:] == [run.folder]:
+        """Says which run is being used, unless it is the one that has just failed."""
+        finished = run.outcome is not None and run.outcome.kind == "ok"
+        if self._made[-1:] == [run.folder] and not finished:
             return None
         origin = "" if run.info.owner == this_notebook() else " of an earlier kernel"
+        origin += ", which finished" if finished else ""
         return f"Using run {run.name}{origin}, from {self.describe(run)}"
 
 

@@ -15,60 +15,83 @@ from colabguard.model.errors import GuardError
 from colabguard.rundir.runs import Run
 from colabguard.supervisor.archive import Archive
 from colabguard.supervisor.recovery import no_snapshot, with_snapshots
-from colabguard.transfer.names import needs_of, parse
+from colabguard.transfer.names import parse
 
 _FARTHEST_EDIT = 0.4  # the share of its words in which a cell may differ from its edited self
 _CLEARLY_NEARER = 2  # times
 _LISTED = 5
+_RESUME = "%%guarded --resume"
 
 
 def to_report(archive: Archive) -> Run:
     own, unsure = archive.own_runs()
-    if own:
-        return own[0]
-    raise _none_of_ours(archive, unsure, "%guard report")
+    if not own:
+        raise _none_of_ours(archive, unsure, "%guard report")
+    _check_no_later_attempt(archive, own[0], unsure, "%guard report")
+    return own[0]
 
 
 def to_restore(archive: Archive) -> Run:
-    """The latest failure that left a snapshot. A typo or a short healthy cell since does not hide it."""
+    """The latest failure that left a snapshot. A typo or a healthy cell since does not hide it."""
     own, unsure = archive.own_runs()
-    saved = [run for run in own if _has_snapshot(run)]
-    if not saved:
-        if own and not any(map(_has_snapshot, unsure)):
+    saved, unsure = list(filter(_has_snapshot, own)), list(filter(_has_snapshot, unsure))
+    run = next((run for run in saved if not _has_finished(run)), None)
+    if run is None and saved and all(map(_has_finished, unsure)):
+        run = saved[0]  # nothing has failed, so the user wants to go back within a run that finished
+    if run is None:
+        archive.check_mounted()
+        if own and not unsure:
             raise no_snapshot(next((run for run in own if _got_going(run)), own[0]))
-        raise _none_of_ours(archive, list(filter(_has_snapshot, unsure)), "%guard restore")
-    run = next((run for run in saved if not _has_finished(run)), saved[0])
+        raise _none_of_ours(archive, unsure, "%guard restore")
+    _check_no_later_attempt(archive, run, unsure, "%guard restore")
     check_not_outdated(archive, run)
     return run
 
 
-def check_not_outdated(archive: Archive, run: Run) -> None:
-    """Raises if restoring the run would overwrite what a later one has achieved."""
+def check_not_outdated(archive: Archive, run: Run, command: str = "%guard restore") -> None:
+    """Raises if the run's snapshot would overwrite what a later guarded cell has achieved."""
+    saved, problem = run, None
     for later in archive.own_runs()[0]:
-        if later.info.started <= run.info.started or not _left_results(later):
-            continue
-        if later.info.resumed_from and _has_finished(later):
-            what, saved = "That cell has since been resumed and has finished", with_snapshots(later)
-        elif later.snapshots() or later.report().curves or _is_alike(later, run.info.source):
-            what, saved = f"Cell [{later.info.cell}] has run since", run
-        else:
-            continue
+        continues = later == run or with_snapshots(later) == run or later.info.resumed_from == run.name
+        if continues and later.info.resumed_from and _has_finished(later):
+            saved, problem = with_snapshots(later), "That cell has since been resumed and has finished"
+    for name in sorted(_saved_variables(run)) if problem is None else ():
+        if (last := archive.results.get(name)) and last.info.started > run.info.started:
+            problem = f"Cell [{last.info.cell}] has worked on `{name}` since"
+    if problem:
         raise GuardError(
-            f"{what}, and a snapshot would overwrite its results. Nothing was changed. "
-            f"To go back all the same: `%guard restore {saved.name}`."
+            f"{problem}, and the snapshot would overwrite its results. Nothing was changed. "
+            f"To go back all the same: `{command} {saved.name}`."
         )
 
 
-def to_resume(archive: Archive, source: str) -> Run:
+def _check_no_later_attempt(archive: Archive, run: Run, unsure: list[Run], command: str) -> None:
+    """The same cell may have got further later on, after a change to the set-up that was not repeated."""
+    later = [
+        other
+        for other in unsure
+        if other.info.started > run.info.started
+        and _has_snapshot(other)
+        and _is_alike(other, run.info.source)
+    ]
+    if later:
+        raise GuardError(
+            "There is a later run of this cell, after other set-up cells. Nothing was changed. "
+            f"Name one:{_commands(archive, [*later[: _LISTED - 1], run], command)}"
+        )
+
+
+def to_resume(archive: Archive, source: str, uses: set[str]) -> Run:
     """The last run of this very cell, else of the one that it is clearly an edit of."""
     own, unsure = archive.own_runs()
     distances = _similar_cells(archive, own, source)
     if not distances:
-        if candidates := [run for run in unsure if _is_alike(run, source) and _has_snapshot(run)]:
-            raise _none_of_ours(archive, candidates, "%%guarded --resume")
+        archive.check_mounted()
+        if others := [run for run in archive.available() if _is_alike(run, source) and _has_snapshot(run)]:
+            raise _none_of_ours(archive, others, _RESUME)
         raise GuardError(
-            "Cannot resume: this notebook has no earlier run of this cell. Run it without --resume to "
-            "start it, or name one of `%guard runs` with `--resume RUN`."
+            "Cannot resume: there is no earlier run of this cell. Run it without --resume to start it, "
+            "or name one of `%guard runs` with `--resume RUN`."
         )
     resumable = [run for run in distances if not _has_finished(run) and _has_snapshot(run)]
     if exact := [run for run, distance in distances.items() if not distance]:
@@ -79,18 +102,21 @@ def to_resume(archive: Archive, source: str) -> Run:
         contenders = [run for run in distances if run in resumable or run.info.started > since]
         best, *others = sorted(contenders, key=distances.__getitem__)
         rivals = [run for run in others if distances[run] < _CLEARLY_NEARER * distances[best]]
-    if not rivals and best in resumable and (exact or not _works_on_other_variables(best, source)):
+    # A cell that was copied, to train `model_b` in place of `model_a`, is no edit of the first.
+    if not rivals and best in resumable and (exact or _saved_variables(best) <= uses):
+        _check_no_later_attempt(archive, best, unsure, _RESUME)
+        check_not_outdated(archive, best, _RESUME)
         return best
     if rivals or best in resumable:
-        problem = (
-            "Cannot resume: this cell has not run as it is now, and it is not clear which run it continues."
-        )
+        problem = "Cannot resume: it is not clear which run this edited cell continues."
     elif _has_finished(best):
         problem = "Cannot resume: the last run of this cell finished. Run it without --resume to start again."
     else:
         problem = f"Cannot resume. {no_snapshot(best)}"
     nearest = sorted(resumable, key=distances.__getitem__)
-    raise GuardError(problem + (f" You can name a run:{_commands(archive, nearest)}" if nearest else ""))
+    raise GuardError(
+        problem + (f" You can name a run:{_commands(archive, nearest, _RESUME)}" if nearest else "")
+    )
 
 
 def _similar_cells(archive: Archive, runs: list[Run], source: str) -> dict[Run, float]:
@@ -111,12 +137,10 @@ def _similar_cells(archive: Archive, runs: list[Run], source: str) -> dict[Run, 
     return distances
 
 
-def _works_on_other_variables(run: Run, source: str) -> bool:
-    """A cell that was copied, to train `model_b` in place of `model_a`, is no edit of the first."""
-    loops = (node for node in parse(run.info.source).body if isinstance(node, ast.For | ast.While | ast.With))
-    carried = set().union(*(needs_of(ast.unparse(loop)).required for loop in loops))
-    saved = {name for snapshot in with_snapshots(run).snapshots() for name in snapshot.info.names}
-    return bool((carried & saved) - set(re.findall(r"\w+", source)))
+def _saved_variables(run: Run) -> set[str]:
+    """Those in its snapshots that its cell works on, without the loop's own temporaries."""
+    uses = re.findall(r"\w+", run.info.source) if run.info.uses is None else run.info.uses
+    return {name for snapshot in with_snapshots(run).snapshots() for name in snapshot.info.names} & set(uses)
 
 
 def _words(source: str) -> list[str]:
@@ -146,11 +170,7 @@ def _got_going(run: Run) -> bool:
     return run.outcome is None or run.outcome.good_steps > 0 or _has_finished(run) or _has_snapshot(run)
 
 
-def _left_results(run: Run) -> bool:
-    return run.outcome is not None and run.outcome.variables_kept and run.outcome.good_steps > 0
-
-
-def _commands(archive: Archive, runs: Sequence[Run], command: str = "%%guarded --resume") -> str:
+def _commands(archive: Archive, runs: Sequence[Run], command: str) -> str:
     return "".join(f"\n  {command} {run.name}\n      {archive.describe(run)}" for run in runs[:_LISTED])
 
 
@@ -161,6 +181,6 @@ def _none_of_ours(archive: Archive, unsure: list[Run], command: str) -> GuardErr
             f"set-up cells as before, or name one:{_commands(archive, unsure, command)}"
         )
     return GuardError(
-        f"This notebook has no runs in {archive.runs.folder}. "
+        f"No run in {archive.runs.folder} is known to be this notebook's. "
         f"`%guard runs` lists those of all notebooks, and `{command} RUN` takes any of them."
     )

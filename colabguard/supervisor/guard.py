@@ -40,7 +40,7 @@ from colabguard.transfer.adapters.device import NO_GPU
 from colabguard.transfer.adapters.files import seek_to_end
 from colabguard.transfer.changes import Changes, read_changes
 from colabguard.transfer.code import is_local
-from colabguard.transfer.names import assigned_attributes, imports_in, needs_of, parse
+from colabguard.transfer.names import assigned_attributes, imports_in, needs_of, parse, variables_used
 from colabguard.transfer.send import Order, Sent, send
 from colabguard.transfer.site import Site
 from colabguard.transfer.snapshot import read_anchors
@@ -87,15 +87,22 @@ class Guard:
         latest = list(self.undos.items())[-_MOST_UNDOS:]
         self.undos = {run: undo for run, undo in latest if undo.is_current(self.site)}
 
+    def note_cell(self, python: str, *, guarded: bool) -> None:
+        """After a cell has run to its end, or may have. What a plain one makes anew is no result of a run."""
+        made = self.identity.note_cell(python)
+        for name in () if guarded else made:
+            self.archive.results.pop(name, None)
+
     def run(
         self, cell: Cell, options: Options, listener: Listener, *, allow_stdin: bool, parent_id: str | None
     ) -> Outcome:
         self.secrets.note_code(cell.program)
         archive, source = self.archive, self.secrets.hide(self.sources.editor_text(cell))
+        uses = variables_used(cell.program, self.site.namespace)
         earlier = snapshot = None
         if options.resume is not None:
-            earlier, snapshot = self._to_resume(options.resume, source, listener)
-        run, warning = archive.begin(cell.number, source, earlier)
+            earlier, snapshot = self._to_resume(options.resume, source, uses, listener)
+        run, warning = archive.begin(cell.number, source, uses, earlier)
         notes = [warning] if warning else []
         if warning:
             listener.warning(warning)
@@ -130,8 +137,8 @@ class Guard:
         results, payloads = extra.get("results") or [], watch.events.get("payloads", [])
         return Outcome(run, report, evidence.raised, extra.get("error"), results, payloads, late)
 
-    def _to_resume(self, name: str, source: str, listener: Listener) -> tuple[Run, Snapshot]:
-        chosen = self.archive.named(name) if name else choosing.to_resume(self.archive, source)
+    def _to_resume(self, name: str, source: str, uses: set[str], listener: Listener) -> tuple[Run, Snapshot]:
+        chosen = self.archive.named(name) if name else choosing.to_resume(self.archive, source, uses)
         run = recovery.with_snapshots(chosen)
         snapshot = recovery.resumable_snapshot(run)
         if introduction := self.archive.introduce(chosen):
@@ -251,6 +258,14 @@ class Guard:
             names = sent.names & self.site.namespace.keys() - changes.bound.keys()
             self.undos[run] = recovery.Undo(undo, {name: self.site.namespace[name] for name in names})
         evidence.variables_kept = True
+        # Which variables lead to a patched object is not known, so all that the cell uses count.
+        changed = {
+            name
+            for name in changes.bound
+            if isinstance(name, str) and (evidence.good_steps or name in sent.names)
+        }
+        changed |= sent.names if changes.patches else set()
+        self.archive.results.update(dict.fromkeys(changed, run))
         evidence.notes += changes.notes
         extra: dict[str, Any] = changes.extra
         return extra

@@ -2,7 +2,7 @@
 
 A front end may give the notebook's name. Without one, all that survives a restart is the working
 folder, which every Colab notebook shares, and the set-up cells, which the user runs again. So a run
-records which cell made each variable, and is recognised when the same cells have made them here.
+records which cells made each variable, and is recognised when the same cells have made them here.
 """
 
 from __future__ import annotations
@@ -15,8 +15,10 @@ import zlib
 from collections.abc import Iterator
 from typing import Literal
 
+from IPython.core.inputtransformer2 import TransformerManager
+
 from colabguard.rundir.runs import Run, RunInfo, this_notebook
-from colabguard.transfer.names import changed_by, needs_of, parse
+from colabguard.transfer.names import changed_by, loop_temporaries, needs_of, parse
 from colabguard.transfer.site import Site
 
 # "so far": nothing speaks against it, but the set-up cells that would prove it have not run yet.
@@ -36,23 +38,30 @@ class NotebookIdentity:
     def __init__(self, site: Site, *, on_colab: bool) -> None:
         self._site, self.folder = site, os.getcwd()
         self._shares_folder = on_colab or self.folder in _SHARED_FOLDERS
-        self._made_by: dict[str, str] = {}
+        self._made_by: dict[str, set[str]] = {}  # for each variable, checksums of cells
 
     @property
     def name(self) -> str:
         """As Jupyter or VS Code gives it, else empty."""
         return str(os.environ.get("JPY_SESSION_NAME") or self._site.namespace.get("__vsc_ipynb_file__", ""))
 
-    def note_cell(self, python: str) -> None:
+    def note_cell(self, python: str) -> set[str]:
+        """After a cell has run. Returns the variables that it has made anew."""
         tree = parse(python)
-        if names := changed_by(tree):
-            statements = (text for text in map(ast.unparse, tree.body) if not _OUR_MAGICS.match(text))
-            self._made_by.update(dict.fromkeys(names, _checksum("\n".join(statements))))
+        for inner in _timed_code(tree):
+            self.note_cell(inner)
+        if not (names := changed_by(tree) - loop_temporaries(tree)):
+            return set()
+        statements = (text for text in map(ast.unparse, tree.body) if not _OUR_MAGICS.match(text))
+        cell, read = _checksum("\n".join(statements)), needs_of(python).required
+        for name in names:  # after `model = model.to(device)`, the cell that built it still counts
+            self._made_by[name] = {cell, *self._made_by.get(name, ())} if name in read else {cell}
+        return names - read
 
-    def new_run(self, cell: int, source: str, resumed: Run | None) -> RunInfo:
+    def new_run(self, cell: int, source: str, uses: set[str], resumed: Run | None) -> RunInfo:
         return RunInfo(
             this_notebook(), time.time(), _checksum(self.name or self.folder), cell, source,
-            resumed.name if resumed else None, self.name, self.folder, self._variables(),
+            resumed.name if resumed else None, self.name, self.folder, self._variables(), sorted(uses),
         )  # fmt: skip
 
     def sort(self, runs: list[Run]) -> tuple[list[Run], list[Run]]:
@@ -71,7 +80,12 @@ class NotebookIdentity:
         )
 
     def _variables(self) -> dict[str, str]:
-        return {name: cell for name, cell in self._made_by.items() if name in self._site.namespace}
+        made_by = self._made_by.items()
+        return {
+            name: _checksum(" ".join(sorted(cells)))
+            for name, cells in made_by
+            if name in self._site.namespace
+        }
 
     def _match(self, run: RunInfo, ours: dict[str, str]) -> Match:
         if run.owner == this_notebook():
@@ -85,14 +99,27 @@ class NotebookIdentity:
             return "unsure" if run.notebook == _checksum(self.folder) else "no"
         if run.folder != self.folder:
             return "no"
-        theirs = run.made_by
+        theirs, used = run.made_by, set(run.uses or ())
         only_ours, only_theirs = ours.keys() - theirs.keys(), theirs.keys() - ours.keys()
-        if any(_conflicts(ours, theirs)) or only_ours & set(re.findall(r"\w+", run.source)):
+        if any(_conflicts(ours, theirs)) or only_ours & used:
             return "unsure"
-        # Either kernel may have run further cells, as long as the run's cell does not depend on them.
-        if ours.keys() & theirs.keys() and not (only_theirs and only_theirs & needs_of(run.source).required):
+        # Either kernel may have run a few more cells, as long as the run's cell does not depend on them.
+        if len(ours.keys() & theirs.keys()) > len(only_ours) and not only_theirs & used:
             return "yes"
         return "unsure" if only_ours else "so far"
+
+
+def _timed_code(tree: ast.Module) -> Iterator[str]:
+    """The Python under `%%time` and `%%capture`, which IPython has turned into a string."""
+    for node in tree.body:
+        match node:
+            case ast.Expr(
+                ast.Call(
+                    ast.Attribute(attr="run_cell_magic"),
+                    [ast.Constant("time" | "capture"), _, ast.Constant(str(body))],
+                )
+            ):
+                yield TransformerManager().transform_cell(body)
 
 
 def _conflicts(first: dict[str, str], second: dict[str, str]) -> Iterator[str]:

@@ -31,11 +31,16 @@ def in_background(work: Callable[[], T]) -> futures.Future[T]:
     return outcome
 
 
-def unless_stalled(work: Callable[[], T]) -> T:
-    """The result of `work`. Raises TimeoutError, which is an OSError, if it does not come soon."""
+def unless_stalled(work: Callable[[], T], if_late: Callable[[T], object] | None = None) -> T:
+    """The result of `work`. Raises TimeoutError, which is an OSError, if it does not come soon.
+
+    A result that comes after that goes to `if_late`.
+    """
     outcome = in_background(work)
     if not futures.wait([outcome], _PATIENCE_DURING_A_STALL if _overdue else _PATIENCE).done:
         _overdue.add(outcome)
         outcome.add_done_callback(_overdue.discard)
+        if if_late:
+            outcome.add_done_callback(lambda done: done.exception() or if_late(done.result()))
         raise TimeoutError("the disk does not answer")
     return outcome.result()

@@ -98,6 +98,12 @@ LATE = {
     "warnings": Setting("warnings", settings.read_filters, settings.write_filters),
     "logging": Setting("logging", settings.read_loggers, settings.write_logger),
     "keras": Setting(_KERAS, _in("keras", "read_config"), _in("keras", "write_config"), "Keras' settings"),
+    "accelerate": Setting(
+        "accelerate.state",
+        _in("accelerate", "read_state"),
+        _in("accelerate", "write_state"),
+        "The state of accelerate",
+    ),
     "mlflow": Setting(
         "mlflow.tracking.fluent",
         _in("mlflow", "read_state"),

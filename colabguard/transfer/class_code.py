@@ -20,6 +20,7 @@ from colabguard.transfer.code import OURS, is_importable, is_local, is_local_fil
 ClassCode = dict[tuple[str, str], dict[str, str]]
 
 _TORCH = "torch's own"
+_GENERATED = "generated code"
 _DEEPEST_WRAPPING = 20
 
 
@@ -62,11 +63,18 @@ def first_difference(code: ClassCode, *, modules_were_edited: bool) -> Differenc
                 (found[name] for base in cls.__mro__[1:] if name in (found := _methods(base))), None
             )
             here, there = ours.get(name, inherited), theirs.get(name, inherited)
-            if here and there and here != there:
+            if here and there and not _is_same_code(here, there):
                 return Difference(
                     f"{cls.__qualname__}.{name}", here.partition("#")[0], there.partition("#")[0]
                 )
     return None
+
+
+def _is_same_code(first: str, second: str) -> bool:
+    """A wrapper may compile itself on its first call, as those of networkx do. What it wraps decides then."""
+    if any(_GENERATED in wrapper for code in (first, second) for wrapper in code.split("|")[:-1]):
+        return first.rpartition("|")[2] == second.rpartition("|")[2]
+    return first == second
 
 
 def _methods(cls: type) -> dict[str, str]:
@@ -91,14 +99,15 @@ def _of_function(function: Any) -> str:
     torch patches its classes, and others', when a feature is first used, and does so in each process.
     Its wrappers are passed over, as ours are.
     """
-    layers = []
+    layers: list[str] = []
     for _ in range(_DEEPEST_WRAPPING):
         if type(function) is not types.FunctionType:
+            layers += [f"a {type(function).__name__}"] if layers and function is not None else []
             break
         if layer := _of_code(function.__code__, function.__code__.co_filename):
             layers.append(layer)
         function = vars(function).get("__wrapped__")
-    return " ".join(layers) or _TORCH
+    return "|".join(layers) or _TORCH
 
 
 @functools.lru_cache(maxsize=1 << 14)
@@ -106,7 +115,7 @@ def _of_code(code: types.CodeType, file: str) -> str:
     torch = getattr(sys.modules.get("torch"), "__path__", ["\0"])[0]
     if file.startswith((OURS, f"{torch}/")):
         return ""
-    where = file.rpartition("-packages/")[2] if file.endswith(".py") else "generated code"
+    where = file.rpartition("-packages/")[2] if file.endswith(".py") else _GENERATED
     place = f"`{code.co_name}` in {where}"
     if is_local_file(file):  # it may have been edited
         return f"{place}#"

@@ -226,6 +226,8 @@ def _reduce_class(writer: Writer, cls: type) -> Any:
     writer.uses.append(Uses(mentioned=names_in_annotations(vars(cls).get("__annotations__"))))
     if issubclass(cls, enum.Enum):
         return _dynamic_class_reduce(cls)
+    if type(cls).__name__ == "_TypedDictMeta":  # which refuses the bases that it gave the class
+        return new_typed_dict, (type(cls), cls.__name__), BODY.content(cls), None, None, fill_class
     if is_native(cls):
         raise TypeError("a native class that cannot be imported")
     seed = {
@@ -240,6 +242,10 @@ def _reduce_class(writer: Writer, cls: type) -> Any:
         None,
         fill_class,
     )
+
+
+def new_typed_dict(meta: type[type], name: str) -> type:
+    return meta(name, (), {})
 
 
 def new_class(meta: type[type], name: str, bases: tuple[type, ...], seed: dict[str, Any]) -> type:

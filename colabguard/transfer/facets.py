@@ -58,6 +58,12 @@ class Patch(NamedTuple):
     facet: Facet
     content: Any
 
+    def held(self) -> Iterable[Any]:
+        """The objects that lie directly in its content."""
+        if isinstance(self.content, dict):
+            return self.content.values()
+        return self.content if isinstance(self.content, list | tuple) else ()
+
 
 def _base(obj: object, *bases: type) -> Any:
     """The built-in type to go through, past the overrides of a subclass."""

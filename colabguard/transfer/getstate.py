@@ -7,16 +7,17 @@ class's own methods are left to deal with the rest.
 
 from __future__ import annotations
 
-import sys
+import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from colabguard.transfer.code import is_local
+from colabguard.model.errors import CannotCross
 from colabguard.transfer.facets import ATTRIBUTES, CLASS, SLOTS, own_dict, slot_names
 from colabguard.transfer.handling import Handling
-from colabguard.transfer.instances import State, is_blank, native_base, new, protocol_authors
+from colabguard.transfer.instances import State, has_users_protocol, is_blank, native_base, new
 from colabguard.transfer.site import Site
-from colabguard.transfer.writer import crosses
+from colabguard.transfer.writer import crosses, trial
 
 if TYPE_CHECKING:
     from colabguard.transfer.baseline import Baseline
@@ -27,9 +28,8 @@ _REBUILDERS = ("__reduce__", "__reduce_ex__", "__getnewargs__", "__getnewargs_ex
 
 def handling(cls: type) -> Handling | None:
     """None unless the class is of this kind."""
-    is_users = any(name == "__main__" or is_local(sys.modules.get(name)) for name in protocol_authors(cls))
     rebuilds = any(name in vars(base) for base in cls.__mro__[:-1] for name in _REBUILDERS)
-    if not is_users or rebuilds or native_base(cls) is not object:
+    if not has_users_protocol(cls) or rebuilds or native_base(cls) is not object:
         return None
     return Handling(_reduce, (CLASS, OWN_STATE), fragile=True)
 
@@ -48,111 +48,141 @@ def _set_attributes(obj: object, attributes: dict[str, Any]) -> None:
 
 def _declared_state(obj: Any) -> Any:
     """What the class gives to pickle. None if it fails, as `del state["x"]` does in a copy that lacks `x`."""
+    attributes = _attributes(obj)
     try:
         state = obj.__reduce_ex__(4)[2]
+        return dict(state) if type(state) is dict else state
     except Exception:
         return None
-    return dict(state) if type(state) is dict else state  # it may be the object's own `__dict__`
+    finally:  # a `__getstate__` that forgot `.copy()` may have changed the object
+        now = _attributes(obj)
+        if list(now) != list(attributes) or not all(map(operator.is_, now.values(), attributes.values())):
+            _set_attributes(obj, attributes)
 
 
 def _can_cross(value: object) -> bool:
     return crosses(Site({}), value)
 
 
-class _Portable:
-    """An object's attributes. They are pickled as a dict of those that can cross."""
+class Content(NamedTuple):
+    """What crosses of one object."""
 
-    def __init__(self, obj: object, state: Any) -> None:
-        self.attributes = _attributes(obj)
-        passed_on = state if type(state) is dict else {}
-        # What the class passes on as it is must cross in any case, so it needs no trial.
-        self.doubtful = [
-            name for name, held in self.attributes.items() if passed_on.get(name, self) is not held
-        ]
+    attributes: dict[str, Any]
+    left: list[str]  # the names of those that do not
+    state: Any  # for `__setstate__`, if that has to make up for them
 
 
-def _reduce_portable(writer: Writer, portable: _Portable) -> Any:
-    # A trial within a trial would never end for objects that hold each other.
-    in_trial = writer.direction == "trial"
+@dataclass
+class _Pending:
+    """Pickled as a `Content`. Only the writer can tell what crosses."""
+
+    cls: type
+    attributes: dict[str, Any]
+    state: Any
+    sends_state: bool = True
+
+
+def _reduce_pending(writer: Writer, pending: _Pending) -> Any:
+    passed_on = pending.state if type(pending.state) is dict else {}
     left = [
-        name for name in portable.doubtful if in_trial or not crosses(writer.site, portable.attributes[name])
+        name
+        for name, value in pending.attributes.items()
+        if passed_on.get(name, pending) is not value and _must_stay(writer, pending.cls, value)
     ]
-    return (
-        dict,
-        (),
-        None,
-        None,
-        ((name, held) for name, held in portable.attributes.items() if name not in left),
-    )
+    attributes = {name: value for name, value in pending.attributes.items() if name not in left}
+    return Content, (attributes, left, pending.state if left and pending.sends_state else None)
+
+
+def _must_stay(writer: Writer, cls: type, value: object) -> bool:
+    """Of an attribute that the class does not pass on as it is."""
+    remakes = hasattr(cls, "__setstate__")
+    if type(value) is int:  # in a class that owns a resource, it may be a descriptor or an address
+        return remakes and (hasattr(cls, "__del__") or hasattr(cls, "close"))
+    if writer.direction == "trial":  # a trial within a trial would never end for objects that hold each other
+        return True
+    if (attempt := trial(writer.site, value)) is None:
+        return True
+    writer.excused.update(attempt.blocked)
+    # If nothing would make it again, a container crosses with placeholders among its data.
+    return bool(attempt.blocked) and (remakes or type(value) not in (dict, list))
 
 
 def _remainder(state: Any, attributes: dict[str, Any]) -> list[Any]:
     """What a declared state holds beyond attributes and blanks, such as the contents of a connection."""
-    held = set(map(id, attributes.values()))
-    entries = state.values() if type(state) is dict else state if type(state) in (tuple, list) else [state]
-    return [entry for entry in entries if id(entry) not in held and not is_blank(entry)]
+    held = [value for value in attributes.values() if not is_blank(value)]
+    if type(state) is dict:
+        entries = list(state.items())
+    else:
+        entries = [(None, entry) for entry in (state if type(state) in (tuple, list) else [state])]
+    return [
+        entry
+        for key, entry in entries
+        if not is_blank(entry)
+        and not any(_is_same_or_copy(entry, value) for value in held)
+        and not (key in attributes and _can_cross(attributes[key]))
+    ]
+
+
+def _is_same_or_copy(entry: Any, value: Any) -> bool:
+    if type(entry) is type(value) and type(entry) in (list, dict) and len(entry) == len(value):
+        return all(map(operator.is_, entry, value))
+    return entry is value
 
 
 class OwnState(State):
-    """Content is the attributes that can cross, and the declared state if it has more to say."""
+    """The attributes that can cross. The object keeps its own locks and connections."""
 
     def parts(self, obj: Any) -> tuple[Any, Any]:
         attributes = _attributes(obj)
         return _remainder(_declared_state(obj), attributes), attributes
 
     def content(self, obj: Any) -> Any:
-        portable = _Portable(obj, state := _declared_state(obj))
-        return portable, state if _remainder(state, portable.attributes) else None
+        attributes, state = _attributes(obj), _declared_state(obj)
+        return _Pending(type(obj), attributes, state, sends_state=bool(_remainder(state, attributes)))
 
     def difference(self, obj: Any, baseline: Baseline) -> Any:
-        portable, state = self.content(obj)
-        remainder_changed = baseline.before(obj, self)[:1] != self.views([obj], baseline)[0][:1]
-        return portable, state if remainder_changed else None
+        pending = self.content(obj)
+        pending.sends_state &= baseline.before(obj, self)[:1] != self.views([obj], baseline)[0][:1]
+        return pending
 
     def backup(self, obj: Any) -> Any:
-        return _attributes(obj), None
+        return Content(_attributes(obj), [], None)
 
     def apply(self, obj: Any, content: Any) -> None:
-        (attributes, state), before = content, _attributes(obj)
-        # The other side has no lock or connection of this side's: at most a blank, or one of its own.
-        own = {
-            name: value
-            for name, value in before.items()
-            if value is not attributes.get(name) and is_blank(attributes.get(name)) and not _can_cross(value)
-        }
-        if own and state is not None and hasattr(type(obj), "__setstate__"):
+        (attributes, left, state), before = content, _attributes(obj)
+        if state is not None and hasattr(type(obj), "__setstate__"):
             obj.__setstate__(state)
-            own |= {
-                name: made for name, made in _attributes(obj).items() if name in own and not is_blank(made)
-            }
+        now = _attributes(obj)
+        own = {name: now.get(name, before[name]) for name in left if name in before}
+        # What could not cross has a blank in its place on the other side, or nothing.
+        diverged = []
+        for name, value in before.items():
+            theirs = attributes.get(name)
+            is_stand_in = is_blank(theirs) or (type(theirs) is type(value) and type(value) in (dict, list))
+            if name not in own and theirs is not value and is_stand_in and not _can_cross(value):
+                own[name] = value
+                diverged += [] if is_blank(theirs) else [name]
         after = attributes | own
-        _set_attributes(
-            obj, {name: after[name] for name in before if name in after} | after
-        )  # in its own order
+        _set_attributes(obj, {name: after[name] for name in before if name in after} | after)
+        if diverged:
+            raise CannotCross(f"its `{diverged[0]}` holds something that cannot cross")
 
     def edges(self, obj: Any, view: Any) -> Sequence[Any]:
         return [(("attr", name), value) for name, value in _attributes(obj).items()]
 
 
 def _reduce(writer: Writer, obj: Any) -> Any:
-    state = _declared_state(obj)
-    return new, (type(obj),), (_Portable(obj, state), state), None, None, fill_copy
+    pending = _Pending(type(obj), _attributes(obj), _declared_state(obj))
+    return new, (type(obj),), pending, None, None, fill_copy
 
 
-def fill_copy(obj: Any, content: Any) -> None:
-    """Let the class make what cannot cross, then give it all that can."""
-    attributes, state = content
-    if state is not None:
-        OWN_STATE.set_state(obj, state)
-    made = _attributes(obj)
-    # A number that `__setstate__` made anew may be a handle, which is valid in one process only.
-    handles = {
-        name: value
-        for name, value in made.items()
-        if type(value) is int and value and type(state) is dict and is_blank(state.get(name))
-    }
-    _set_attributes(obj, attributes | {name: made[name] for name in made if name not in attributes} | handles)
+def fill_copy(obj: Any, content: Content) -> None:
+    """Let the class make what could not cross, then give it all that could."""
+    if content.state is not None:
+        OWN_STATE.set_state(obj, content.state)
+    made = {name: value for name, value in _attributes(obj).items() if name not in content.attributes}
+    _set_attributes(obj, content.attributes | made)
 
 
 OWN_STATE = OwnState()
-HANDLINGS = {"colabguard.transfer.getstate._Portable": Handling(_reduce_portable)}
+HANDLINGS = {"colabguard.transfer.getstate._Pending": Handling(_reduce_pending)}

@@ -82,6 +82,10 @@ def protocol_authors(cls: type) -> set[str]:
     }
 
 
+def has_users_protocol(cls: type) -> bool:
+    return any(name == "__main__" or is_local(sys.modules.get(name)) for name in protocol_authors(cls))
+
+
 def layout(cls: type, attributes: Attributes = ATTRIBUTES) -> tuple[Facet, ...]:
     """The facets that hold all the state of a class written in Python over a built-in container."""
     base = native_base(cls)
@@ -270,10 +274,16 @@ class State(Facet):
             twin = copy._reconstruct(obj, None, function, args, state, items, entries)  # type: ignore[attr-defined]
             if isinstance(obj, bytearray) or type(obj).__module__ == "array":
                 obj[:] = twin
-            with _keeping_what_is_left_out(obj, self.parts(obj)[1] if state is not None else None):
+            with _keeping_what_is_left_out(obj, self._what_it_passes_on(obj, has_state=state is not None)):
                 fill(obj, [(facet, facet.content(twin)) for facet in layout(type(obj))])
         elif content[2]:
             raise TypeError("it has no __setstate__")
+
+    def _what_it_passes_on(self, obj: Any, *, has_state: bool) -> Any:
+        """By attribute. For the user's own `__reduce__`, only a copy can show that."""
+        if has_users_protocol(type(obj)) and type(obj).__dictoffset__:
+            return dict(own_dict(copy.copy(obj)))
+        return self.parts(obj)[1] if has_state else None
 
     def _update(self, obj: Any, state: Any) -> None:
         old = self.parts(obj)[1]

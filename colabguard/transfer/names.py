@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import builtins
 import dis
 import functools
 import re
@@ -11,6 +12,7 @@ import typing
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 _REFLECTION = {"globals", "locals", "eval", "exec", "__main__"}
 _MAGICS_THAT_SEE_ALL = {"who", "whos", "who_ls", "reset", "reset_selective", "run", "store", "user_ns"}
@@ -241,3 +243,28 @@ def changed_by(tree: ast.AST) -> set[str]:
         elif not isinstance(node, _SCOPES):
             pending.extend(ast.iter_child_nodes(node))
     return found - {"_"}
+
+
+def loop_temporaries(tree: ast.Module) -> set[str]:
+    """The names that each pass of the top-level loops binds before it reads them."""
+    loops = [node for node in tree.body if isinstance(node, ast.For | ast.While | ast.With)]
+    others = ast.Module([node for node in tree.body if node not in loops], [])
+    within = ast.Module(list(loops), [])
+    return changed_by(within) - changed_by(others) - needs_of(ast.unparse(within)).required
+
+
+def variables_used(source: str, namespace: dict[str, Any]) -> set[str]:
+    """The variables that a cell works on, itself or through the notebook's functions and classes."""
+    uses = needs_of(source).uses
+    names = list((uses.read | uses.written | uses.mentioned) - loop_temporaries(parse(source)))
+    found = set(names)
+    for name in names:
+        value = namespace.get(name)
+        cls = value if issubclass(type(value), type) else type(value)
+        own = vars(cls).values() if getattr(cls, "__module__", "") == "__main__" else ()
+        for function in (value, *own):
+            if type(function) is types.FunctionType and function.__globals__ is namespace:
+                more = (scan(function.__code__).read | scan(function.__code__).written) - found
+                found |= more
+                names += more
+    return {name for name in found if name in namespace or name in uses.written or name not in vars(builtins)}

@@ -129,7 +129,7 @@ def module_data(modules: Iterable[types.ModuleType]) -> Iterator[Place]:
         owners: list[Any] = [module]
         for owner in owners:
             for name, value in list(vars(owner).items()):
-                if _is_defined_in(module, value):
+                if _is_defined_in(module, value) and value.__name__ == name:
                     owners += [] if any(value is known for known in owners) else [value]
                 elif _is_data(name, value, of_class=isinstance(owner, type)):
                     yield "attribute", owner, name
@@ -142,11 +142,15 @@ def _is_defined_in(module: types.ModuleType, value: Any) -> bool:
     return is_owner and value.__module__ == module.__name__ and is_importable(value)
 
 
-def _is_data(name: str, value: object, *, of_class: bool) -> bool:
+def _is_data(name: str, value: Any, *, of_class: bool) -> bool:
     cls = type(value)
     is_stateless = cls is object or getattr(cls, "__module__", "") in ("typing", "__future__")
     is_machinery = name.startswith("__") or (of_class and (name == "_abc_impl" or hasattr(cls, "__get__")))
-    return not (is_machinery or is_stateless or _is_code(value))
+    # `ACTIVATION = nn.GELU` is a setting, and `from torch.nn import GELU` is not.
+    is_alias = (
+        issubclass(cls, type | types.FunctionType | types.BuiltinFunctionType) and value.__name__ != name
+    )
+    return not (is_machinery or is_stateless or (_is_code(value) and not is_alias))
 
 
 def module_of(place: Place) -> types.ModuleType | None:

@@ -73,9 +73,9 @@ class Received:
                 f"`{found.method}` has other code in the guarded cell's process than in the notebook, so the "
                 f"cell would compute something else. It did not run.\n  In the notebook: {found.there}\n"
                 f"  In the guarded process: {found.here}\n"
-                "A library has patched the class at run time, as Unsloth does, or was upgraded after its "
-                "import. Load the model and use it within one guarded cell, or run the cell without "
-                "%%guarded. `%guard reset` takes back a patch that a guarded cell made."
+                "A library has patched the class at run time, as Unsloth and `mlflow.autolog` do, or was "
+                "upgraded after its import. Load the model and use it within one guarded cell, or run "
+                "the cell without %%guarded. `%guard reset` takes back a patch that a guarded cell made."
             )
 
     def bindings(self) -> tuple[dict[str, Any], list[str]]:
@@ -155,7 +155,7 @@ class Received:
                 values = [
                     *bound.values(),
                     *extra.values(),
-                    *(held for patch in patches for held in _held(patch)),
+                    *(held for patch in patches for held in patch.held()),
                 ]
                 faulty = {
                     id(value) for value in values if self._is_new(value) and trial(self.site, value) is None
@@ -224,12 +224,6 @@ class Received:
             if not isinstance(place, str):
                 places.write(self.site, place, value)
         vars(self).clear()
-
-
-def _held(patch: Patch) -> Iterable[Any]:
-    if isinstance(patch.content, dict):
-        return patch.content.values()
-    return patch.content if isinstance(patch.content, list | tuple) else ()
 
 
 class _ChangeWriter(Writer):

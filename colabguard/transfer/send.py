@@ -154,7 +154,8 @@ def _dump(writer: Writer, value: object, batch: dict[places.Place, Any]) -> None
 
 def _refuse_if_blocked(site: Site, writer: Writer, needs: Needs, roots: dict[str, Any]) -> None:
     roots = {name: value for name, value in roots.items() if name not in ("Out", "_oh")}
-    found = paths.find(site, roots, writer.blocked.keys(), needs.uses.written) if writer.blocked else {}
+    blocked = writer.blocked.keys() - writer.excused
+    found = paths.find(site, roots, blocked, needs.uses.written) if blocked else {}
     if found:
         listed = [f"`{path}` is {kind_of(writer.blocked[key][0])}" for key, path in found.items()]
         more = f" (and {len(listed) - 5} more)" if len(listed) > 5 else ""

@@ -278,7 +278,12 @@ def read_snapshot(site: Site, folder: Path, *, partial: bool = False) -> Changes
     rebuilt = {
         id(objects[index]) for start in missing for index in (start, anchors[start].parent) if index >= 0
     }
-    needed = [patch for patch, changed in patches if changed or id(patch.target) in rebuilt]
+    made = {id(objects[index]) for index in missing}
+    needed = [
+        patch
+        for patch, changed in patches
+        if changed or id(patch.target) in rebuilt or not made.isdisjoint(map(id, patch.held()))
+    ]
     needed = [patch for patch in needed if type(patch.target) is not Absent]
     lost = [name for name, value in bound.items() if type(value) is Absent]
     bound = {name: value for name, value in bound.items() if name not in lost}

@@ -45,6 +45,7 @@ class Writer(pickle.Pickler):
         self.handlings = baseline.handlings if baseline else Handlings()
         self.outbox: Outbox = Outbox()
         self.blocked: dict[int, tuple[object, str | None]] = {}  # id -> the object and its token
+        self.excused: set[int] = set()  # blocked, but no reason to refuse: their owner does without them
         self.attached: set[str] = set()
         self.uses: list[Uses] = []
         self.modules: list[types.ModuleType] = []

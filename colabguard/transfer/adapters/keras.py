@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import importlib
 import sys
 from collections import defaultdict
 from typing import TYPE_CHECKING, Any
 
 from colabguard.transfer.handling import Handling
-from colabguard.transfer.instances import STATE, reduce_by_protocol
+from colabguard.transfer.instances import State
 
 if TYPE_CHECKING:
     from colabguard.transfer.writer import Writer
@@ -47,22 +48,54 @@ def write_config(_: Any, key: str, value: Any) -> None:
     getattr(sys.modules["keras"].config, f"set_{key}")(value)
 
 
+def _recipe(layer: Any) -> tuple[Any, tuple[Any, ...]]:
+    """Keras' own, plus what it leaves out: the notebook's classes, and where dropout's seeds have got to."""
+    classes = {type(part) for part in layer._flatten_layers() if type(part).__module__ == "__main__"}
+    seeds = [sys.modules["keras"].ops.convert_to_numpy(state).tolist() for state in _seed_states(layer)]
+    return load_layer, (*layer.__reduce__(), sorted(classes, key=lambda cls: cls.__name__), seeds)
+
+
+def _seed_states(layer: Any) -> list[Any]:
+    return [generator.state for part in layer._flatten_layers() for generator in part._seed_generators]
+
+
+def load_layer(load: Any, arguments: tuple[Any, ...], classes: list[type], seeds: list[Any]) -> Any:
+    with importlib.import_module("keras").saving.custom_object_scope({cls.__name__: cls for cls in classes}):
+        layer = load(*arguments)
+    for state, seed in zip(_seed_states(layer), seeds, strict=True):
+        state.assign(seed)
+    return layer
+
+
+class SavedLayer(State):
+    """A layer or a model. It is updated by taking over the attributes of a loaded copy."""
+
+    def parts(self, obj: Any) -> tuple[Any, Any]:
+        return (*_recipe(obj), None, None), None
+
+
 def _reduce_layer(writer: Writer, layer: Any) -> Any:
     if writer.direction in ("in", "back"):
-        _note_shared_weights(writer, layer)
-    return reduce_by_protocol(writer, layer)
+        _note_shared_parts(writer, layer)
+    return _recipe(layer)
 
 
-def _note_shared_weights(writer: Writer, layer: Any) -> None:
-    """Each model is saved and loaded on its own, so layers that two of them share become two."""
+def _note_shared_parts(writer: Writer, layer: Any) -> None:
+    """Each model is saved and loaded on its own, so a layer or an optimizer that it shares becomes two."""
     weights, kind = set(map(id, layer.weights)), sys.modules["keras"].Layer
-    layers = {name: held for name, held in writer.site.variables().items() if issubclass(type(held), kind)}
-    sharers = [name for name, held in layers.items() if not weights.isdisjoint(map(id, held.weights))]
-    if any(layers[name] is not layer for name in sharers):
+    optimizer = getattr(layer, "optimizer", None) or layer
+    sharers = {
+        name: held
+        for name, held in writer.site.variables().items()
+        if held is optimizer
+        or (issubclass(type(held), kind) and not weights.isdisjoint(map(id, held.weights)))
+    }
+    if any(held is not layer for held in sharers.values()):
         writer.notes.append(
-            f"Keras layers that are shared through {', '.join(f'`{name}`' for name in sharers)} become "
-            "separate copies when they cross. Reach them through one model, such as `model.layers[0]`."
+            f"Keras objects that are shared through {', '.join(f'`{name}`' for name in sharers)} become "
+            "separate copies when they cross. Reach them through one model, as in `model.layers[0]` or "
+            "`model.optimizer`."
         )
 
 
-HANDLINGS = {"keras.src.layers.layer.Layer": Handling(_reduce_layer, (STATE,), fragile=True)}
+HANDLINGS = {"keras.src.layers.layer.Layer": Handling(_reduce_layer, (SavedLayer(),), fragile=True)}

@@ -11,6 +11,7 @@ import importlib
 import importlib.util
 import os
 import sys
+import types
 import weakref
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
     from colabguard.transfer.writer import Writer
 
 _LONGEST_FLUSH = 10.0
+_SETTINGS = ("root_dir", "run_name", "run_notes", "run_tags")
+_WATCHER = "wandb.integration.torch.wandb_torch"
 _runs: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()  # this process's, by id
 
 
@@ -83,31 +86,51 @@ def flush(_: Any) -> None:
         run._interface.deliver_history_step().wait_or(timeout=_LONGEST_FLUSH)
 
 
-def read_state(_: Any) -> dict[str, Any]:
+def read_state(_: Any) -> dict[Any, Any]:
     wandb: Any = sys.modules["wandb"]
     if (name := _id(wandb.run)) is None:
         return {"run": None}
     run = wandb.run
-    details = {"step": run._local_step, "config": dict(run.config._items), "folder": run._settings.root_dir}
-    return {"run": name} | {f"{name} {key}": value for key, value in details.items()}
+    details = {
+        "step": run._local_step,
+        "config": dict(run.config._items),
+        "watching": getattr(sys.modules.get(_WATCHER), "torch", None) is not None,
+        **{setting: getattr(run._settings, setting) for setting in _SETTINGS},
+    }
+    return {"run": name} | {(name, key): value for key, value in details.items()}
 
 
-def write_state(_: Any, key: str, value: Any) -> None:
-    wandb: Any = sys.modules["wandb"]
+def write_state(_: Any, key: Any, value: Any) -> None:
+    """The service has heard of all this already."""
+    run = sys.modules["wandb"].run
     if key == "run":
-        if _id(wandb.run) and wandb.run._settings.reinit != "create_new":
-            _let_go(wandb.run)
+        if _id(run) and run._settings.reinit != "create_new":
+            _let_go(run)
         _make_current(value and find_run(value))
-    elif key.endswith(" step"):
-        wandb.run._local_step = value
-    elif key.endswith(" folder"):
-        wandb.run._settings.root_dir = value
-    else:  # the service has heard of these already
-        wandb.run.config._items.update(value)
+    elif key[1] == "step":
+        run._local_step = value
+    elif key[1] == "config":
+        run.config._items.update(value)
+    elif key[1] in _SETTINGS:
+        setattr(run._settings, key[1], value)
+    elif value:  # the hooks of `wandb.watch` use a global that only that call sets
+        vars(importlib.import_module(_WATCHER))["torch"] = importlib.import_module("torch")
+
+
+class FinishedRun(types.SimpleNamespace):
+    """The fields of a run that has ended, and so can no longer be attached to."""
+
+    def finish(self, *args: Any, **kwargs: Any) -> None:
+        """As for any finished run, there is nothing left to do."""
 
 
 def _reduce_run(writer: Writer, run: Any) -> Any:
-    return (find_run, (name,)) if (name := _id(run)) else run.__reduce_ex__(4)
+    if name := _id(run):
+        return find_run, (name,)
+    fields = {
+        name: getattr(run, name) for name in ("id", "name", "project", "entity", "tags", "dir", "config")
+    }
+    return FinishedRun, (), fields | {"summary": run.summary._as_dict()}
 
 
 def _part_of_run(name: str, callback: str) -> Handling:
