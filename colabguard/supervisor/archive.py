@@ -31,7 +31,8 @@ class Archive:
         self._secrets, self._identity = secrets, identity
         self._made: list[Path] = []  # by this kernel, in whichever folder was set and writable at the time
         self._ended = 0
-        self.results: dict[str, Run] = {}  # for each variable, the last run of this kernel to have changed it
+        self._current: RunInfo | None = None
+        self.results: dict[str, RunInfo] = {}  # for each variable, the last run of this kernel to change it
 
     def begin(self, cell: int, source: str, uses: set[str], resumed: Run | None) -> tuple[Run, str | None]:
         """A new run, and a warning if it is not where it should be. That must not stop the cell."""
@@ -50,8 +51,14 @@ class Archive:
                 raise GuardError(
                     f"The disk cannot be written ({describe(error)}). The cell did not run."
                 ) from None
+        self._current = info
         self._made = [*self._made[-_PRUNE_EVERY:], run.folder]
         return run, warning
+
+    def note_results(self, variables: set[str]) -> None:
+        """The run that began last has changed these."""
+        assert self._current is not None
+        self.results.update(dict.fromkeys(variables, self._current))
 
     def _create(self, info: RunInfo) -> Run:
         self.check_mounted()

@@ -56,8 +56,8 @@ def check_not_outdated(archive: Archive, run: Run, command: str = "%guard restor
         if continues and later.info.resumed_from and _has_finished(later):
             saved, problem = with_snapshots(later), "That cell has since been resumed and has finished"
     for name in sorted(_saved_variables(run)) if problem is None else ():
-        if (last := archive.results.get(name)) and last.info.started > run.info.started:
-            problem = f"Cell [{last.info.cell}] has worked on `{name}` since"
+        if (last := archive.results.get(name)) and last.started > run.info.started:
+            problem = f"Cell [{last.cell}] has worked on `{name}` since"
     if problem:
         raise GuardError(
             f"{problem}, and the snapshot would overwrite its results. Nothing was changed. "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import shutil
 import sys
@@ -89,9 +90,10 @@ class Guard:
 
     def note_cell(self, python: str, *, guarded: bool) -> None:
         """After a cell has run to its end, or may have. What a plain one makes anew is no result of a run."""
-        made = self.identity.note_cell(python)
-        for name in () if guarded else made:
-            self.archive.results.pop(name, None)
+        with contextlib.suppress(RecursionError):  # `ast.unparse` gives up sooner than the compiler
+            made = self.identity.note_cell(python)
+            for name in () if guarded else made:
+                self.archive.results.pop(name, None)
 
     def run(
         self, cell: Cell, options: Options, listener: Listener, *, allow_stdin: bool, parent_id: str | None
@@ -265,7 +267,7 @@ class Guard:
             if isinstance(name, str) and (evidence.good_steps or name in sent.names)
         }
         changed |= sent.names if changes.patches else set()
-        self.archive.results.update(dict.fromkeys(changed, run))
+        self.archive.note_results(changed)
         evidence.notes += changes.notes
         extra: dict[str, Any] = changes.extra
         return extra

@@ -282,9 +282,9 @@ def read_snapshot(site: Site, folder: Path, *, partial: bool = False) -> Changes
     needed = [
         patch
         for patch, changed in patches
-        if changed or id(patch.target) in rebuilt or not made.isdisjoint(map(id, patch.held()))
+        if type(patch.target) is not Absent
+        and (changed or id(patch.target) in rebuilt or not made.isdisjoint(map(id, patch.held())))
     ]
-    needed = [patch for patch in needed if type(patch.target) is not Absent]
     lost = [name for name, value in bound.items() if type(value) is Absent]
     bound = {name: value for name, value in bound.items() if name not in lost}
     lost = list(map(places.name_of, lost))
