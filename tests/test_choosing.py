@@ -291,3 +291,11 @@ def test_an_object_is_restored_for_all_its_holders_when_its_first_path_is_gone(n
     crash(notebook, "for i in range(9):\n    trip(i == 5)\n    holder['near'][0] += 1")
     notebook.ok("del holder['near']\n%guard restore")
     assert notebook.value("holder") == {"near": [5], "far": [[[5]]]}
+
+
+def test_a_failure_whose_variables_were_made_anew_gives_way_to_training_that_finished(notebook):
+    crash(notebook, A)
+    notebook.ok("import colabguard\na = [100]")
+    notebook.guarded("for i in range(9):\n    a[0] += 1; colabguard.step(loss=i)", "--snapshot-every 4")
+    assert "which finished" in notebook.ok("%guard restore").stdout
+    assert notebook.value("a") == [108]

@@ -104,4 +104,4 @@ def test_the_steps_of_trainers(nb, library, scenario):
     report = nb.report()
     assert (report["good_steps"], report["last_step"]["variables"]["epoch"]) == (8, 1)
     assert (len(report["curves"]["loss"]), report["snapshot"]["count"], report["notes"]) == (8, 8, [])
-    assert "snapshot of step 8" in nb.ok("%guard restore").stdout
+    assert "snapshot of step 8" in nb.ok(f"%guard restore {report['run']}").stdout

@@ -12,7 +12,7 @@ import re
 from collections.abc import Sequence
 
 from colabguard.model.errors import GuardError
-from colabguard.rundir.runs import Run
+from colabguard.rundir.runs import Run, this_notebook
 from colabguard.supervisor.archive import Archive
 from colabguard.supervisor.recovery import no_snapshot, with_snapshots
 from colabguard.transfer.names import parse
@@ -35,6 +35,10 @@ def to_restore(archive: Archive) -> Run:
     """The latest failure that left a snapshot. A typo or a healthy cell since does not hide it."""
     own, unsure = archive.own_runs()
     saved, unsure = list(filter(_has_snapshot, own)), list(filter(_has_snapshot, unsure))
+    if saved and _has_trained_to_the_end(saved[0]):
+        saved, unsure = (
+            [run for run in runs if not _was_set_up_anew(run, saved[0])] for runs in (saved, unsure)
+        )
     run = next((run for run in saved if not _has_finished(run)), None)
     if run is None and saved and all(map(_has_finished, unsure)):
         run = saved[0]  # nothing has failed, so the user wants to go back within a run that finished
@@ -46,6 +50,18 @@ def to_restore(archive: Archive) -> Run:
     _check_no_later_attempt(archive, run, unsure, "%guard restore")
     check_not_outdated(archive, run)
     return run
+
+
+def _has_trained_to_the_end(run: Run) -> bool:
+    """In this kernel. A loop that only prepares data has no curves."""
+    return run.info.owner == this_notebook() and _has_finished(run) and bool(run.report().curves)
+
+
+def _was_set_up_anew(run: Run, later: Run) -> bool:
+    """Had the run's variables been deleted, or made by other cells, by the time of the later run?"""
+    before, after = run.info.made_by or {}, later.info.made_by or {}
+    changed = (before[name] != after.get(name) for name in _saved_variables(run) & before.keys())
+    return run.info.started < later.info.started and any(changed)
 
 
 def check_not_outdated(archive: Archive, run: Run, command: str = "%guard restore") -> None:
