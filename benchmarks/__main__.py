@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 from benchmarks import workloads
-from colabguard.supervisor.memory import memory_of
+from colabguard.supervisor.process.probes import memory_of
 from tests.driver import Notebook
 
 MB = 1 << 20

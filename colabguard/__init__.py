@@ -38,13 +38,13 @@ def load_ipython_extension(shell: InteractiveShell) -> None:
             raise GuardError("colabguard needs the signals and pipes of Linux. On Windows, use it under WSL.")
         if not hasattr(os, "waitid"):
             raise GuardError("Off Linux, colabguard needs Python 3.13 or later, for os.waitid.")
-        from colabguard.notebook.magics import load
+        from colabguard.notebook.extension import load
 
         load(shell)
 
 
 def unload_ipython_extension(shell: InteractiveShell) -> None:
     if not _process.is_child:
-        from colabguard.notebook.magics import unload
+        from colabguard.notebook.extension import unload
 
         unload(shell)

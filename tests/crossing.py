@@ -1,12 +1,12 @@
 """Both sides of a transfer in one process, for tests that need many of them."""
 
-from colabguard.transfer.buffers import Meter
+from colabguard.transfer.buffers.mailboxes import Meter
+from colabguard.transfer.buffers.store import Store
 from colabguard.transfer.changes import read_changes
-from colabguard.transfer.names import needs_of
+from colabguard.transfer.namespace import Namespace
 from colabguard.transfer.receive import Received
-from colabguard.transfer.send import Order, send
-from colabguard.transfer.site import Site
-from colabguard.transfer.store import Store
+from colabguard.transfer.send import SendPlan, send
+from colabguard.transfer.source.names import needs_of
 
 
 def run_across(namespace, code, folder):
@@ -14,10 +14,10 @@ def run_across(namespace, code, folder):
     there, back = folder / "in", folder / "out"
     there.mkdir()
     back.mkdir()
-    here, child = Site(namespace), Site({"__name__": "__main__"})
-    sent = send(here, Order(needs_of(code)), there, Store(folder / "store"), Meter())
+    here, child = Namespace(namespace), Namespace({"__name__": "__main__"})
+    sent = send(here, SendPlan(needs_of(code)), there, Store(folder / "store"), Meter())
     received = Received(child, there, sent.header, Meter())
-    exec(code, child.namespace)
+    exec(code, child.globals)
     size = received.write_changes(back, (), {}, Meter())
     read_changes(here, sent, back, Meter()).apply(here)
     return size

@@ -5,13 +5,13 @@ import pytest
 from colabguard.diagnosis.rules import RULES
 from colabguard.diagnosis.verdict import diagnose
 from colabguard.model.evidence import Evidence, Memory, Stall, Subprocess, Thread
+from colabguard.model.findings import Ending, Raised
 from colabguard.model.options import Options
 from colabguard.model.report import Frame, Op, Report, Step
-from colabguard.model.request import Ending, Raised
 from colabguard.render.html import report_html
 from colabguard.render.markdown import report_markdown
 from colabguard.render.text import report_text
-from colabguard.supervisor.limits import Limits
+from colabguard.supervisor.process.machine import MachineMemory
 
 pytestmark = pytest.mark.once
 
@@ -107,12 +107,12 @@ def test_simulated_cgroup_layouts(tmp_path, membership, folder, files):
     }.items():
         (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / path).write_text(str(text))
-    assert Limits(tmp_path).room() == (GIB, 4 * GIB)
+    assert MachineMemory(tmp_path).room() == (GIB, 4 * GIB)
 
 
 def test_a_system_without_proc_says_what_it_lacks(tmp_path):
-    assert "not Linux" in Limits(tmp_path).shortfall()
-    assert Limits(tmp_path).room().free > 0
+    assert "not Linux" in MachineMemory(tmp_path).shortfall()
+    assert MachineMemory(tmp_path).room().free > 0
 
 
 def test_the_users_text_stays_text():

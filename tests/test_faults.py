@@ -136,7 +136,7 @@ def test_a_fault_at_the_start(trapped, start, tmp_path, fault):
     always = "import trap\nopen('armed-start', 'w').close()\ntrap.fire('start')\n"
     (tmp_path / "sitecustomize.py").write_text(always)
     notebook.ok(
-        "import colabguard.supervisor.children as children; children._LONGEST_START = 1"
+        "from colabguard.supervisor.monitor import time_limits; time_limits.LONGEST_START = 1"
         if fault == "hang"
         else ""
     )

@@ -1,7 +1,8 @@
 """Reading how much memory is left, from a simulated cgroup."""
 
-from colabguard.supervisor.limits import Limits, Room
-from colabguard.supervisor.memory import MemoryWatch
+from colabguard.supervisor.monitor.memory_limits import is_running_out
+from colabguard.supervisor.monitor.samples import Room
+from colabguard.supervisor.process.machine import MachineMemory
 
 GIB, MIB = 1 << 30, 1 << 20
 
@@ -15,7 +16,7 @@ def simulated_cgroup(root):
 
 def test_a_reading_that_fails_does_not_lift_the_limit(tmp_path):
     group = simulated_cgroup(tmp_path)
-    limits = Limits(tmp_path)
+    limits = MachineMemory(tmp_path)
     for usage in (str(GIB - MIB), ""):
         (group / "memory.current").write_text(usage)
         assert limits.room() == Room(MIB, GIB)
@@ -26,7 +27,8 @@ def test_a_reading_that_fails_does_not_lift_the_limit(tmp_path):
 def test_the_survey_is_given_up_only_if_memory_goes_on_shrinking(tmp_path):
     usage = simulated_cgroup(tmp_path) / "memory.current"
     usage.write_text(str(GIB - MIB))
-    runs_out = MemoryWatch(Limits(tmp_path), None).still_runs_out()
-    assert not runs_out()
+    machine = MachineMemory(tmp_path)
+    before = machine.room()
+    assert not is_running_out(before, machine.room())
     usage.write_text(str(GIB + 50 * MIB))
-    assert runs_out()
+    assert is_running_out(before, machine.room())

@@ -19,12 +19,12 @@ from colabguard.model.report import Step
 from colabguard.render.html import report_html
 from colabguard.render.markdown import report_markdown
 from colabguard.render.text import report_text
-from colabguard.rundir import board, channel, ring
+from colabguard.rundir import channel, ring, scoreboard
 from colabguard.rundir.dumps import parse_dump, parse_native
 from colabguard.rundir.runs import Run, RunInfo, Runs, this_notebook
-from colabguard.supervisor.collect import collect_lost
-from colabguard.supervisor.curves import Curves
-from colabguard.supervisor.transcript import Transcript
+from colabguard.supervisor.evidence.collect import collect_lost
+from colabguard.supervisor.evidence.curves import Curves
+from colabguard.supervisor.evidence.transcript import Transcript
 from tests.simulated_device import ASSERT
 
 pytestmark = pytest.mark.once
@@ -58,7 +58,7 @@ def new_ring():
 
 
 def new_board():
-    return board.Board(buffer := bytearray(board.MAGIC.ljust(board.SIZE, b"\0"))), buffer
+    return scoreboard.Scoreboard(buffer := bytearray(scoreboard.MAGIC.ljust(scoreboard.SIZE, b"\0"))), buffer
 
 
 def render(report):
@@ -86,7 +86,7 @@ def test_a_lost_run_with_a_damaged_ring_and_board(tmp_path_factory, in_ring, in_
     memory, lane = new_ring()
     lane.enter(1, "aten::mm", 0, [(6, 1, 0, [2, 3])])
     posted, buffer = new_board()
-    posted.phase, posted.words[board.GOOD_STEPS], posted.words[board.LINE] = "run", 2, 1
+    posted.phase, posted.words[scoreboard.GOOD_STEPS], posted.words[scoreboard.LINE] = "run", 2, 1
     for count in (1, 2):
         posted.post(Step(count, 0.1, {"i": count}, {"loss": 0.5}))
     run = Runs(tmp_path_factory.mktemp("runs")).create(RunInfo(this_notebook(), 0.0, "", 1, "train()"))

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from colabguard.diagnosis.secrets import is_secret_name
-from colabguard.transfer.names import changed_by
+from colabguard.transfer.source.names import changed_by
 
 GUARD, LINE, BOUND = "__guard__", "__guard_line__", "__guard_bound__"
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
@@ -26,7 +26,9 @@ _BUILTIN_WRAPPERS = {"enumerate", "zip", "iter", "reversed", "map"}
 _RISKY = (ast.Call, ast.Import, ast.ImportFrom, ast.Await, ast.MatMult)
 
 
-class Lead(NamedTuple):
+class Wrapping(NamedTuple):
+    """A statement that binds a lazy wrapper, such as a progress bar, around a loop's iterable."""
+
     statement: ast.stmt
     name: str
     value: ast.expr
@@ -40,7 +42,7 @@ class LoopSite:
     header: str
     node: ast.For | ast.While
     # `bar = tqdm(...)` or `with tqdm(...) as bar` before `for x in bar` is part of entering the loop.
-    lead: Lead | None = None
+    wrapping: Wrapping | None = None
     reads: set[str] = field(default_factory=set)
     is_range: bool = False
     trains: bool = False
@@ -48,7 +50,7 @@ class LoopSite:
 
     @property
     def opener(self) -> ast.stmt:
-        return self.lead.statement if self.lead else self.node
+        return self.wrapping.statement if self.wrapping else self.node
 
 
 def blocks(node: ast.AST) -> Iterator[list[ast.stmt]]:
@@ -76,7 +78,7 @@ def _wraps(node: ast.AST) -> bool:
     return builtin in _BUILTIN_WRAPPERS or _called(node) in _LIBRARY_WRAPPERS
 
 
-def _as_lead(node: ast.AST) -> Lead | None:
+def _as_wrapping(node: ast.AST) -> Wrapping | None:
     target: ast.expr | None
     if isinstance(node, ast.Assign) and len(node.targets) == 1:
         target, value = node.targets[0], node.value
@@ -84,15 +86,15 @@ def _as_lead(node: ast.AST) -> Lead | None:
         target, value = node.items[0].optional_vars, node.items[0].context_expr
     else:
         return None
-    return Lead(node, target.id, value) if isinstance(target, ast.Name) and _wraps(value) else None
+    return Wrapping(node, target.id, value) if isinstance(target, ast.Name) and _wraps(value) else None
 
 
-def _lead(loop: ast.For, earlier: list[ast.stmt], parent: ast.AST) -> Lead | None:
+def _wrapping(loop: ast.For, earlier: list[ast.stmt], parent: ast.AST) -> Wrapping | None:
     wanted = names_in(loop.iter)
     for node in (*reversed(earlier), parent):
         opens = node is parent or isinstance(node, ast.Assign)
-        if opens and (lead := _as_lead(node)) and lead.name in wanted:
-            return lead
+        if opens and (wrapping := _as_wrapping(node)) and wrapping.name in wanted:
+            return wrapping
         wanted -= names_in(node, ast.Store)  # it is made anew here, by something that is not run again
         if any(
             names_in(inner) & wanted
@@ -130,10 +132,13 @@ def find_loops(tree: ast.Module) -> list[LoopSite]:
                 key = f"{name}#{seen[name]}"
                 site = LoopSite(key, "", node)
                 if isinstance(node, ast.For):
-                    site.header, site.lead = ast.unparse(node.iter), _lead(node, block[:index], parent)
+                    site.header, site.wrapping = (
+                        ast.unparse(node.iter),
+                        _wrapping(node, block[:index], parent),
+                    )
                     site.reads = names_in(node.iter)
-                    if site.lead:
-                        site.reads = (site.reads - {site.lead.name}) | names_in(site.lead.value)
+                    if site.wrapping:
+                        site.reads = (site.reads - {site.wrapping.name}) | names_in(site.wrapping.value)
                     site.is_range = _called(node.iter) == "range"
                 sites.append(site)
             for inner in blocks(node):
@@ -200,8 +205,8 @@ def instrument(tree: ast.Module, sites: list[LoopSite], keep: set[ast.stmt]) -> 
             if isinstance(node, ast.For) and node in numbers:
                 call = code_at(f"{GUARD}.iterate({numbers[node]})", node.iter).value
                 call.args.append(_pin(node.iter, numbers[node]))
-                if lead := sites[numbers[node]].lead:
-                    _pin(lead.value, numbers[node])
+                if wrapping := sites[numbers[node]].wrapping:
+                    _pin(wrapping.value, numbers[node])
                 node.iter = call
             elif isinstance(node, ast.While) and node in numbers:
                 test = code_at(f"{GUARD}.again({numbers[node]}) and ({GUARD}.seeking or 0)", node.test).value

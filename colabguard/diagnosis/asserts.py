@@ -13,6 +13,8 @@ _MOST_KINDS = 20
 
 
 class Asserts:
+    """Takes a GPU's assert lines out of its output, and counts those of each kind."""
+
     def __init__(self) -> None:
         self._kinds: dict[str, tuple[str, int]] = {}
 

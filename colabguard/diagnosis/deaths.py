@@ -6,8 +6,9 @@ import signal
 
 from colabguard.diagnosis.draft import Draft
 from colabguard.model.evidence import Evidence, Memory
+from colabguard.model.findings import Holder
 from colabguard.model.report import Op, with_empty_input
-from colabguard.model.units import size_text
+from colabguard.model.units import counted, size_text
 
 _MEANINGS = {
     "SIGSEGV": "native code touched memory that it may not",
@@ -84,14 +85,24 @@ def explain_memory(draft: Draft, memory: Memory) -> Draft:
         rate, unit = (memory.per_step, "step") if memory.per_step else (memory.per_second or 0, "second")
         growth = f", growing by {size_text(rate)} per {unit}"
     draft.observations.append(f"The cell and its subprocesses used {size_text(memory.used)}{growth}.")
-    draft.observations += [f"{holder}." for holder in memory.holders[1:]]
-    if memory.holders and "autograd graph" in memory.holders[0]:
-        draft.because(
-            "graphs-kept", memory.holders[0], "Keep `loss.item()` or `.detach()`, not the tensor itself."
-        )
+    holders = list(map(_what_it_holds, memory.holders))
+    draft.observations += [f"{holder}." for holder in holders[1:]]
+    if holders and memory.holders[0].holds != "data":
+        draft.because("graphs-kept", holders[0], "Keep `loss.item()` or `.detach()`, not the tensor itself.")
     else:
-        holder = memory.holders[0] if memory.holders else "the cell needs more memory than it may have"
+        holder = holders[0] if holders else "the cell needs more memory than it may have"
         draft.because(
             "out-of-memory", holder, "Keep less of each step, use smaller batches, or use fewer workers."
         )
     return draft
+
+
+def _what_it_holds(holder: Holder) -> str:
+    name, about = f"`{holder.name}`", f"about {size_text(holder.size)}"
+    if holder.holds == "graphs":
+        return (
+            f"{name} holds {counted(holder.items or 0, 'tensor')} that keep their autograd graphs ({about})"
+        )
+    if holder.holds == "growing graph":
+        return f"{name} keeps a growing autograd graph ({about})"
+    return f"{name} holds {about}" + ("" if holder.items is None else f" in {counted(holder.items, 'item')}")

@@ -10,6 +10,8 @@ from colabguard.model.report import Frame, Kind, Stack
 
 @dataclass
 class Draft:
+    """The parts of a report that depend on how the cell failed."""
+
     kind: Kind
     what: str  # the headline, before the count of steps
     signal: str | None = None

@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 
 from colabguard.diagnosis.draft import Draft
-from colabguard.model.evidence import BUSY, Evidence, Stall, Subprocess
+from colabguard.model.evidence import BUSY, Evidence, Stall, Subprocess, Wait
 from colabguard.model.report import Frame, Op, Stack, innermost_own
 from colabguard.model.units import counted, duration_text
 
@@ -22,6 +22,17 @@ _WAITS_FOR_PROCESS = (
     "loky/",
 )
 _NOT_COMPUTING = ("torch/utils/data/", "torch/multiprocessing/", *_COLLECTIVE)
+_WAITS: dict[Wait, str] = {
+    "lock": "a lock",
+    "sleep": "a sleep to end",
+    "subprocess": "a subprocess to end",
+    "pipe": "a pipe",
+    "network": "the network",
+    "socket": "a socket",
+    "poll": "a socket, a pipe or a timer",
+    "drive": "a mounted drive",
+    "file lock": "a file lock",
+}
 
 
 def ops_advance(stall: Stall) -> bool:
@@ -55,7 +66,7 @@ def explain(draft: Draft, evidence: Evidence, stall: Stall, stack: list[Frame]) 
         draft.because("time-limit", "steps were still finishing at their usual pace")
     elif ops_advance(stall):
         _slow(draft, stall)
-    elif evidence.options.blocking is not False and _in_data_parallel(evidence, stack):
+    elif evidence.runtime.blocks_launches and _in_data_parallel(evidence, stack):
         draft.because(
             "launch-blocking-deadlock",
             "CUDA_LAUNCH_BLOCKING, which %%guarded sets, can deadlock DataParallel on several GPUs",
@@ -82,8 +93,12 @@ def explain(draft: Draft, evidence: Evidence, stall: Stall, stack: list[Frame]) 
             )
     else:
         draft.observations.append(f"No CPU was in use, and no op started for {duration_text(stall.quiet)}.")
-        what = stall.waits_on or "something that has not come"
-        advice = "See who holds it: the same thread may, further up the stack." if what == "a lock" else None
+        what = _WAITS[stall.waits_on] if stall.waits_on else "something that has not come"
+        advice = (
+            "See who holds it: the same thread may, further up the stack."
+            if stall.waits_on == "lock"
+            else None
+        )
         draft.because("blocked", f"blocked: the main thread waits for {what}", advice)
 
 
@@ -118,7 +133,7 @@ def _within(frames: list[Frame], places: tuple[str, ...]) -> bool:
 def _in_data_parallel(evidence: Evidence, stack: list[Frame]) -> bool:
     ops = [*evidence.running, *evidence.recent]
     devices = {device for op in ops for device in op.devices if device.startswith("cuda")}
-    several = len(devices) > 1 or ", " in evidence.versions.get("GPU", "")
+    several = len(devices) > 1 or evidence.runtime.gpus > 1
     in_transfer = _within(
         stack, ("torch/nn/parallel/comm.py", "torch/cuda/nccl.py", "torch/nn/parallel/replicate.py")
     )
@@ -126,14 +141,14 @@ def _in_data_parallel(evidence: Evidence, stack: list[Frame]) -> bool:
 
 
 def _waits_for_process(evidence: Evidence, stall: Stall, stack: list[Frame]) -> bool:
-    ranks = any(process.label.startswith("rank ") for process in evidence.subprocesses)
+    ranks = any(process.role == "rank" for process in evidence.subprocesses)
     return _within(stack, (*_WAITS_FOR_PROCESS, *(_COLLECTIVE if ranks else ()))) or (
         ranks and not stall.is_busy
     )
 
 
 def _waiting(draft: Draft, processes: list[Subprocess], stack: list[Frame]) -> None:
-    ranks = [process for process in processes if process.label.startswith("rank ")]
+    ranks = [process for process in processes if process.role == "rank"]
     absent = [rank for rank in ranks if not _within(rank.frames, _COLLECTIVE)]
     suspects = [process for process in processes if innermost_own(process.frames)]
     if len(absent) < len(ranks) and not _within(stack, (*_COLLECTIVE, *_WAITS_FOR_PROCESS)):

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 
 class Rule(NamedTuple):
+    """A known error: the text that shows it, its cause, and what to try."""
+
     cause: str
     signs: tuple[str, ...]  # plain text, so matching stays linear; " ... " skips part of a line
     explanation: str

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 from colabguard.diagnosis import causes, deaths, freezes
 from colabguard.diagnosis.draft import Draft
 from colabguard.diagnosis.workers import dead_worker
+from colabguard.model.errors import describe
 from colabguard.model.evidence import Evidence
-from colabguard.model.report import Frame, Op, Report, innermost_own
-from colabguard.model.request import Raised
+from colabguard.model.findings import Raised
+from colabguard.model.report import Frame, Op, Report, Step, innermost_own
 from colabguard.model.units import counted, duration_text
 
 _PHASES = {
@@ -52,9 +55,9 @@ def diagnose(evidence: Evidence) -> Report:
         and not innermost_own(stack)
     ):
         draft.observations.append("None of your code was running: this may be a fault of colabguard.")
-    healthy, versions, notes = draft.kind == "ok", dict(evidence.versions), list(evidence.notes)
-    if (recorder := versions.pop("recorder", "native")) != "native" and not healthy:
-        notes.append(recorder)
+    healthy, notes = draft.kind == "ok", list(evidence.notes)
+    if evidence.runtime.limitation and not healthy:
+        notes.append(evidence.runtime.limitation)
     if draft.kind == "nonfinite":
         notes.append("If such values are expected here, `%%guarded --nan warn` lets the cell go on.")
     return Report(
@@ -73,13 +76,30 @@ def diagnose(evidence: Evidence) -> Report:
         running=running,
         recent=[] if healthy else evidence.recent,
         output=[] if healthy else causes.last_lines(evidence.output, 20),
-        versions=versions,
+        versions=dict(evidence.runtime.versions),
         variables_kept=evidence.variables_kept,
         snapshot=evidence.snapshot,
         resumable=evidence.resumable,
         failed_snapshots=evidence.failed_snapshots,
         notes=notes,
     )
+
+
+def abandoned(run: str, error: BaseException, snapshot: Step, *, resumable: bool) -> Report:
+    """For a run that colabguard could not finish. It is stored only for the sake of its snapshot."""
+    return Report(
+        "exception", describe(error), run=run, phase="return",
+        good_steps=snapshot.count, snapshot=snapshot, resumable=resumable,
+    )  # fmt: skip
+
+
+def with_note(report: Report, note: str) -> Report:
+    return dataclasses.replace(report, notes=[*report.notes, note])
+
+
+def with_text(report: Report, text: str) -> Report:
+    """The report as users get it, which prints as it was shown."""
+    return dataclasses.replace(report, text=text)
 
 
 def _draft(evidence: Evidence, raised: Raised | None, stack: list[Frame]) -> Draft:
@@ -158,7 +178,7 @@ def _errors(draft: Draft, evidence: Evidence, raised: Raised | None, running: li
             errors.insert(0, line)
     elif draft.kind == "crash" and draft.signal not in ("SIGKILL", "SIGTERM"):
         deaths.guess_from_inputs(draft, running)
-    if draft.kind == "cuda" and evidence.options.blocking is False:
+    if draft.kind == "cuda" and not evidence.runtime.blocks_launches:
         draft.observations.append(
             "With --no-blocking, which is the default on several GPUs, "
             "the line and the op may be later ones than the culprit."

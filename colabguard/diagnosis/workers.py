@@ -8,8 +8,8 @@ import signal
 from colabguard.diagnosis.draft import Draft
 from colabguard.diagnosis.rules import BY_CAUSE, FAULTS, match
 from colabguard.model.evidence import Evidence, Subprocess
+from colabguard.model.findings import Raised
 from colabguard.model.report import Stack, innermost_own
-from colabguard.model.request import Raised
 from colabguard.model.units import MIB, size_text
 
 _DEATH = re.compile(
@@ -39,7 +39,7 @@ def dead_worker(evidence: Evidence, raised: Raised) -> Draft | None:
     told, code = _SIGNAL.search(text), _CODE.search(text)
     name = (told and (told[2] or _SIGNALS.get(told[1].strip()))) or (worker and worker.fatal) or None
     ending = f" of {name}" if name else f" with exit code {code[1]}" if code else ""
-    loads_data = named or (worker and worker.label == "DataLoader worker")
+    loads_data = named or (worker and worker.role == "loader")
     draft = Draft(
         "worker", f"A {'DataLoader worker' if loads_data else 'worker process'} died{ending}", signal=name
     )

@@ -24,6 +24,8 @@ def decode(kind: type[T], data: object) -> T:
 
 def _decode(kind: Any, data: Any) -> Any:
     origin, args = typing.get_origin(kind), typing.get_args(kind)
+    if kind is Any:
+        return data
     if origin in (types.UnionType, typing.Union):
         return None if data is None and type(None) in args else _decode(args[0], data)
     if origin is typing.Literal and data in args:

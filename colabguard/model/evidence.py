@@ -5,16 +5,21 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
+from colabguard.model.findings import Ending, Finding, Holder, NodeRange, NonFinite, Raised, Runtime
 from colabguard.model.options import Options
-from colabguard.model.report import Frame, Op, Phase, Step
-from colabguard.model.request import Ending, NonFinite, Raised
+from colabguard.model.report import Frame, Op, Phase, Report, Step
 
 Stop = Literal["timeout", "step-timeout", "interrupt", "max-memory", "machine-memory"]
+Role = Literal["rank", "loader", "other"]  # a rank of distributed training, or a worker that loads data
+Wait = Literal["lock", "sleep", "subprocess", "pipe", "network", "socket", "poll", "drive", "file lock"]
+
 BUSY = 0.2  # cores
 
 
 @dataclass(frozen=True)
 class Thread:
+    """One thread of the child, with its Python stack."""
+
     name: str
     frames: list[Frame]
     main: bool = False
@@ -23,6 +28,8 @@ class Thread:
 
 @dataclass(frozen=True)
 class Subprocess:
+    """A Python process that the cell started."""
+
     pid: int
     label: str = "subprocess"
     frames: list[Frame] = field(default_factory=list)
@@ -30,6 +37,7 @@ class Subprocess:
     alive: bool = True
     cpu: float = 0.0
     native_frames: list[str] = field(default_factory=list)
+    role: Role = "other"
 
 
 @dataclass(frozen=True)
@@ -52,7 +60,7 @@ class Stall:
     nodes: int = 0
     stepping: bool = False  # steps still finish at their usual pace
     moving: bool = False  # the Python stack changed between looks
-    waits_on: str | None = None
+    waits_on: Wait | None = None
     hotspots: list[Hotspot] = field(default_factory=list)
 
     @property
@@ -62,12 +70,14 @@ class Stall:
 
 @dataclass(frozen=True)
 class Memory:
+    """The memory of a run, in bytes, and of the machine around it."""
+
     used: int = 0
     limit: int | None = None
     per_step: float | None = None
     per_second: float | None = None
     oom_killed: bool = False
-    holders: list[str] = field(default_factory=list)
+    holders: list[Holder] = field(default_factory=list)
     shm_free: int | None = None  # the least seen during the run
     shm_total: int | None = None
 
@@ -94,6 +104,8 @@ class Progress:
 
 @dataclass
 class Evidence:
+    """The facts of one run, from which `diagnose` makes its report."""
+
     run: str = ""
     options: Options = field(default_factory=Options)
     phase: Phase = "run"
@@ -118,8 +130,10 @@ class Evidence:
     nonfinite: NonFinite | None = None
     stall: Stall | None = None
     longest_step: float = 0.0
+    finding: Finding | None = None  # of a replay
+    node_ranges: list[NodeRange] = field(default_factory=list)  # of a replay
     memory: Memory = field(default_factory=Memory)
-    versions: dict[str, str] = field(default_factory=dict)
+    runtime: Runtime = field(default_factory=Runtime)
     snapshot: Step | None = None
     resumable: bool = False
     failed_snapshots: int = 0
@@ -133,3 +147,21 @@ class Evidence:
     @property
     def stopped_nonfinite(self) -> NonFinite | None:
         return self.nonfinite if self.options.nan == "stop" else None
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One run of a cell, the first or a replay, with the verdict on it."""
+
+    evidence: Evidence
+    report: Report
+
+    @property
+    def nonfinite(self) -> NonFinite | None:
+        """Set if that is the failure. Under `--nan warn` the cell went on, and its kind is "ok"."""
+        return self.evidence.nonfinite if self.report.kind in ("nonfinite", "ok") else None
+
+    @property
+    def step(self) -> int:
+        """The step that failed, counted from 0."""
+        return (self.nonfinite or self.report).good_steps

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
+from colabguard.model.units import GIB
+
 NanPolicy = Literal["stop", "warn", "off"]
 
 
@@ -19,12 +21,14 @@ class Cadence:
 
 @dataclass(frozen=True)
 class Options:
+    """The flags of `%%guarded` and the options of `%config`, with their defaults."""
+
     timeout: float | None = None
     step_timeout: float | None = None
     max_memory: int | None = None
     nan: NanPolicy = "stop"
     snapshots: Cadence = field(default_factory=Cadence)
-    disk_limit: int = 0
+    disk_limit: int = 5 * GIB
     resume: str | None = None  # the run to resume; "" for the last one of this cell
     why: bool = False
     blocking: bool | None = None  # CUDA_LAUNCH_BLOCKING; None: on, unless there are several GPUs

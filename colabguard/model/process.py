@@ -10,6 +10,8 @@ from colabguard.model.report import Report
 
 @dataclass
 class Process:
+    """The state behind `colabguard.last_report` and `colabguard.step`."""
+
     is_child: bool = False
     last_report: Report | None = None
     on_step: Callable[[dict[str, object]], None] | None = None

@@ -17,6 +17,8 @@ Phase = Literal["start", "send", "run", "snapshot", "return"]
 
 @dataclass(frozen=True)
 class Frame:
+    """One line of a Python stack."""
+
     file: str
     line: int
     function: str

@@ -7,8 +7,8 @@ from typing import Any
 
 from IPython.core.error import UsageError
 
-from colabguard.model.request import TIMED, Cell, Source
-from colabguard.supervisor.sources import Sources
+from colabguard.model.cell import TIMED, Cell, Source
+from colabguard.supervisor.evidence.sources import Sources
 
 _MAGIC = re.compile(r"\s*%%guarded(\s|$)")
 

@@ -10,9 +10,11 @@ import traitlets
 from traitlets.config import Configurable
 
 from colabguard.model.options import Options
+from colabguard.model.units import GIB
 from colabguard.notebook import flags
-from colabguard.rundir.homes import cache_folder
+from colabguard.rundir.folders import cache_folder
 
+_DEFAULTS = Options()
 _READERS = {
     "timeout": flags.seconds,
     "step_timeout": flags.seconds,
@@ -30,37 +32,38 @@ def _option(default: object, text: str) -> Any:
 class ColabGuard(Configurable):
     """The defaults of %%guarded."""
 
-    timeout = _option(None, "The time after which a cell is stopped, such as 600 or '10m'.")
-    step_timeout = _option(None, "The time without a finished step after which a cell is stopped.")
-    max_memory = _option(None, "The memory at which a cell is stopped, such as '8GB'.")
+    timeout = _option(_DEFAULTS.timeout, flags.HELP["timeout"])
+    step_timeout = _option(_DEFAULTS.step_timeout, flags.HELP["step_timeout"])
+    max_memory = _option(_DEFAULTS.max_memory, flags.HELP["max_memory"])
     snapshot_every = _option(
-        "auto", "Steps (100), a time ('30s'), 'off', or 'auto' for under 2% of the time."
+        "auto", f"{flags.HELP['snapshot_every']}; 'auto' spends under 2% of the time on them"
     )
-    notice_after = _option(30, "Seconds without a step or output after which a notice is shown.")
-    disk_limit = _option("5GB", "The most that snapshots may take.")
-    directory = _option("", "Where reports and snapshots are kept. The default is in ~/.cache/colabguard.")
-    nan = traitlets.CaselessStrEnum(
-        ["stop", "warn", "off"], "stop", help="What to do at a non-finite weight."
-    ).tag(config=True)
-    why = traitlets.Bool(False, help="Replay each failure at once.").tag(config=True)
-    blocking = traitlets.Bool(
-        None,
-        allow_none=True,
-        help="Set CUDA_LAUNCH_BLOCKING=1 in the child. None: unless there are several GPUs.",
-    ).tag(config=True)
+    notice_after = _option(_DEFAULTS.notice_after, "show a notice after this long without a step or output")
+    disk_limit = _option(f"{_DEFAULTS.disk_limit // GIB}GB", "the most that snapshots may take")
+    directory = _option("", "where reports and snapshots are kept; by default in ~/.cache/colabguard")
+    log_file = _option("", "a file to which colabguard adds its own log, for a bug report")
+    nan = traitlets.CaselessStrEnum(flags.NAN_POLICIES, _DEFAULTS.nan, help=flags.HELP["nan"]).tag(
+        config=True
+    )
+    why = traitlets.Bool(_DEFAULTS.why, help=flags.HELP["why"]).tag(config=True)
+    blocking = traitlets.Bool(_DEFAULTS.blocking, allow_none=True, help=flags.HELP["blocking"]).tag(
+        config=True
+    )
     view = traitlets.CaselessStrEnum(
-        ["auto", "widget", "html", "text"], "auto", help="How a run is shown."
+        ["auto", "widget", "html", "text"], "auto", help="how a run is shown"
     ).tag(config=True)
 
-    @traitlets.validate(*_READERS, "directory")
+    @traitlets.validate(*_READERS, "directory", "log_file")
     def _check(self, proposal: Any) -> Any:
         name, value = proposal["trait"].name, proposal["value"]
         try:
-            if name == "directory":
-                return value and os.path.abspath(os.path.expanduser(value))
-            if value is not None or proposal["trait"].default_value is not None:
+            if name in ("directory", "log_file"):
+                value = value and os.path.abspath(os.path.expanduser(value))
+                if value and name == "log_file":
+                    Path(value).open("a").close()
+            elif value is not None or proposal["trait"].default_value is not None:
                 _READERS[name](value)
-        except (ValueError, TypeError) as error:
+        except (OSError, ValueError, TypeError) as error:
             # Or each later %config would trip over it again.
             self.config.ColabGuard.pop(name, None)
             raise traitlets.TraitError(f"ColabGuard.{name}: {error}") from None

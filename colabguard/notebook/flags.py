@@ -6,13 +6,14 @@ import argparse
 import contextlib
 import re
 import shlex
+import typing
 import unicodedata
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
 from IPython.core.error import UsageError
 
-from colabguard.model.options import Cadence, Options
+from colabguard.model.options import Cadence, NanPolicy, Options
 from colabguard.model.units import parse_duration, parse_size
 
 T = TypeVar("T")
@@ -20,6 +21,19 @@ T = TypeVar("T")
 # Editors and chat programs turn two hyphens into a dash.
 _FLAG = re.compile(r"(?:--|[\N{EN DASH}\N{EM DASH}])([A-Za-z][\w-]*)(=.*)?")
 _STEPS = re.compile(r"(\d+(?:[,_]\d{3})*)\s*(k)?\s*(?:steps?)?")
+
+
+# For `--help` and for `%config ColabGuard`.
+HELP = {
+    "timeout": "stop the cell after this long",
+    "step_timeout": "stop it when no step has finished for this long",
+    "max_memory": "stop it at this much RAM, such as 8GB",
+    "nan": "what to do when a weight stops being finite",
+    "snapshot_every": "take a snapshot every N steps, or on a timer, such as 5m",
+    "why": "replay a failure at once, to find where it began",
+    "blocking": "set CUDA_LAUNCH_BLOCKING or not; by default it is set unless there are several GPUs",
+}
+NAN_POLICIES = typing.get_args(NanPolicy)
 
 
 class HelpShown(Exception):
@@ -109,26 +123,26 @@ def _guarded_parser() -> Parser:
         argument_default=argparse.SUPPRESS,
     )
     flag, time = parser.add_argument, _argument(_or_off(seconds))
-    flag("--timeout", type=time, metavar="TIME", help="stop the cell after this long")
-    flag("--step-timeout", type=time, metavar="TIME", help="stop it when no step has finished for this long")
+    flag("--timeout", type=time, metavar="TIME", help=HELP["timeout"])
+    flag("--step-timeout", type=time, metavar="TIME", help=HELP["step_timeout"])
     flag(
         "--max-memory",
         type=_argument(_or_off(size)),
         metavar="SIZE",
-        help="stop it at this much RAM, such as 8GB",
+        help=HELP["max_memory"],
     )
     flag(
         "--nan",
         type=str.lower,
-        choices=("stop", "warn", "off"),
-        help="what to do when a weight stops being finite",
+        choices=NAN_POLICIES,
+        help=HELP["nan"],
     )
     flag(
         "--snapshot-every",
         type=_argument(cadence),
         metavar="N|TIME|off",
         dest="snapshots",
-        help="take a snapshot every N steps, or on a timer, such as 5m",
+        help=HELP["snapshot_every"],
     )
     flag(
         "--resume",
@@ -137,11 +151,11 @@ def _guarded_parser() -> Parser:
         metavar="RUN",
         help="continue from the last snapshot of this cell, or of the run that you name",
     )
-    flag("--why", action="store_true", help="replay a failure at once, to find where it began")
+    flag("--why", action="store_true", help=HELP["why"])
     flag(
         "--blocking",
         action=argparse.BooleanOptionalAction,
-        help="set CUDA_LAUNCH_BLOCKING or not; by default it is set unless there are several GPUs",
+        help=HELP["blocking"],
     )
     return parser
 

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 from typing import Any, NoReturn
 
-from colabguard.model.request import Raised
+from colabguard.compat.jupyter import send_traceback
+from colabguard.log import BestEffort
+from colabguard.model.findings import Raised
 
 
 def stand_in(raised: Raised) -> BaseException:
     """For an exception that could not come back. It has the type, where this process knows it."""
     cls = getattr(sys.modules.get(raised.module), raised.name, None)
     if isinstance(cls, type) and issubclass(cls, BaseException):
-        with contextlib.suppress(Exception):
+        with BestEffort("making the exception again"):
             return cls(raised.message)
     error: BaseException = type(raised.name, (RuntimeError,), {"__module__": raised.module})(raised.message)
     return error
@@ -35,7 +36,7 @@ def raise_as_cell(shell: Any, error: BaseException, traceback: list[str]) -> NoR
             shell.showtraceback(*args, **kwargs)
         elif traceback:
             sys.last_type, sys.last_value, sys.last_traceback = sys.exc_info()
-            shell._showtraceback(type(error), error, traceback)
+            send_traceback(shell, error, traceback)
 
     shell.showtraceback = show
     raise error

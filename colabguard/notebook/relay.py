@@ -4,30 +4,29 @@ from __future__ import annotations
 
 import builtins
 import getpass
-import itertools
-from collections.abc import Callable
 from typing import Any
 
-import zmq
-
-from colabguard.model.codec import decode
+from colabguard.model.events import Event, SecretsSeen, TracebackHeld, WentNonFinite
 from colabguard.model.evidence import Progress
-from colabguard.model.request import NonFinite
+from colabguard.model.output import InputRequest, Message
+from colabguard.notebook.front_end import front_ends
 from colabguard.notebook.streams import Streams
 from colabguard.notebook.view import View
-from colabguard.supervisor.watch import Listener
-
-# Colab numbers its requests from 1 in each process. Ours keep clear of the notebook's own.
-_request_numbers = itertools.count(1_000_000_000)
+from colabguard.supervisor.guard import CellRequest
+from colabguard.supervisor.history.secrets import Secrets
+from colabguard.supervisor.listener import Answer, Listener
 
 
 class Relay(Listener):
-    def __init__(self, shell: Any, view: View, number: int, warns: bool, secrets: set[str]) -> None:
-        self._shell, self._kernel = shell, getattr(shell, "kernel", None)
-        self._view, self._number, self._warns, self._secrets = view, number, warns, secrets
-        self._requests: dict[int, tuple[int, bool]] = {}  # our number -> the child's, and is it for a secret
-        self._held: list[dict[str, Any]] | None = None
-        self._box_is_open, self._box_echoes = False, True  # where input for a `!command` is typed on Colab
+    """Shows a guarded cell's run as a plain cell's would be shown."""
+
+    def __init__(self, shell: Any, view: View, request: CellRequest, secrets: Secrets) -> None:
+        self._shell = shell
+        self._kernel: Any = getattr(shell, "kernel", None)
+        self._view, self._request, self._secrets = view, request, secrets
+        self._held: list[Message] | None = None
+        ends = front_ends() if self._kernel else []
+        self._requests = [front_end.requests(self._kernel, secrets.given.add) for front_end in ends]
         self.streams = Streams()
         self.warnings: list[str] = []
 
@@ -38,13 +37,14 @@ class Relay(Listener):
     def progress(self, progress: Progress) -> None:
         self._view.progress(progress)
 
-    def event(self, name: str, value: Any) -> None:
-        if name == "traceback":
-            self._held = []
-        elif name == "secrets":
-            self._secrets.update(value)
-        elif name == "nonfinite" and self._warns:
-            self.text("stderr", f"colabguard: {decode(NonFinite, value)}. Going on, as --nan is warn.\n")
+    def event(self, event: Event) -> None:
+        match event:
+            case TracebackHeld():
+                self._held = []
+            case SecretsSeen(values):
+                self._secrets.given.update(values)
+            case WentNonFinite(found) if self._request.options.nan == "warn":
+                self.text("stderr", f"colabguard: {found}. Going on, as --nan is warn.\n")
 
     def warning(self, text: str) -> None:
         self.warnings.append(text)
@@ -57,8 +57,8 @@ class Relay(Listener):
         for message in held or ():
             self.message(message)
 
-    def message(self, message: dict[str, Any]) -> None:
-        kind, content, publisher = message["type"], message["content"], self._shell.display_pub
+    def message(self, message: Message) -> None:
+        kind, content = message.type, message.content
         if kind in ("status", "execute_input"):
             return
         if self._held is not None and kind == "display_data":
@@ -67,62 +67,47 @@ class Relay(Listener):
         self.streams.flush()
         self._view.is_last &= kind.startswith(("comm_", "update_"))
         if kind in ("display_data", "update_display_data"):
-            update = kind == "update_display_data"
-            publisher.publish(
-                content["data"], content["metadata"], transient=content.get("transient"), update=update
+            self._shell.display_pub.publish(
+                content["data"],
+                content["metadata"],
+                transient=content.get("transient"),
+                update=kind == "update_display_data",
             )
-        elif self._kernel is None:
-            if kind in ("execute_result", "error"):
-                print(
-                    content["data"].get("text/plain", "")
-                    if "data" in content
-                    else "\n".join(content["traceback"])
-                )
-        else:
-            if kind == "execute_result":
-                content["execution_count"] = self._number
-            elif kind == "clear_output":
-                self._view.cleared()
-            elif kind == "colab_request":
-                self._note_request(message["metadata"], content.get("request"))
-            self._kernel.session.send(
-                self._kernel.iopub_socket, kind, content,
-                parent=self._shell.parent_header, metadata=message["metadata"], buffers=message["buffers"],
-            )  # fmt: skip
+        elif self._kernel:
+            self._send_as_ours(message)
+        elif kind == "execute_result":  # in a terminal
+            print(content["data"].get("text/plain", ""))
+        elif kind == "error":
+            print("\n".join(content["traceback"]))
 
-    def _note_request(self, metadata: dict[str, Any], request: Any) -> None:
-        kind = metadata.get("colab_request_type")
-        if kind in ("cell_display_stdin", "cell_remove_stdin"):
-            self._box_is_open = kind == "cell_display_stdin"
-        elif kind == "cell_update_stdin":
-            self._box_echoes = bool(request.get("echo", True))
-        if "colab_msg_id" in metadata:
-            number = next(_request_numbers)
-            self._requests[number] = metadata["colab_msg_id"], kind == "GetSecret"
-            metadata["colab_msg_id"] = number
+    def _send_as_ours(self, message: Message) -> None:
+        if message.type == "execute_result":
+            message.content["execution_count"] = self._request.cell.number
+        elif message.type == "clear_output":
+            self._view.cleared()
+        for requests in self._requests:
+            requests.note(message)
+        self._kernel.session.send(
+            self._kernel.iopub_socket,
+            message.type,
+            message.content,
+            parent=self._shell.parent_header,
+            metadata=message.metadata,
+            buffers=message.buffers,
+        )
 
-    def ask(self, prompt: str, password: bool) -> str:
+    def ask(self, request: InputRequest) -> str:
         self.streams.flush()
         self._view.is_last = False
         try:
-            answer = getpass.getpass(prompt) if password else builtins.input(prompt)
+            answer = getpass.getpass(request.prompt) if request.password else builtins.input(request.prompt)
         except EOFError:
-            return super().ask(prompt, password)
-        if password:
-            self._secrets.add(answer)
+            return super().ask(request)
+        if request.password:
+            self._secrets.given.add(answer)
         return answer
 
-    def tick(self, answer: Callable[[object], None]) -> None:
+    def tick(self, answer: Answer) -> None:
         self.streams.tick()
-        while (self._requests or self._box_is_open) and self._kernel and self._kernel.stdin_socket.poll(0):
-            _, reply = self._kernel.session.recv(self._kernel.stdin_socket, zmq.NOBLOCK)
-            value = (reply or {}).get("content", {}).get("value")
-            if isinstance(value, str) and self._box_is_open:
-                if not self._box_echoes:
-                    self._secrets.add(value.strip())
-                answer(value)
-            elif isinstance(value, dict) and value.get("colab_msg_id") in self._requests:
-                number, is_secret = self._requests.pop(value["colab_msg_id"])
-                if is_secret and isinstance(data := value.get("data"), dict):
-                    self._secrets.add(str(data.get("payload", "")))
-                answer(value | {"colab_msg_id": number})
+        for requests in self._requests:
+            requests.pass_replies(answer)

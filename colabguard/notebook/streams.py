@@ -12,6 +12,8 @@ _MOST_SWITCHES = 100  # per tick; each costs a round trip to the kernel's output
 
 
 class Streams:
+    """The notebook's stdout and stderr, with a cap on a flood of output."""
+
     def __init__(self) -> None:
         self._began, self._written, self._dropped = time.monotonic(), 0, 0
         self._tail: list[tuple[str, str]] = []

@@ -16,27 +16,24 @@ import psutil
 from colabguard.model.evidence import Progress
 from colabguard.model.report import Report
 from colabguard.notebook.assets import styled
+from colabguard.notebook.config import ColabGuard
+from colabguard.notebook.front_end import is_hosted
 from colabguard.render.html import progress_html, report_html
 from colabguard.render.text import progress_text
 
 if TYPE_CHECKING:
-    from colabguard.notebook.widget import Action, GuardWidget
+    from colabguard.notebook.widget import Button, GuardWidget
 
 Style = Literal["widget", "html", "text"]
 _PATIENCE = {"start": 30.0}  # the first start builds the recorder, which is no news
 _USUAL_PATIENCE, _TEXT_EVERY = 2.0, 30.0
 
 
-def is_colab(shell: Any) -> bool:
-    """Kaggle can import google.colab too, so it is the shell that tells."""
-    return any(cls.__module__.startswith("google.colab") for cls in type(shell).__mro__)
-
-
-def style_for(shell: Any, wanted: str) -> Style:
+def _style_for(shell: Any, wanted: str) -> Style:
     if getattr(shell, "kernel", None) is None or wanted == "text":
         return "text"
     if wanted == "auto":
-        return "html" if is_colab(shell) or _widget_is_newer_than_page() else "widget"
+        return "html" if is_hosted(shell) or _widget_is_newer_than_page() else "widget"
     return "html" if wanted == "html" else "widget"
 
 
@@ -48,6 +45,8 @@ def _widget_is_newer_than_page() -> bool:
 
 
 class View:
+    """One output of a cell, in the richest style that the front end can show."""
+
     def __init__(self, shell: Any, style: Style, *, replay: bool = False) -> None:
         self._shell, self._style, self._replay = shell, style, replay
         self._id: str | None = None
@@ -96,7 +95,7 @@ class View:
         if self._tools:
             self._tools.text = str(report)
 
-    def offer(self, report: Report, actions: dict[str, Action]) -> None:
+    def offer(self, report: Report, actions: dict[str, Button]) -> None:
         """Buttons. Their output is emptied once they have moved into the report: it must not be saved."""
         self._tools = self._widget(report=self._key, text=str(report), actions=list(actions))
         if self._tools:
@@ -130,3 +129,13 @@ class View:
         if not update:
             self._id, self.is_last = uuid.uuid4().hex, True
         self._shell.display_pub.publish(data, transient={"display_id": self._id}, update=update)
+
+
+class Views:
+    """Makes views in the style that is configured at the time."""
+
+    def __init__(self, shell: Any, config: ColabGuard) -> None:
+        self._shell, self._config = shell, config
+
+    def new(self, *, replay: bool = False) -> View:
+        return View(self._shell, _style_for(self._shell, str(self._config.view)), replay=replay)

@@ -11,7 +11,7 @@ from traitlets import Bool, List, Unicode
 from colabguard.model.errors import GuardError
 from colabguard.notebook.assets import asset
 
-Action = Callable[[Callable[[str], None]], str]  # gets a way to show progress, and returns the result
+Button = Callable[[Callable[[str], None]], str]  # gets a way to show progress, and returns the result
 
 
 class GuardWidget(anywidget.AnyWidget):
@@ -26,7 +26,7 @@ class GuardWidget(anywidget.AnyWidget):
     status = Unicode().tag(sync=True)
     busy = Bool().tag(sync=True)
 
-    def listen(self, actions: dict[str, Action], on_moved: Callable[[], None]) -> None:
+    def listen(self, actions: dict[str, Button], on_moved: Callable[[], None]) -> None:
         def act(widget: object, content: Any, buffers: object) -> None:
             if content.get("moved"):
                 on_moved()

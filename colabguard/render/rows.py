@@ -11,12 +11,16 @@ from colabguard.model.units import counted, duration_text, size_text
 
 
 class Row(NamedTuple):
+    """A labelled line of a report."""
+
     label: str
     text: str
     code: bool = False
 
 
 class Section(NamedTuple):
+    """A titled block of a report, such as a stack."""
+
     title: str
     lines: list[str]
 
@@ -75,9 +79,10 @@ def stack_lines(frames: list[Frame], *, fold: bool) -> list[str]:
     return lines
 
 
-def stacks(report: Report, *, fold: bool) -> list[Section]:
+def stacks(report: Report, *, fold: bool, own: bool = True) -> list[Section]:
+    """`own` includes the stack of the cell itself. `fold` shortens each run of library frames to a line."""
     sections = [
-        Section("Stack", stack_lines(report.stack, fold=fold)),
+        Section("Stack", stack_lines(report.stack if own else [], fold=fold)),
         *(Section(stack.title, stack_lines(stack.frames, fold=fold)) for stack in report.other_stacks),
         Section("Native frames", report.native_frames),
     ]

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
-
 from colabguard.model.evidence import Progress
 from colabguard.model.report import Report
 from colabguard.render import rows
@@ -19,20 +17,12 @@ def report_text(report: Report) -> str:
     if report.kind == "ok":
         return "\n".join(lines)
     # After an exception, its own traceback follows.
-    sections = [
-        section
-        for section in rows.stacks(report, fold=True)
-        if section.title != "Stack" or report.kind != "exception"
-    ]
+    sections = rows.stacks(report, fold=True, own=report.kind != "exception")
     sections.append(rows.Section("Last finished", list(map(str, report.recent[-_RECENT:]))))
     lines.append("")
     for title, section in sections:
         lines += [f"{title}:", *(f"  {line}" for line in section)] if section else []
     return "\n".join([*lines, rows.footer(report)])
-
-
-def with_text(report: Report) -> Report:
-    return dataclasses.replace(report, text=report_text(report))
 
 
 def progress_text(progress: Progress) -> str:

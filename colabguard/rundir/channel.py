@@ -7,12 +7,13 @@ PIPE_BUF long, which keeps them whole when forked workers write too.
 
 from __future__ import annotations
 
-import json
 import os
 import select
 import struct
 import threading
 from collections.abc import Iterator, Sequence
+
+from colabguard.model.events import Event, encode_event
 
 STDOUT, STDERR, MESSAGE, EVENT = range(4)
 _HEADER = struct.Struct("<BH")  # kind, length
@@ -21,6 +22,8 @@ _ROOM = select.PIPE_BUF - _HEADER.size
 
 
 class Sender:
+    """The child's end of the channel."""
+
     def __init__(self, fd: int) -> None:
         self._fd = fd
 
@@ -34,8 +37,8 @@ class Sender:
     def message(self, parts: Sequence[bytes]) -> None:
         self._whole(MESSAGE, b"".join(struct.pack("<Q", len(part)) + part for part in parts))
 
-    def event(self, name: str, value: object = None) -> None:
-        self._whole(EVENT, json.dumps([name, value]).encode())
+    def event(self, event: Event) -> None:
+        self._whole(EVENT, encode_event(event))
 
     def _whole(self, kind: int, data: bytes) -> None:
         # An empty chunk first: it discards what an interrupted call of this thread left unfinished.
@@ -46,6 +49,8 @@ class Sender:
 
 
 class Decoder:
+    """The notebook's end of the channel, which joins chunks again."""
+
     def __init__(self) -> None:
         self._rest = b""
         self._unfinished: dict[int, list[bytes]] = {}

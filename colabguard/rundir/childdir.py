@@ -1,4 +1,4 @@
-"""The private folder of one child: its sockets, its ring and board, and its last words."""
+"""The private folder of one child: its sockets, its ring and scoreboard, and the stacks that it leaves."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import mmap
 import signal
 from pathlib import Path
 
-from colabguard.rundir import board, ring
+from colabguard.rundir import ring, scoreboard
 
 # Both make a process write its stacks. The second then stops it until SIGCONT: a signal ends a wait
 # in C such as sleep() or pause(), and the process would run on while it is being looked at.
@@ -15,6 +15,8 @@ SURVEY_SIGNAL = getattr(signal, "SIGRTMIN", signal.SIGUSR2 - 5) + 5
 
 
 class ChildDir:
+    """The paths in a child's folder."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.connection = path / "connection.json"
@@ -27,7 +29,7 @@ class ChildDir:
         self.dumps.mkdir(parents=True, mode=0o700)
         # Written in full now: on a full disk, a store into a sparse mapping is a SIGBUS.
         self.ring.write_bytes(ring.MAGIC.ljust(ring.SIZE, b"\0"))
-        self.board.write_bytes(board.MAGIC.ljust(board.SIZE, b"\0"))
+        self.board.write_bytes(scoreboard.MAGIC.ljust(scoreboard.SIZE, b"\0"))
 
     def dump(self, pid: int) -> Path:
         """Where the child, or a Python process that it started, writes its stacks."""

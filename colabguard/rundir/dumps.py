@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import re
+import typing
 from dataclasses import dataclass, field
 
-from colabguard.model.evidence import Thread
+from colabguard.model.evidence import Role, Thread
 from colabguard.model.report import Frame
 
 _THREAD = re.compile(r"(Current thread|Thread) 0x([0-9a-f]{1,16})\b")
 _FRAME = re.compile(r'  File "(.*)", line (\d{1,9}|\?\?\?) in (.*)')
 _NAME = re.compile(r"#thread (\d{1,20}) (.*)")
+_LABEL = re.compile(f"#label ({'|'.join(typing.get_args(Role))}) (.*)")
 _ESCAPE = re.compile(r"\\(x[0-9a-f]{2}|u[0-9a-f]{4}|U000[0-9a-f]{5})")
 _NATIVE = re.compile(r"([^(]*)\(([^+)]*)[^)]*\) ?\[(0x[0-9a-f]+)\]")
 _FATAL = {
@@ -20,7 +22,8 @@ _FATAL = {
     "Floating": "SIGFPE",
     "Illegal instruction": "SIGILL",
 }
-MAIN, OURS = "the main thread", "(ours)"
+MAIN, OUR_THREAD = "the main thread", "(ours)"
+NATIVE_HANDLER = "native_stack"  # our library that writes the native stack, in which it shows itself
 _LONGEST_LINE = 2000
 
 
@@ -30,6 +33,7 @@ class Dump:
 
     threads: list[Thread] = field(default_factory=list)
     fatal: str | None = None
+    role: Role = "other"
     label: str = "subprocess"
 
 
@@ -38,8 +42,8 @@ def parse_dump(text: str) -> Dump:
     frames: list[Frame] = []
     for line in text.split("\n"):
         line = line[:_LONGEST_LINE]
-        if line.startswith("#label "):
-            dump.label = line.removeprefix("#label ")
+        if labelled := _LABEL.fullmatch(line):
+            dump.role, dump.label = typing.cast(Role, labelled[1]), labelled[2]
         elif named := _NAME.fullmatch(line):
             names[int(named[1])] = named[2]
         elif line.startswith("Fatal Python error: "):
@@ -51,7 +55,7 @@ def parse_dump(text: str) -> Dump:
                 dump.threads, seen = [], set()
             seen.add(ident)
             name = names.get(ident, f"thread {ident:#x}")
-            if name != OURS:
+            if name != OUR_THREAD:
                 dump.threads.append(Thread(name, frames, name == MAIN, header[1] != "Thread"))
         elif (found := _FRAME.fullmatch(line)) and len(frames) < 200:
             number = 0 if found[2] == "???" else int(found[2])
@@ -68,4 +72,5 @@ def parse_native(text: str) -> tuple[int | None, list[tuple[str, str]]]:
     head, *lines = text.split("\n")
     thread = int(head) if head.isascii() and head.isdigit() and len(head) < 12 else None
     found = [match for line in lines[:200] if (match := _NATIVE.match(line[:_LONGEST_LINE]))]
-    return thread, [(match[1].rpartition("/")[2], match[2]) for match in found]
+    frames = [(match[1].rpartition("/")[2], match[2]) for match in found]
+    return thread, [(library, symbol) for library, symbol in frames if not library.startswith(NATIVE_HANDLER)]

@@ -1,6 +1,6 @@
 """The ring: ops in flight and just finished, per thread, in a file that outlives its writer.
 
-child/native/recorder.cpp writes this same layout. A reader must expect torn records.
+libraries/torch/recorder/recorder.cpp writes this same layout. A reader must expect torn records.
 """
 
 from __future__ import annotations

@@ -22,10 +22,10 @@ import psutil
 
 from colabguard.model.errors import GuardError
 from colabguard.model.report import REPORT_VERSION, Report
-from colabguard.rundir import board, ring
+from colabguard.rundir import ring, scoreboard
 from colabguard.rundir.documents import read_document, write_document
 from colabguard.rundir.drive import delete
-from colabguard.rundir.homes import LAST_SEEN
+from colabguard.rundir.folders import LAST_SEEN
 from colabguard.rundir.snapshots import Snapshot, disk_use, read_snapshots
 
 RUN_VERSION = 1
@@ -67,6 +67,8 @@ def this_notebook() -> Owner:
 
 @dataclass(frozen=True)
 class RunInfo:
+    """The content of run.json: whose run it is, and of which cell."""
+
     owner: Owner
     started: float
     notebook: str  # a checksum of its name, else of its folder
@@ -82,7 +84,7 @@ class RunInfo:
 
 @dataclass(frozen=True)
 class Run:
-    """Its readers raise GuardError if it is damaged, or too new."""
+    """One stored run. Its readers raise GuardError if it is damaged, or too new."""
 
     folder: Path
 
@@ -146,7 +148,7 @@ class Run:
     def last_seen(self) -> tuple[bytes, bytes]:
         """The ring and the board of a run that was cut off. Either may be empty."""
         found = []
-        for name, size in (("ring", ring.SIZE), ("board", board.SIZE)):
+        for name, size in (("ring", ring.SIZE), ("board", scoreboard.SIZE)):
             try:
                 with zipfile.ZipFile(self.folder / LAST_SEEN) as archive, archive.open(name) as file:
                     found.append(file.read(size))
@@ -159,6 +161,8 @@ class Run:
 
 
 class Runs:
+    """A folder of runs."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 

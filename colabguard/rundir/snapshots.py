@@ -19,6 +19,8 @@ _INFO = "snapshot.json"
 
 @dataclass(frozen=True)
 class SnapshotInfo:
+    """The content of snapshot.json, which is read without unpickling anything."""
+
     step: Step
     resumable: bool
     python: str  # the version whose bytecode it holds, if it holds any
@@ -32,6 +34,8 @@ class SnapshotInfo:
 
 @dataclass(frozen=True)
 class Snapshot:
+    """A complete snapshot on disk."""
+
     folder: Path
     info: SnapshotInfo
 

@@ -4,26 +4,39 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from colabguard.model.evidence import Evidence
-from colabguard.model.report import Report
-from colabguard.model.request import NonFinite, Request
+from colabguard.model.errors import GuardError
+from colabguard.model.evidence import Attempt
 from colabguard.rundir.runs import Run
+from colabguard.supervisor.dispatch import Job
+from colabguard.supervisor.variables.interface import Inputs
 
 
 @dataclass
 class Failure:
+    """A run that failed in this kernel."""
+
     run: Run
-    request: Request
-    header: bytes
-    stored: set[str]  # the large buffers among its inputs
-    evidence: Evidence
-    report: Report
+    job: Job
+    inputs: Inputs
+    attempt: Attempt  # its report gains what a replay finds
+    began_in_backward: bool = False  # as a replay found
 
-    @property
-    def nonfinite(self) -> NonFinite | None:
-        """Set if that is the failure. Under `--nan warn` the cell went on, and its kind is "ok"."""
-        return self.evidence.nonfinite if self.report.kind in ("nonfinite", "ok") else None
 
-    @property
-    def step(self) -> int:
-        return (self.nonfinite or self.report).good_steps
+class LastFailure:
+    """Holds the one failure that can be replayed. Keeping more would keep their inputs on disk."""
+
+    def __init__(self) -> None:
+        self.failure: Failure | None = None
+
+    def is_of(self, run: Run) -> bool:
+        return self.failure is not None and self.failure.run == run
+
+    def get(self, run: Run | None = None) -> Failure:
+        """Raises GuardError if there is none, or if it is not this run's."""
+        if self.failure is None:
+            raise GuardError(
+                "No guarded cell has failed since this kernel started, so there is nothing to replay."
+            )
+        if run and self.failure.run != run:
+            raise GuardError("Only the latest failure can be replayed, and another has come since.")
+        return self.failure

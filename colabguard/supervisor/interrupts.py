@@ -22,6 +22,8 @@ def handled_by(handler: Any) -> Iterator[None]:
 
 
 class Interrupts:
+    """A count of the interrupts that came while they were held."""
+
     def __init__(self) -> None:
         self.count = 0
 

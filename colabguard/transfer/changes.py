@@ -10,44 +10,53 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from colabguard.log import log
 from colabguard.model.errors import describe
-from colabguard.transfer import ambient, paths, places
-from colabguard.transfer.absent import kind_of
-from colabguard.transfer.buffers import Inbox, Meter
-from colabguard.transfer.class_code import ClassCode, first_difference
-from colabguard.transfer.facets import Patch
-from colabguard.transfer.memory import Memory
-from colabguard.transfer.reader import Reader
+from colabguard.transfer import process_settings
+from colabguard.transfer.adapters.memory import MemoryComponent
+from colabguard.transfer.buffers.mailboxes import Inbox, Meter
+from colabguard.transfer.graph import locations, paths
+from colabguard.transfer.graph.class_code import ClassCode, first_difference
+from colabguard.transfer.namespace import Namespace, bulk_work
+from colabguard.transfer.pickling.components import Patch
+from colabguard.transfer.pickling.placeholder import kind_of
+from colabguard.transfer.pickling.reader import Reader
 from colabguard.transfer.receive import import_quietly
 from colabguard.transfer.send import OBJECTS, Sent
-from colabguard.transfer.site import Site, bulk_work
 
 
 @dataclass
 class Changes:
+    """Variables to bind and to delete, and patches to objects, decoded but not yet applied."""
+
     bound: dict[Any, Any] = field(default_factory=dict)
     deleted: list[str] = field(default_factory=list)
     patches: list[Patch] = field(default_factory=list)
     extra: Any = None
-    settings: ambient.Values = field(default_factory=dict)
+    settings: process_settings.Values = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     class_code: ClassCode = field(default_factory=dict)  # as the child has it
 
-    def apply(self, site: Site) -> dict[str, str]:
+    def apply(self, namespace: Namespace) -> dict[str, str]:
         """Returns why each object that could not be updated could not, by its name. The notes say so too."""
         with bulk_work():
             failed = []
-            for target, facet, content in sorted(self.patches, key=lambda patch: patch.facet.order):
+            for target, component, content in sorted(self.patches, key=lambda patch: patch.component.order):
                 try:
-                    facet.apply(target, content)
+                    component.apply(target, content)
                 except Exception as error:
+                    log.warning("a patch could not be applied", exc_info=True)
                     failed.append((target, describe(error)))
             for name in self.deleted:
-                site.namespace.pop(name, None)
-            for place, value in self.bound.items():
-                places.write(site, place, value)
-        self.notes += ambient.apply(self.settings, ambient.LATE)
-        found = paths.find(site, site.variables(), {id(target) for target, _ in failed}) if failed else {}
+                namespace.globals.pop(name, None)
+            for location, value in self.bound.items():
+                locations.write(namespace, location, value)
+        self.notes += process_settings.apply(self.settings, process_settings.LATE)
+        found = (
+            paths.find(namespace, namespace.variables(), {id(target) for target, _ in failed})
+            if failed
+            else {}
+        )
         reasons = {
             f"`{found[id(target)]}`" if id(target) in found else kind_of(target).capitalize(): why
             for target, why in failed
@@ -65,15 +74,15 @@ class Changes:
             ]
         return []
 
-    def inverse(self, site: Site, skip: Collection[int]) -> Changes:
+    def inverse(self, namespace: Namespace, skip: Collection[int]) -> Changes:
         """What would take these changes back, less the memory of the objects whose ids are in `skip`."""
         patches = [
-            Patch(target, facet, facet.backup(target))
-            for target, facet, _ in self.patches
-            if not (isinstance(facet, Memory) and id(target) in skip)
+            Patch(target, component, component.backup(target))
+            for target, component, _ in self.patches
+            if not (isinstance(component, MemoryComponent) and id(target) in skip)
         ]
-        names = [name for name in (*self.bound, *self.deleted) if name in site.namespace]
-        return Changes({name: site.namespace[name] for name in names}, patches=patches)
+        names = [name for name in (*self.bound, *self.deleted) if name in namespace.globals]
+        return Changes({name: namespace.globals[name] for name in names}, patches=patches)
 
 
 @contextlib.contextmanager
@@ -94,13 +103,17 @@ def _silenced() -> Iterator[None]:
             vars(stream).pop("write", None)
 
 
-def read_changes(site: Site, sent: Sent, folder: Path, meter: Meter) -> Changes:
+def read_changes(namespace: Namespace, sent: Sent, folder: Path, meter: Meter) -> Changes:
     """If this raises, the notebook is as it was."""
     early, late, left, notes, code = pickle.loads((folder / "summary").read_bytes())
-    before, generators = ambient.capture(early), ambient.capture(ambient.GENERATORS)
-    ambient.apply(early, ambient.EARLY)  # what comes back may be imported from a new `sys.path`
+    before, generators = (
+        process_settings.capture(process_settings.EARLY),
+        process_settings.capture(process_settings.GENERATORS),
+    )
+    # What comes back may be imported from a new `sys.path`.
+    notes += process_settings.apply(early, process_settings.EARLY)
     with bulk_work(), (folder / OBJECTS).open("rb") as file:
-        reader = Reader(file, site, Inbox(folder, lazy=False, meter=meter), sent.object)
+        reader = Reader(file, namespace, Inbox(folder, lazy=False, meter=meter), sent.object)
         try:
             with _silenced():
                 bound, deleted, patches, extra = reader.read()
@@ -109,15 +122,17 @@ def read_changes(site: Site, sent: Sent, folder: Path, meter: Meter) -> Changes:
                     name for name in extra.get("imports") or () if name.partition(".")[0] in sys.modules
                 )
         except BaseException:
-            ambient.apply(before, ambient.EARLY, whole=True)
+            process_settings.apply(before, process_settings.EARLY, whole=True)
             raise
         finally:
             reader.unbind()
-    for placeholder in reader.absent:
+    for placeholder in reader.placeholders:
         if placeholder._token in left:
             placeholder._what = left[placeholder._token]
             placeholder._names = frozenset(sent.names | {name for name in bound if isinstance(name, str)})
-    settings = {name: pickle.loads(values) for name, values in late.items() if ambient.is_in_use(name)}
+    settings = {
+        name: pickle.loads(values) for name, values in late.items() if name in process_settings.in_use()
+    }
     # Rebuilding an object may draw from a generator, as a Keras model does. That must not show.
     settings |= {name: values | settings.get(name, {}) for name, values in generators.items()}
     return Changes(bound, deleted, patches, extra, settings, notes + reader.failures, code)

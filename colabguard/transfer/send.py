@@ -2,33 +2,41 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 import sys
 import types
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from colabguard.model.errors import CannotCross, describe
 from colabguard.model.units import size_text
-from colabguard.transfer import ambient, paths, places
-from colabguard.transfer.absent import kind_of
-from colabguard.transfer.adapters import device, wandb
-from colabguard.transfer.buffers import LARGE, Meter
-from colabguard.transfer.class_code import ClassCode, fingerprint
-from colabguard.transfer.code import is_local
-from colabguard.transfer.facets import own_dict
-from colabguard.transfer.names import Needs
-from colabguard.transfer.site import Site, bulk_work
-from colabguard.transfer.store import Store
-from colabguard.transfer.writer import DUMP_ERRORS, Writer, crosses, trial
+from colabguard.plugins import ExtensionPoint
+from colabguard.transfer import process_settings
+from colabguard.transfer.adapters.registry import AdapterCache, crosses, trial
+from colabguard.transfer.buffers.devices import device_support
+from colabguard.transfer.buffers.mailboxes import LARGE, Meter
+from colabguard.transfer.buffers.store import Store
+from colabguard.transfer.graph import locations, paths
+from colabguard.transfer.graph.class_code import ClassCode, fingerprint
+from colabguard.transfer.namespace import Namespace, bulk_work
+from colabguard.transfer.pickling.components import own_dict
+from colabguard.transfer.pickling.placeholder import kind_of
+from colabguard.transfer.pickling.writer import DUMP_ERRORS, Writer
+from colabguard.transfer.source.names import Needs
+from colabguard.transfer.source.origins import is_local, local_modules
 
 OBJECTS = "objects"
 _RESIZERS = {"resize", "resize_", "resize_as_"}
 
+# Starts a helper process of a library that the cell may use. One that the child started would end with it.
+_services = ExtensionPoint[Callable[[], None]]("service", without_it="What {} starts ends with the child")
+
 
 @dataclass
-class Order:
+class SendPlan:
     """What to send."""
 
     needs: Needs
@@ -44,7 +52,8 @@ class Order:
 class Header:
     """What the child must know before it reads the objects."""
 
-    ambient: ambient.Values
+    settings: process_settings.Values
+    modules_with_settings: list[str]
     submodules: list[str]
     lazy: bool  # may large buffers stay mapped? Such memory cannot be resized.
     class_code: ClassCode
@@ -57,7 +66,7 @@ class Sent:
     def __init__(self, writer: Writer, header: Header, names: set[str], notes: list[str]) -> None:
         self._writer, self._objects = writer, list[Any]()
         self.header, self.names, self.notes = header, names, notes
-        self.stored, self.files = writer.outbox.stored, writer.files
+        self.stored = writer.outbox.stored
 
     def index(self) -> None:
         """Make `object` quick. It takes longer than the pickling did, so call it while the child loads."""
@@ -66,85 +75,109 @@ class Sent:
                 self._objects = self._writer.numbered()
             self._writer.clear_memo()
 
+    def skip_what_the_child_wrote(self) -> None:
+        """After a crash, the notebook's next write to an open file must not overwrite the child's."""
+        for file in self._writer.files:
+            with contextlib.suppress(OSError, ValueError):
+                file.seek(0, os.SEEK_END)
+
     def object(self, number: int) -> Any:
         self.index()
         return self._objects[number] if number >= 0 else own_dict(self._objects[~number])
 
 
-def send(site: Site, order: Order, folder: Path, store: Store, meter: Meter) -> Sent:
-    needs, namespace, notes = order.needs, site.namespace, list[str]()
-    values = ambient.hand_over(notes)
+def send(namespace: Namespace, plan: SendPlan, folder: Path, store: Store, meter: Meter) -> Sent:
+    needs, notes = plan.needs, list[str]()
+    values = process_settings.hand_over(notes)
     with bulk_work(), (folder / OBJECTS).open("wb") as file:
-        writer = Writer(file, site, "in", attach=lambda name: not site.is_own(name))
+        writer = Writer(file, namespace, "in", AdapterCache(), attach=lambda name: not namespace.is_own(name))
         writer.uses.append(needs.uses)
         names: set[str] = set()
-        sent: set[places.Place] = set()
-        wanted: list[places.Place] = [*sorted(needs.required), *sorted(needs.optional)]
-        extra: Any = {"extra": order.extra}
+        sent: set[locations.Location] = set()
+        wanted: list[locations.Location] = [*sorted(needs.required), *sorted(needs.optional)]
+        extra: Any = {"extra": plan.extra}
         # Each round may turn up functions and modules that need more.
         while wanted or extra:
-            batch = _gather(site, [place for place in wanted if place not in sent], notes)
+            batch = _gather(namespace, [location for location in wanted if location not in sent], notes)
             sent.update(wanted)
-            names.update(place for place in batch if isinstance(place, str))
+            names.update(location for location in batch if isinstance(location, str))
             _dump(writer, (batch, extra), batch)
-            wanted, extra = [place for place in _more(site, order, writer) if place not in sent], None
+            wanted, extra = (
+                [location for location in _more(namespace, plan, writer) if location not in sent],
+                None,
+            )
         writer.dump(None)
         size = file.tell()
-        _refuse_if_blocked(site, writer, needs, {n: namespace[n] for n in sorted(needs.required & names)})
+        _refuse_if_blocked(
+            namespace, writer, needs, {n: namespace.globals[n] for n in sorted(needs.required & names)}
+        )
         words = set().union(*(uses.words for uses in writer.uses))
-        if "wandb" in order.source.lower() or any(module.__name__ == "wandb" for module in writer.modules):
-            wandb.start_service()
-            values |= ambient.capture(ambient.EARLY)  # its address is in the environment
+        mentioned = " ".join([plan.source.lower(), *(module.__name__ for module in writer.modules)])
+        for start in _services.named_in(mentioned):
+            start()
+            values |= process_settings.capture(
+                process_settings.EARLY
+            )  # its address may be in the environment
         header = Header(
-            values, _submodules(writer.modules, words), not words & _RESIZERS, fingerprint(writer.classes),
-            [module.__name__ for module in _local_modules(order, writer)],
-        )  # fmt: skip
-        _check_room(writer, order, size, header.lazy)
+            settings=values,
+            modules_with_settings=[setting.module for setting in process_settings.in_use().values()],
+            submodules=_submodules(writer.modules, words),
+            lazy=not words & _RESIZERS,
+            class_code=fingerprint(writer.classes),
+            local_modules=[module.__name__ for module in _local_modules(plan, writer)],
+        )
+        _check_room(writer, plan, size, header.lazy)
         writer.outbox.write(folder, store, meter)
     return Sent(writer, header, names | writer.attached, [*notes, *dict.fromkeys(writer.notes)])
 
 
-def _gather(site: Site, wanted: list[places.Place], notes: list[str]) -> dict[places.Place, Any]:
-    batch: dict[places.Place, Any] = {}
-    for place in wanted:
-        if (value := places.read(site, place)) is places.NOTHING:
+def _gather(
+    namespace: Namespace, wanted: list[locations.Location], notes: list[str]
+) -> dict[locations.Location, Any]:
+    batch: dict[locations.Location, Any] = {}
+    for location in wanted:
+        if (value := locations.read(namespace, location)) is locations.NOTHING:
             continue
-        if isinstance(place, str):
-            if not site.is_own(place):
-                batch[place] = value
-        elif crosses(site, value):
-            batch[place] = value
-        elif not places.module_of(place):  # a module makes its own again
-            notes.append(f"`{places.name_of(place)}` cannot cross, so the guarded cell does not see it.")
+        if isinstance(location, str):
+            if not namespace.is_own(location):
+                batch[location] = value
+        elif crosses(namespace, value):
+            batch[location] = value
+        elif not locations.module_of(location):  # a module makes its own again
+            notes.append(
+                f"`{locations.name_of(location)}` cannot cross, so the guarded cell does not see it."
+            )
     return batch
 
 
-def _more(site: Site, order: Order, writer: Writer) -> Iterable[places.Place]:
+def _more(namespace: Namespace, plan: SendPlan, writer: Writer) -> Iterable[locations.Location]:
     if any(uses.everything for uses in writer.uses):
-        yield from site.variables()
+        yield from namespace.variables()
     if kinds := tuple({kind for uses in writer.uses for kind in uses.unpickles}):
-        yield from (name for name, value in site.variables().items() if issubclass(type(value), kinds))
+        yield from (name for name, value in namespace.variables().items() if issubclass(type(value), kinds))
     yield from sorted(set().union(*(uses.mentioned for uses in writer.uses)))
-    yield from places.handlers()
-    yield from places.assigned(site, order.assignments)
-    yield from places.grafted(site, writer.classes)
+    yield from locations.handlers()
+    yield from locations.assigned(namespace, plan.assignments)
+    yield from locations.grafted(namespace, writer.classes)
     if any("get_ipython" in uses.read for uses in writer.uses):
-        yield from places.magics(site)
-    yield from places.module_data(_local_modules(order, writer))
+        yield from locations.magics(namespace)
+    yield from locations.module_data(_local_modules(plan, writer))
 
 
-def _local_modules(order: Order, writer: Writer) -> list[types.ModuleType]:
+def _local_modules(plan: SendPlan, writer: Writer) -> list[types.ModuleType]:
     """All of the user's own if the cell uses one, as they import each other."""
-    uses_one = any(map(is_local, [*writer.modules, *map(sys.modules.get, order.imports)]))
-    return places.local_modules() if uses_one else []
+    uses_one = any(map(is_local, [*writer.modules, *map(sys.modules.get, plan.imports)]))
+    return local_modules() if uses_one else []
 
 
-def _dump(writer: Writer, value: object, batch: dict[places.Place, Any]) -> None:
+def _dump(writer: Writer, value: object, batch: dict[locations.Location, Any]) -> None:
     try:
         writer.dump(value)
     except DUMP_ERRORS as error:
-        faulty = next((place for place, held in batch.items() if trial(writer.site, held) is None), None)
-        subject = f"`{places.name_of(faulty)}`" if faulty else "A variable"
+        faulty = next(
+            (location for location, held in batch.items() if trial(writer.namespace, held) is None), None
+        )
+        subject = f"`{locations.name_of(faulty)}`" if faulty else "A variable"
         why = "it is nested too deeply" if isinstance(error, RecursionError) else describe(error)
         raise CannotCross(
             f"{subject} cannot cross into a guarded cell: {why}. "
@@ -152,10 +185,10 @@ def _dump(writer: Writer, value: object, batch: dict[places.Place, Any]) -> None
         ) from None
 
 
-def _refuse_if_blocked(site: Site, writer: Writer, needs: Needs, roots: dict[str, Any]) -> None:
+def _refuse_if_blocked(namespace: Namespace, writer: Writer, needs: Needs, roots: dict[str, Any]) -> None:
     roots = {name: value for name, value in roots.items() if name not in ("Out", "_oh")}
     blocked = writer.blocked.keys() - writer.excused
-    found = paths.find(site, roots, blocked, needs.uses.written) if blocked else {}
+    found = paths.find(namespace, roots, blocked, needs.uses.written) if blocked else {}
     if found:
         listed = [f"`{path}` is {kind_of(writer.blocked[key][0])}" for key, path in found.items()]
         more = f" (and {len(listed) - 5} more)" if len(listed) > 5 else ""
@@ -176,15 +209,16 @@ def _submodules(modules: list[types.ModuleType], words: set[str]) -> list[str]:
     return found
 
 
-def _check_room(writer: Writer, order: Order, pickled: int, lazy: bool) -> None:
+def _check_room(writer: Writer, plan: SendPlan, pickled: int, lazy: bool) -> None:
     regions = writer.outbox.regions
-    device.check_room(regions, first_use=order.first_device_use)
+    for devices in device_support():
+        devices.check_room(regions, first_use=plan.first_device_use)
     copied = sum(
         region.size for region in regions if not region.device and not (lazy and region.size >= LARGE)
     )
-    if order.free_memory is not None and copied + pickled > order.free_memory:
+    if plan.free_memory is not None and copied + pickled > plan.free_memory:
         raise CannotCross(
             f"The child's copy of the variables needs at least {size_text(copied + pickled)} of RAM, and "
-            f"{size_text(order.free_memory)} is free. Load the data inside the guarded cell, or hold it in "
+            f"{size_text(plan.free_memory)} is free. Load the data inside the guarded cell, or hold it in "
             "a few large arrays or tensors, which are not copied."
         )

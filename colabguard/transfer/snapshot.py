@@ -11,26 +11,28 @@ import functools
 import marshal
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from colabguard.model.errors import GuardError
-from colabguard.transfer import ambient, paths, places
-from colabguard.transfer.absent import Absent
-from colabguard.transfer.baseline import Baseline
-from colabguard.transfer.buffers import Inbox, Meter
+from colabguard.transfer import process_settings
+from colabguard.transfer.adapters.memory import MemoryComponent
+from colabguard.transfer.adapters.registry import AdapterCache
+from colabguard.transfer.buffers.mailboxes import Inbox, Meter
+from colabguard.transfer.buffers.store import Store, digest
 from colabguard.transfer.changes import Changes
-from colabguard.transfer.facets import Link, Patch
-from colabguard.transfer.handling import Handlings
-from colabguard.transfer.memory import Memory
-from colabguard.transfer.reader import Reader
+from colabguard.transfer.graph import locations, paths
+from colabguard.transfer.graph.baseline import Baseline
+from colabguard.transfer.namespace import Namespace, bulk_work
+from colabguard.transfer.pickling.components import Link, Patch
+from colabguard.transfer.pickling.placeholder import Placeholder
+from colabguard.transfer.pickling.reader import Reader
+from colabguard.transfer.pickling.type_adapter import TypeAdapter
+from colabguard.transfer.pickling.writer import Writer
 from colabguard.transfer.receive import CODE, Received
 from colabguard.transfer.send import OBJECTS
-from colabguard.transfer.site import Site, bulk_work
-from colabguard.transfer.store import Store, digest
 from colabguard.transfer.transaction import NotApplied
-from colabguard.transfer.writer import Writer
 
 ANCHORS = "anchors"
 PYTHON = "{}.{}".format(*sys.version_info)
@@ -38,6 +40,8 @@ _SPARE_BYTES, _SPARE_OBJECTS = 4096, 64
 
 
 class Anchor(NamedTuple):
+    """The last step of the path from a variable to an object that existed before the cell."""
+
     parent: int  # an earlier anchor, or -1 for a variable or for data in the user's module
     link: Link
     kind: str  # the name of its type
@@ -53,9 +57,11 @@ class Written(NamedTuple):
     memory: list[int]
 
 
-def _size(obj: object, handlings: Handlings) -> int:
-    facet = next((facet for facet in handlings[type(obj)].facets if isinstance(facet, Memory)), None)
-    return -1 if facet is None else facet.region(obj).size
+def _size(obj: object, adapters: Mapping[type, TypeAdapter]) -> int:
+    for component in adapters[type(obj)].components:
+        if isinstance(component, MemoryComponent):
+            return component.region(obj).size
+    return -1
 
 
 class _Graph:
@@ -66,7 +72,7 @@ class _Graph:
         self.paths: dict[int, tuple[int | None, Link]] = {}
         self.holders: dict[int, list[int]] = {}
         self.held: dict[int, list[int]] = {}
-        known, fixtures = baseline.numbers, set(map(id, baseline.site.fixtures()))
+        known, fixtures = baseline.numbers, set(map(id, baseline.namespace.fixtures()))
         queue, later = deque[int](), deque[int]()
 
         def reach(holder: int | None, link: Link | None, obj: Any) -> None:
@@ -86,11 +92,11 @@ class _Graph:
         for name, value in roots.items():
             if isinstance(name, str):
                 reach(None, ("global", name), value)
-            elif address := places.address_of(name):
+            elif address := locations.address_of(name):
                 reach(None, ("module data", address), value)
         while queue or later:
             key = (queue or later).popleft()
-            for link, obj in paths.edges(self.objects[key], baseline.handlings, baseline.before):
+            for link, obj in paths.edges(self.objects[key], baseline.adapters, baseline.before):
                 reach(key, link, obj)
 
     def add_dicts(self, owners: dict[int, Any]) -> None:
@@ -120,47 +126,52 @@ class _SnapshotWriter(Writer):
         if key not in self.anchors:
             obj, (holder, link) = self.graph.objects[key], self.graph.paths[key]
             parent = -1 if holder is None else self._anchor(holder)
-            anchor = Anchor(parent, link, type(obj).__name__, _size(obj, self.handlings))
+            anchor = Anchor(parent, link, type(obj).__name__, _size(obj, self.adapters))
             self.anchors[key] = len(self.anchors), anchor
         return self.anchors[key][0]
 
 
 class Snapshotter:
-    """In the child."""
+    """Writes the snapshots of one cell, in the child."""
 
     def __init__(self, received: Received) -> None:
         self._received, self._baseline = received, received.baseline
 
     @functools.cached_property
     def _graph(self) -> _Graph:
-        return _Graph(self._received.places, self._baseline)
+        return _Graph(self._received.arrived, self._baseline)
 
     def write(self, folder: Path, store: Store, extra: Any, more: dict[str, Any], meter: Meter) -> Written:
         """`more` are variables to make on restoring, beside the cell's own."""
-        baseline, generators = self._baseline, ambient.capture(ambient.GENERATORS)
+        baseline, generators = self._baseline, process_settings.capture(process_settings.GENERATORS)
         with bulk_work(), (folder / OBJECTS).open("wb") as file:
             changes = baseline.changes()
             graph, (bound, deleted) = self._graph, self._received.bindings()
             bound |= more
             rebound = self._received.rebound_module_data()
             graph.add_dicts(baseline.lent_dicts())
-            changed = {(id(obj), type(facet)) for obj, facet in changes}
+            changed = {(id(obj), type(component)) for obj, component in changes}
             keys = {key for key, _ in changed if key in graph.objects}
             # An object without a path is written whole, so its holders must be set to the copy.
             forced = graph.closure(keys - graph.paths.keys(), lambda key: key not in graph.paths) - keys
             holders = graph.closure(keys) & graph.paths.keys()
             targets = [graph.objects[key] for key in holders | self._spares(holders)]
-            blanks = [(obj, blank(obj)) for obj in targets if (blank := baseline.handlings[type(obj)].blank)]
+            blanks = [(obj, blank(obj)) for obj in targets if (blank := baseline.adapters[type(obj)].blank)]
             patches = [
                 (
-                    Patch(obj, facet, facet.content(obj)),
-                    id(obj) in forced or (id(obj), type(facet)) in changed,
+                    Patch(obj, component, component.content(obj)),
+                    id(obj) in forced or (id(obj), type(component)) in changed,
                 )
                 for obj in targets
-                for facet in baseline.handlings[type(obj)].facets
+                for component in baseline.adapters[type(obj)].components
             ]
             writer = _SnapshotWriter(
-                file, baseline.site, "snapshot", baseline=baseline, attach=self._received.attachable(bound)
+                file,
+                baseline.namespace,
+                "snapshot",
+                baseline.adapters,
+                baseline=baseline,
+                attach=self._received.attachable(bound),
             )
             writer.graph, writer.anchors = graph, {}
             writer.dump([(writer.persistent_id(obj), recipe) for obj, recipe in blanks])
@@ -169,13 +180,15 @@ class Snapshotter:
             anchors = [tuple(anchor) for _, anchor in writer.anchors.values()]
             (folder / ANCHORS).write_bytes(marshal.dumps(anchors, 4))
         roots = [
-            places.name_of(place)
-            for place, value in self._received.places.items()
-            if id(value) in holders and (isinstance(place, str) or places.address_of(place))
+            locations.name_of(location)
+            for location, value in self._received.arrived.items()
+            if id(value) in holders and (isinstance(location, str) or locations.address_of(location))
         ]
         data = [name for name, value in bound.items() if not issubclass(type(value), CODE)]
-        data += map(places.name_of, rebound)
-        memory = [baseline.numbers[id(obj)] for obj, facet in changes if isinstance(facet, Memory)]
+        data += map(locations.name_of, rebound)
+        memory = [
+            baseline.numbers[id(obj)] for obj, component in changes if isinstance(component, MemoryComponent)
+        ]
         python = PYTHON if writer.has_bytecode else ""
         return Written(python, list(dict.fromkeys(roots + data)), sorted(writer.outbox.stored), memory)
 
@@ -184,12 +197,12 @@ class Snapshotter:
 
         After a restart they may not exist, and then they are made from the snapshot.
         """
-        graph, handlings, spares = self._graph, self._baseline.handlings, set[int]()
+        graph, adapters, spares = self._graph, self._baseline.adapters, set[int]()
         for start in {key for holder in holders for key in graph.held.get(holder, ())} - holders:
             members = [start]
             for key in members:
                 obj = graph.objects[key]
-                bulky = _size(obj, handlings) > _SPARE_BYTES or (
+                bulky = _size(obj, adapters) > _SPARE_BYTES or (
                     type(obj) in (list, dict) and len(obj) > 10_000
                 )
                 if bulky or len(members) > _SPARE_OBJECTS:
@@ -197,7 +210,7 @@ class Snapshotter:
                 if not isinstance(obj, type) and not callable(obj):
                     members += graph.held.get(key, ())
             else:
-                spares.update(key for key in members if handlings[type(graph.objects[key])].blank)
+                spares.update(key for key in members if adapters[type(graph.objects[key])].blank)
         return spares & graph.paths.keys()
 
 
@@ -213,24 +226,24 @@ def _spell(anchors: list[Anchor], index: int) -> str:
     return paths.spell("", reversed(links))
 
 
-def _resolve(site: Site, anchors: list[Anchor]) -> list[Any]:
+def _resolve(namespace: Namespace, anchors: list[Anchor]) -> list[Any]:
     """Each anchor's object, or None."""
     found: list[Any] = []
-    handlings = Handlings()
+    adapters = AdapterCache()
     for index, (parent, link, kind, size) in enumerate(anchors):
         obj = None
         if link[0] == "module data":
-            obj = places.at_address(link[1])
+            obj = locations.at_address(link[1])
         elif parent < 0:
-            if link[1] not in site.namespace:
+            if link[1] not in namespace.globals:
                 raise GuardError(f"The snapshot belongs to `{link[1]}`. Run the cell that defines it first.")
-            obj = site.namespace[link[1]]
+            obj = namespace.globals[link[1]]
         elif found[parent] is not None:
             try:
                 obj = paths.follow(found[parent], link)
-            except Exception:
+            except Exception:  # it is not there yet, as after a restart
                 obj = None
-            if obj is not None and size >= 0 and _size(obj, handlings) not in (size, 0, -1):
+            if obj is not None and size >= 0 and _size(obj, adapters) not in (size, 0, -1):
                 raise GuardError(f"`{_spell(anchors, index)}` has another size than it had in the snapshot.")
         if obj is not None and not _fits(obj, kind):
             if link[0] == "global":
@@ -245,12 +258,12 @@ def _fits(obj: object, kind: str) -> bool:
     return kind in name or name in kind or any(base.__name__ == kind for base in type(obj).__mro__)
 
 
-def read_snapshot(site: Site, folder: Path, *, partial: bool = False) -> Changes:
-    """Decode a snapshot against the site's objects. Nothing is changed yet.
+def read_snapshot(namespace: Namespace, folder: Path, *, partial: bool = False) -> Changes:
+    """Decode a snapshot against the namespace's objects. Nothing is changed yet.
 
     With `partial`, a part that the snapshot needs and that does not exist here gets a placeholder.
     """
-    objects = _resolve(site, anchors := read_anchors(folder))
+    objects = _resolve(namespace, anchors := read_anchors(folder))
     missing = [index for index, obj in enumerate(objects) if obj is None]
 
     def at(index: int) -> Any:
@@ -258,7 +271,7 @@ def read_snapshot(site: Site, folder: Path, *, partial: bool = False) -> Changes
             name = _spell(anchors, index)
             if not partial:
                 raise NotApplied(f"The snapshot needs `{name}`. Run the cell that makes it first.")
-            objects[index] = Absent(f"`{name}`")
+            objects[index] = Placeholder(f"`{name}`")
             reader.failures.append(f"`{name}` does not exist here, and was not restored.")
         return objects[index]
 
@@ -266,7 +279,7 @@ def read_snapshot(site: Site, folder: Path, *, partial: bool = False) -> Changes
     if any(digest(region) != name for name, region in inbox.stored().items()):
         raise ValueError("a buffer does not match its checksum")
     with bulk_work(), (folder / OBJECTS).open("rb") as file:
-        reader = Reader(file, site, inbox, at)
+        reader = Reader(file, namespace, inbox, at)
         try:
             for index, (function, args) in reader.read():
                 if objects[index] is None:
@@ -282,10 +295,10 @@ def read_snapshot(site: Site, folder: Path, *, partial: bool = False) -> Changes
     needed = [
         patch
         for patch, changed in patches
-        if type(patch.target) is not Absent
+        if type(patch.target) is not Placeholder
         and (changed or id(patch.target) in rebuilt or not made.isdisjoint(map(id, patch.held())))
     ]
-    lost = [name for name, value in bound.items() if type(value) is Absent]
+    lost = [name for name, value in bound.items() if type(value) is Placeholder]
     bound = {name: value for name, value in bound.items() if name not in lost}
-    lost = list(map(places.name_of, lost))
+    lost = list(map(locations.name_of, lost))
     return Changes(bound, deleted, needed, {**extra, "lost": lost}, generators, reader.failures)

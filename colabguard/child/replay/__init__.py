@@ -1,1 +1,1 @@
-"""Child process: heavy tracing, for the one step of a replay that failed the first time."""
+"""Child process: run a failed cell again, and trace the step that failed."""

@@ -1,1 +1,1 @@
-"""How the objects of particular libraries cross. Each module is imported on first need."""
+"""Both processes: find the adapter for a type, and the parts that adapters are built from."""

@@ -1,0 +1,103 @@
+"""Child process: one cell, with all that watches it as it runs."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from colabguard.child import instrument
+from colabguard.child.instrument import LoopSite
+from colabguard.child.kernel.shell import Halt
+from colabguard.child.replay.replaying import Replaying
+from colabguard.child.resume.resumption import Resumption
+from colabguard.child.steps.counter import StepCounter
+from colabguard.child.steps.framework import Training
+from colabguard.child.steps.health import Health
+from colabguard.child.steps.loops import Loops
+from colabguard.child.steps.snapshots import Snapshots
+from colabguard.child.variables import Variables
+from colabguard.model.commands import RunCell
+from colabguard.model.errors import GuardError, describe
+from colabguard.model.events import Event, Warned
+from colabguard.model.process import this_process
+from colabguard.rundir.scoreboard import LINE, Scoreboard
+from colabguard.rundir.snapshots import read_info
+from colabguard.transfer.source.names import parse
+
+
+class WatchedCell:
+    """A cell's instrumented program, with its step counter, its health check, and its snapshots or replay."""
+
+    def __init__(
+        self,
+        command: RunCell,
+        variables: Variables,
+        training: Training,
+        board: Scoreboard,
+        send: Callable[[Event], None],
+    ) -> None:
+        """If there is a snapshot to resume from, this applies it."""
+        self._variables, self._training, self._send = variables, training, send
+        self.program = parse(command.cell.program)
+        sites = instrument.find_loops(self.program)
+        self._line = board.words[LINE : LINE + 1]
+        self.health = health = Health(training, command.options.nan, board, send)
+        self._steps = steps = StepCounter(board, health.examine)
+        self._loops = loops = Loops(
+            sites, variables.namespace.globals, steps, self._line, remember=command.snapshots is not None
+        )
+
+        if command.snapshots:
+            folder = Path(command.snapshots)
+            steps.add_observer(
+                Snapshots(folder, command, variables, steps, loops, training, health, board, send)
+            )
+        self._replaying: AbstractContextManager[None] = contextlib.nullcontext()
+        if command.replay and (tracer := training.tracer(command.replay, send)):
+            self._replaying = replaying = Replaying(command, command.replay, tracer, steps, health)
+            steps.add_observer(replaying)
+            loops.watch_items(replaying.at_item)
+
+        if command.resume:
+            own_snapshot = command.replay is not None and command.replay.own_snapshot
+            self._resume(Path(command.resume), sites, after_undo=not own_snapshot)
+        else:
+            instrument.instrument(self.program, sites, set())
+
+    def _resume(self, folder: Path, sites: list[LoopSite], *, after_undo: bool) -> None:
+        try:
+            info, snapshot = read_info(folder), self._variables.load_snapshot(folder, after_undo=after_undo)
+        except (OSError, ValueError, EOFError, AttributeError, ImportError) as error:
+            raise GuardError(f"Cannot resume: the snapshot cannot be read ({describe(error)}).") from None
+        for note in snapshot.notes:
+            self._send(Warned(note))
+        resumption = Resumption(snapshot.extra, self._variables.namespace.globals)
+        keep = resumption.plan(self.program, sites)
+        instrument.instrument(self.program, sites, keep)
+        resumption.rewrite(self.program.body, keep)
+        self._loops.seek(resumption.start(info.next_item))
+        self._steps.start_from(snapshot.extra["step"], snapshot.extra["kind"])
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Around the cell's code."""
+        vars(builtins).update({instrument.GUARD: self._loops, instrument.LINE: self._line})
+        this_process.on_step = self._mark
+        try:
+            with self._training.watching(self._steps), self._replaying:
+                yield
+        finally:
+            this_process.on_step = None
+            del vars(builtins)[instrument.GUARD]
+
+    def finish(self) -> None:
+        """After the cell's code has ended without an error."""
+        with contextlib.suppress(Halt):
+            self._steps.cell_ended()
+
+    def _mark(self, metrics: dict[str, object]) -> None:
+        with self._training.unrecorded():
+            self._steps.mark(metrics)

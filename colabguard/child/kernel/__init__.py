@@ -1,0 +1,1 @@
+"""Child process: ipykernel, its shell and its output, and what is said when a cell fails."""

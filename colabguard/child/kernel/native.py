@@ -1,0 +1,67 @@
+"""Child process: build the native helpers on first use, try them elsewhere, and cache them."""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from colabguard.rundir.folders import cache_folder
+
+
+class Unavailable(Exception):
+    """Why there is no native helper on this machine."""
+
+
+def build(source: Path, flags: list[str], libraries: list[str], fallback: Path, trial: str = "") -> Path:
+    """A shared library, from the cache if it is there. It goes to `fallback` if the cache is read-only.
+
+    `trial` is Python that must run, with the new library as its argument, before that is trusted.
+    """
+    compiler, name = _compiler(), source.stem
+    recipe = repr([source.read_bytes(), compiler, flags, libraries, platform.machine(), platform.libc_ver()])
+    folder = cache_folder() / "native"
+    try:
+        folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+        lock = (folder / f"{name}.lock").open("w")
+    except OSError:
+        folder = fallback
+        lock = (folder / f"{name}.lock").open("w")
+    target = folder / f"{name}-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}.so"
+    with lock:
+        if not target.exists():
+            fcntl.flock(lock, fcntl.LOCK_EX)  # another notebook may be building it
+        if not target.exists():
+            fresh = target.with_suffix(".new")
+            _run([*compiler, "-shared", "-fPIC", *flags, str(source), "-o", str(fresh), *libraries], "build")
+            if trial:
+                _run([sys.executable, "-c", trial, str(fresh)], "pass its trial")
+            fresh.rename(target)
+    return target
+
+
+def _compiler() -> list[str]:
+    if sys.platform != "linux":
+        raise Unavailable("the native recorder needs Linux")
+    choices = [shlex.split(os.environ["CXX"])] if os.environ.get("CXX") else [["g++"], ["c++"], ["clang++"]]
+    for program, *options in choices:
+        if found := shutil.which(program):
+            return [found, *options]
+    raise Unavailable("no C++ compiler was found")
+
+
+def _run(command: Sequence[str], purpose: str) -> None:
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=180)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise Unavailable(f"the native recorder did not {purpose} ({type(error).__name__})") from None
+    if done.returncode:
+        detail = next((line for line in done.stderr.splitlines() if "rror" in line), "")
+        raise Unavailable(f"the native recorder did not {purpose} ({detail[-160:] or done.returncode})")

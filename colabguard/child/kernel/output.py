@@ -1,0 +1,70 @@
+"""Child process: streams that hold nothing back, so a crash loses nothing that was printed."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import io
+import sys
+from collections.abc import Iterator
+
+from colabguard.rundir.channel import STDOUT, Sender
+
+
+class Stream(io.TextIOBase):
+    """The child's `sys.stdout` or `sys.stderr`, which writes straight to the channel."""
+
+    encoding = "UTF-8"
+    muted = False
+
+    def __init__(self, name: str, kind: int, sender: Sender) -> None:
+        self.name, self._kind, self._send = name, kind, sender.text
+
+    def write(self, text: str) -> int:
+        if not isinstance(text, str):
+            raise TypeError(f"write() argument must be str, not {type(text)}")
+        if text and not Stream.muted:
+            self._send(self._kind, text.encode(errors="backslashreplace"))
+        return len(text)
+
+    def writable(self) -> bool:
+        return True
+
+    def fileno(self) -> int:
+        return 1 if self._kind == STDOUT else 2
+
+    def close(self) -> None:
+        """The child serves later cells too."""
+
+    def set_parent(self, parent: object) -> None:
+        """The notebook decides which cell the output belongs to."""
+
+
+@contextlib.contextmanager
+def muted() -> Iterator[None]:
+    """What a module prints on import has been seen in the notebook."""
+    Stream.muted = True
+    try:
+        yield
+    finally:
+        Stream.muted = False
+
+
+def unbuffer_c_streams() -> None:
+    for stream in (sys.__stdout__, sys.__stderr__):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(write_through=True)
+    libc = ctypes.CDLL(None)
+    with contextlib.suppress(ValueError):
+        unbuffered = 2
+        libc.setvbuf(
+            ctypes.c_void_p.in_dll(libc, "stdout" if sys.platform == "linux" else "__stdoutp"),
+            None,
+            unbuffered,
+            0,
+        )
+
+
+def say(text: str) -> None:
+    """Tell the user something at once: they may want to stop."""
+    print(f"colabguard: {text}", file=sys.stderr)

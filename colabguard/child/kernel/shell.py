@@ -1,0 +1,123 @@
+"""Child process: run one cell through the kernel's own machinery, under the notebook's cell number."""
+
+from __future__ import annotations
+
+import ast
+import sys
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from IPython.core import interactiveshell
+
+from colabguard.child import frames
+from colabguard.compat.jupyter import keep_no_output_history, replace_traceback_sender
+from colabguard.model.cell import Cell
+from colabguard.transfer.source.names import parse
+
+
+class Halt(BaseException):
+    """Ends a cell on our account. `except Exception` in the cell does not catch it."""
+
+
+@dataclass
+class Execution:
+    """What running a cell's code gave."""
+
+    error: BaseException | None = None
+    traceback: list[str] = field(default_factory=list)
+    results: list[Any] = field(default_factory=list)
+    payloads: list[Any] = field(default_factory=list)
+
+
+def _warn(message: Any, *args: Any, **kwargs: Any) -> None:
+    """The notebook warns of a SystemExit itself, when it raises it again."""
+    if not str(message).startswith("To exit"):
+        warnings.warn(message, *args, **kwargs)
+
+
+class Shell:
+    """The child's IPython shell, changed to run a cell as the notebook's would have."""
+
+    def __init__(self, kernel: Any, on_traceback: Callable[[], None]) -> None:
+        self._on_traceback = on_traceback
+        self._kernel, self._shell = kernel, kernel.shell
+        self._cell = Cell("", 0, "", "")
+        self._execution = Execution()
+        self._rewrite: Callable[[], ast.Module] | None = None
+        self._program = ""
+        shell = kernel.shell
+        self._streams = sys.stdout, sys.stderr
+        self._show, shell.showtraceback = shell.showtraceback, self._show_traceback
+        self._send = replace_traceback_sender(shell, self._send_traceback)
+        self._code_name = shell.compile.get_code_name
+        shell.compile.get_code_name = self._get_code_name
+        shell.displayhook.update_user_ns = lambda result: self._execution.results.append(result)
+        shell.displayhook.log_output = lambda data: None
+        keep_no_output_history(shell)
+        shell.ask_exit = sys.exit
+        vars(interactiveshell)["warn"] = _warn
+        shell.ast_transformers.append(self)
+
+    def visit(self, tree: ast.Module) -> ast.Module:
+        """Called by IPython for all code, `%timeit`'s included. Only the cell's program is rewritten."""
+        if self._rewrite and ast.dump(tree) == self._program:
+            rewrite, self._rewrite = self._rewrite, None
+            return rewrite()
+        return tree
+
+    async def execute(self, cell: Cell, rewritten: ast.Module, allow_stdin: bool) -> Execution:
+        shell = self._shell
+        self._cell, self._execution = cell, Execution()
+        self._program, self._rewrite = ast.dump(parse(cell.program)), lambda: rewritten
+        shell.execution_count = cell.number
+        shell.history_manager.input_hist_parsed[1:] = [cell.python]  # where it looks for a closing `;`
+        execution = self._execution
+        try:
+            reply = await self._kernel.do_execute(cell.python, False, False, {}, allow_stdin)
+            result = shell.last_execution_result
+            execution.payloads = reply.get("payload", [])
+            execution.error = (
+                result.error_before_exec if result.error_before_exec is not None else result.error_in_exec
+            )
+        except KeyboardInterrupt as error:  # just before or after the cell's code
+            execution.error, execution.traceback = error, ["KeyboardInterrupt"]
+        frames.hide_ours(execution.error)
+        sys.stdout, sys.stderr = self._streams
+        return execution
+
+    def forget(self) -> None:
+        """Drop every reference that IPython keeps to the cell's objects."""
+        self._execution, self._rewrite = Execution(), None
+        shell = self._shell
+        shell.last_execution_result = shell.InteractiveTB.tb = shell.SyntaxTB.last_syntax_error = None
+        for name in ("last_type", "last_value", "last_traceback", "last_exc"):
+            vars(sys).pop(name, None)
+
+    def _get_code_name(self, raw: str, transformed: str, number: int) -> str:
+        return (
+            self._cell.filename
+            if raw == self._cell.python
+            else str(self._code_name(raw, transformed, number))
+        )
+
+    def _show_traceback(self, exc_tuple: Any = None, *args: Any, **kwargs: Any) -> None:
+        error = sys.exc_info()[1]
+        if isinstance(error, Halt):
+            return
+        frames.hide_ours(error)
+        self._show(exc_tuple, *args, **kwargs)
+
+    def _send_traceback(self, cls: type, error: BaseException, lines: Any) -> None:
+        """The traceback that ends the cell is shown by the notebook, after the report."""
+        frame: Any = sys._getframe()
+        while frame is not None and frame.f_code.co_filename != self._cell.filename:
+            frame = frame.f_back
+        result = self._shell.displayhook.exec_result
+        ends_cell = result is None or result.error_in_exec is not None or result.error_before_exec is not None
+        if frame is None and (ends_cell or issubclass(cls, SyntaxError)):
+            self._execution.traceback = list(getattr(lines, "stb", lines))  # Colab wraps the list
+            self._on_traceback()
+        else:
+            self._send(cls, error, lines)

@@ -1,0 +1,50 @@
+"""Child process: what an interrupt does, and the answer to the survey signal."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import NoReturn
+
+from colabguard.log import BestEffort
+from colabguard.rundir.childdir import SURVEY_SIGNAL
+from colabguard.rundir.scoreboard import INTERRUPTS, Scoreboard
+
+
+class Signals:
+    """The child's handlers for the signals that the supervisor sends. An interrupt reaches only a cell."""
+
+    def __init__(self, board: Scoreboard, survey: Callable[[FrameType | None], None]) -> None:
+        self._board, self._survey, self._pid = board, survey, os.getpid()
+        signal.signal(SURVEY_SIGNAL, self._survey_and_wait)
+
+    def ignore_interrupts(self) -> None:
+        """For each command: the kernel installs its own handler around every message."""
+        signal.signal(signal.SIGINT, lambda *_: None)  # not SIG_IGN, which subprocesses would inherit
+
+    @contextlib.contextmanager
+    def interruptible(self) -> Iterator[None]:
+        signal.signal(signal.SIGINT, self._interrupt)
+        try:
+            yield
+        finally:
+            self.ignore_interrupts()
+
+    def _interrupt(self, number: int, frame: FrameType | None) -> None:
+        if os.getpid() == self._pid:
+            self._board.words[INTERRUPTS] += 1
+        raise KeyboardInterrupt
+
+    def _survey_and_wait(self, number: int, frame: FrameType | None) -> None:
+        """The supervisor is about to kill this process for its memory."""
+        with BestEffort("the survey of memory"):
+            self._survey(frame)
+        wait_to_be_killed()
+
+
+def wait_to_be_killed() -> NoReturn:
+    while True:
+        signal.pause()

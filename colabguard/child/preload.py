@@ -1,0 +1,73 @@
+"""Child process: import the framework before any cell does, and put its hooks in place."""
+
+from __future__ import annotations
+
+import importlib.util
+import mmap
+import os
+import platform
+from collections.abc import Callable
+from pathlib import Path
+
+from colabguard.child.steps.framework import Framework, frameworks
+from colabguard.log import OptionalFeature, log
+from colabguard.model.errors import describe
+from colabguard.model.events import Event, Preloading
+from colabguard.model.findings import Runtime
+from colabguard.plugins import preloaded_packages
+from colabguard.transfer import process_settings
+from colabguard.transfer.buffers.devices import devices_in_use
+from colabguard.transfer.pickling.type_adapter import type_support
+
+
+class Preloader:
+    """Holds this child's `Framework`, and knows why there is none."""
+
+    def __init__(self, ring: mmap.mmap, folder: Path, send: Callable[[Event], None]) -> None:
+        self._ring, self._folder, self._send = ring, folder, send
+        self.framework = Framework()
+        self.unloadable: dict[str, str] = {}  # by package: why importing it failed
+        self._tried: set[str] = set()
+        self._limitation: str | None = None
+        self._blocks_launches = os.environ.get("CUDA_LAUNCH_BLOCKING") == "1"
+
+    def load(self, blocking: bool | None) -> None:
+        """A package that cannot be imported fails only the cells that need it, each with the reason."""
+        for package in preloaded_packages():
+            if package in self._tried or package in self.unloadable:
+                continue
+            if importlib.util.find_spec(package) is None:  # it may yet be installed
+                continue
+            self._tried.add(package)
+            self._send(Preloading(package))
+            try:
+                importlib.import_module(package)
+            except BaseException as error:
+                log.warning("%s cannot be imported", package, exc_info=True)
+                self.unloadable[package] = describe(error)
+            else:
+                self._attach(package, blocking)
+            self._send(Preloading(None))
+
+    def _attach(self, package: str, blocking: bool | None) -> None:
+        self._limitation = f"Ops are not recorded, because colabguard could not attach to {package}."
+        with OptionalFeature(f"Steps, ops and NaNs of {package} are not watched"):
+            for attach in frameworks():
+                self.framework = attach(self._ring, self._folder)
+            # One thread that drives several GPUs, as in DataParallel, deadlocks if launches block.
+            if blocking is None and self.framework.visible_gpus() > 1:
+                os.environ["CUDA_LAUNCH_BLOCKING"] = "0"  # the driver has not started, and not read it yet
+                self._blocks_launches = False
+        process_settings.capture()  # loads our side of the library now, rather than in the first cell
+        type_support()
+
+    def runtime(self) -> Runtime:
+        limitation = self._limitation
+        for package, why in self.unloadable.items():
+            limitation = (
+                f"Ops are not recorded, because loading {package} failed ({why}). `%guard reset` tries again."
+            )
+        versions = {"Python": platform.python_version()}
+        return self.framework.describe(
+            Runtime(versions, "none", limitation, devices_in_use(), self._blocks_launches)
+        )

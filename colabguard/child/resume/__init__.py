@@ -1,0 +1,1 @@
+"""Child process: get back into the loop that a snapshot was taken in."""

@@ -1,0 +1,191 @@
+"""Child process: what drawing a loop's items depends on, and what it disturbs.
+
+A resumed loop draws the items that were done, and drops them. They must come out as they first did,
+and afterwards all must be as in the snapshot.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import itertools
+import operator
+import sys
+import types
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import xxhash
+
+from colabguard.child.kernel.output import say
+from colabguard.child.resume.support import layers_of, resume_support
+from colabguard.child.values import first_answer
+from colabguard.log import BestEffort
+from colabguard.model.position import DrawStates, RandomState
+from colabguard.model.units import MIB
+from colabguard.transfer import process_settings
+from colabguard.transfer.graph.paths import is_leaf
+from colabguard.transfer.pickling.components import ENTRIES, ITEMS
+from colabguard.transfer.pickling.placeholder import Placeholder
+from colabguard.transfer.source.names import scan
+from colabguard.transfer.source.origins import is_importable, is_local
+
+_MOST_OBJECTS, _SHORT, _MOST_COPIED, _MOST_DRAWS = 300, 16, 128 * MIB, 256
+
+
+def behind(roots: Iterable[object], namespace: dict[str, Any]) -> list[Any]:
+    """The nearest objects behind a loop's iterable: its loader, dataset, transforms, and their globals."""
+    found = {id(root): root for root in roots}
+    pending = list(found.values())
+    for obj in pending:
+        for held in _held_by(obj, namespace):
+            if (
+                not is_leaf(held)
+                and held is not namespace
+                and id(held) not in found
+                and len(found) < _MOST_OBJECTS
+            ):
+                found[id(held)] = held
+                pending.append(held)
+    return pending
+
+
+def _held_by(obj: Any, namespace: dict[str, Any]) -> Iterable[Any]:
+    cls = type(obj)
+    if is_leaf(obj) or layers_of(obj):
+        return ()
+    if cls is types.FunctionType:
+        return map(namespace.get, scan(obj.__code__).read if obj.__globals__ is namespace else ())
+    if cls in (list, tuple, dict):
+        return () if len(obj) > _SHORT else obj.values() if cls is dict else obj
+    attributes = list(vars(obj).values()) if cls.__dictoffset__ else []
+    if any(support.is_loader(obj) for support in resume_support()):  # whose workers are not worth a look
+        attributes = [value for value in attributes if not issubclass(type(value), Iterator)]
+    return [cls, *attributes]
+
+
+def globals_written_by(objects: Iterable[Any], namespace: dict[str, Any]) -> set[str]:
+    functions = (obj for obj in objects if type(obj) is types.FunctionType and obj.__globals__ is namespace)
+    return set().union(*(scan(function.__code__).written for function in functions))
+
+
+def random_state(namespace: dict[str, Any], roots: Iterable[object]) -> RandomState:
+    """Of every generator that drawing from these roots is likely to use."""
+    state, supports = (
+        RandomState(process_settings.capture(process_settings.GENERATORS), [], []),
+        resume_support(),
+    )
+    variables = [value for value in namespace.values() if not is_leaf(value)]
+    loaders = [value for value in variables for support in supports if support.is_loader(value)]
+    nearby = {id(value): value for value in (*variables, *behind([*roots, *loaders], namespace))}
+    for value, support in itertools.product(nearby.values(), supports):
+        if (own := support.generator_state(value)) is not None:
+            state.own.append((value, own))
+        elif support.is_loader(value) and support.has_no_workers_yet(value):
+            state.unstarted.append(value)
+    return state
+
+
+def set_random_state(state: RandomState, *, workers: bool = False) -> None:
+    """With `workers`, a loader that had none then has none again."""
+    for problem in process_settings.apply(state.shared, process_settings.GENERATORS):
+        say(problem)
+    for support in resume_support():
+        for generator, own in state.own:
+            if support.generator_state(generator) is not None:
+                support.set_generator_state(generator, own)
+        for loader in filter(support.is_loader, state.unstarted if workers else ()):
+            support.drop_workers(loader)
+
+
+def _shuffling_generator() -> tuple[Callable[[], bytes], Callable[[bytes], None]] | None:
+    return next(filter(None, (support.shuffling_generator() for support in resume_support())), None)
+
+
+def may_shuffle_between_steps(roots: Iterable[object]) -> bool:
+    """Is one of them a generator function, or does it iterate by one? See `DrawStates`."""
+    functions = (each for root in roots for each in (root, getattr(type(root), "__iter__", None)))
+    return any(
+        type(function) is types.FunctionType and inspect.isgeneratorfunction(function)
+        for function in functions
+    )
+
+
+def with_draw_states(iterator: Iterator[Any], draws: DrawStates, done: int) -> Iterator[Any]:
+    """The same items. The first `done` are drawn under their recorded states; the others record theirs."""
+    generator = _shuffling_generator()
+    return _recording(iterator, draws.states, done, *generator) if generator else iterator
+
+
+def _recording(
+    iterator: Iterator[Any],
+    states: dict[int, bytes],
+    done: int,
+    read: Callable[[], bytes],
+    write: Callable[[bytes], None],
+) -> Iterator[Any]:
+    for number in itertools.count():
+        if number < done and number in states:
+            write(states[number])
+        before = read()
+        try:
+            item = next(iterator)
+        except StopIteration:
+            return
+        if number >= done and read() != before:
+            states[number] = before
+            if len(states) > _MOST_DRAWS:
+                del states[next(iter(states))]
+        yield item
+
+
+def keep_as_they_are(objects: Iterable[Any]) -> Callable[[], None]:
+    """Returns what puts them back: drawing may shuffle a list in place, or count the epochs."""
+    undo: list[Callable[[], object]] = []
+    room = _MOST_COPIED
+    for obj in objects:
+        cls = type(obj)
+        if cls is list:
+            undo.append(functools.partial(ITEMS.apply, obj, ITEMS.content(obj)))
+        elif issubclass(cls, dict):
+            undo.append(functools.partial(ENTRIES.apply, obj, ENTRIES.content(obj)))
+        elif (copy := _copy_of_array(obj, room // 2)) is not None:
+            room -= copy.nbytes
+            undo.append(functools.partial(_refill, obj, copy))
+        elif _is_users(cls) and cls.__dictoffset__ and not isinstance(obj, type):
+            attributes = {name: held for name, held in vars(obj).items() if type(held) is not Placeholder}
+            undo.append(functools.partial(vars(obj).update, attributes))
+
+    def put_back() -> None:
+        while undo:
+            undo.pop()()
+
+    return put_back
+
+
+def _copy_of_array(obj: object, largest: int) -> Any:
+    copies = (support.copy_of_array(obj, largest) for support in resume_support())
+    return next((copy for copy in copies if copy is not None), None)
+
+
+def _refill(array: Any, copy: Any) -> None:
+    if ((array != copy) & (copy == copy)).any():  # it may be read-only, or a mapped file
+        array[...] = copy
+
+
+def _is_users(cls: type) -> bool:
+    return not is_importable(cls) or is_local(sys.modules[cls.__module__])
+
+
+def fingerprint(item: object) -> str:
+    """Of the numbers and the text in a batch."""
+    state, pending = xxhash.xxh3_64(), [item]
+    for part in itertools.islice(pending, 1000):
+        with BestEffort("reading a batch"):
+            if isinstance(part, Mapping | list | tuple):
+                pending += itertools.islice(part.values() if isinstance(part, Mapping) else part, 1000)
+            elif isinstance(part, str | int | float):
+                state.update(repr(part).encode())
+            elif (sample := first_answer(operator.methodcaller("sample", part))) is not None:
+                state.update(repr(sample).encode())
+    return state.hexdigest()

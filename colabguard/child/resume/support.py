@@ -1,0 +1,62 @@
+"""Child process: what a library must say of its objects, for a loop over them to be resumed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from colabguard.plugins import ExtensionPoint
+
+
+class ResumeSupport:
+    """How a loop that uses one library's objects is resumed. A library provides it as `RESUME`.
+
+    Each method returns None or False for what is not the library's.
+    """
+
+    def is_trained(self, value: Any) -> bool:
+        """Is it a model or an optimizer? A snapshot holds those even if only a function has them."""
+        return False
+
+    def layers(self, value: Any) -> list[Any] | None:
+        """Of a model: each part that has the flag `training`."""
+        return None
+
+    def generator_state(self, value: Any) -> Any:
+        """The state of a random generator."""
+        return None
+
+    def set_generator_state(self, generator: Any, state: Any) -> None:
+        """Called only for what `generator_state` knows."""
+
+    def is_loader(self, value: Any) -> bool:
+        """Does it draw batches, perhaps from a generator of its own?"""
+        return False
+
+    def has_no_workers_yet(self, loader: Any) -> bool:
+        return False
+
+    def drop_workers(self, loader: Any) -> None:
+        """Called only for what `is_loader` knows."""
+
+    def copy_of_array(self, value: Any, largest: int) -> Any:
+        """A copy of an array of data with at most `largest` bytes, which drawing may shuffle in place."""
+        return None
+
+    def survives_resuming(self, value: Any) -> bool:
+        """Is it what a `with` around the loop made, and must not make again?"""
+        return False
+
+    def shuffling_generator(self) -> tuple[Callable[[], bytes], Callable[[bytes], None]] | None:
+        """How to read and set the generator that both training and shuffling draw from."""
+        return None
+
+
+resume_support = ExtensionPoint[ResumeSupport](
+    "resume", without_it="A loop that uses {} may resume differently"
+)
+
+
+def layers_of(value: object) -> list[Any] | None:
+    """None unless it is a model."""
+    return next(filter(None, (support.layers(value) for support in resume_support())), None)

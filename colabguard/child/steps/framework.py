@@ -1,0 +1,105 @@
+"""Child process: what colabguard needs of the library that computes, such as torch."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import mmap
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from colabguard.child.steps.counter import StepCounter
+from colabguard.model.commands import Replay
+from colabguard.model.events import Event
+from colabguard.model.findings import Arrival, Runtime
+from colabguard.model.report import Op
+from colabguard.plugins import ExtensionPoint
+from colabguard.transfer.namespace import Namespace
+
+
+class Hit(NamedTuple):
+    """The first parameter or buffer that has stopped being finite."""
+
+    tensor: Any
+    name: str
+    value: str
+    arrived: Arrival
+
+
+class Tracer(ABC):
+    """Looks closely at the one step of a replay that failed the first time."""
+
+    @abstractmethod
+    def start(self) -> None: ...
+
+    @abstractmethod
+    def stop(self) -> None: ...
+
+    @abstractmethod
+    def at_cell(self, program: str) -> None:
+        """Before the cell begins, while its variables are as they were sent."""
+
+    @abstractmethod
+    def at_pass(self, loop: ast.For | ast.While, item: object) -> None:
+        """A pass of the training loop begins. `loop` is as the user wrote it."""
+
+    @abstractmethod
+    def explain(self, hit: Hit) -> None:
+        """Tell the notebook where the value came from."""
+
+
+class Training:
+    """One cell's training, as a framework sees it. This class itself sees none."""
+
+    def watching(self, steps: StepCounter) -> AbstractContextManager[None]:
+        """Around the cell's code, while the framework tells `steps` of optimizers and backward passes."""
+        return contextlib.nullcontext()
+
+    def unrecorded(self) -> AbstractContextManager[None]:
+        """Around our own work in the middle of a cell, which neither the ring nor the user's code may see."""
+        return contextlib.nullcontext()
+
+    def take_loss(self) -> float | None:
+        """The loss of the step that is ending."""
+        return None
+
+    def find_nonfinite(self, loss: float | None, batch: Iterable[Any]) -> Hit | None:
+        """`batch` holds the loop's own variables, which are looked at only after a hit."""
+        return None
+
+    def give_up_on_nonfinite(self) -> None:
+        """Stop watching what is not finite by now, and go on watching the rest."""
+
+    def optimizers_are_finite(self) -> bool:
+        return True
+
+    def tracer(self, replay: Replay, send: Callable[[Event], None]) -> Tracer | None:
+        return None
+
+
+class Framework:
+    """The hooks of a library that computes, such as torch, in one child. This class stands for none."""
+
+    def describe(self, runtime: Runtime) -> Runtime:
+        """The runtime, with the framework's versions and its recorder."""
+        return runtime
+
+    def visible_gpus(self) -> int:
+        return 0
+
+    def training(self, namespace: Namespace) -> Training:
+        """For one cell."""
+        return Training()
+
+    def failing_ops(self, error: BaseException) -> list[Op]:
+        """The ops that an exception came out of, outermost first."""
+        return []
+
+
+# Installs a framework's hooks, given the ring and a private folder. Its library sets `PRELOAD`.
+frameworks = ExtensionPoint[Callable[[mmap.mmap, Path], Framework]](
+    "framework", without_it="Steps, ops and NaNs of {} are not watched"
+)

@@ -1,0 +1,163 @@
+"""Child process: its half of where variables live. The notebook's half is supervisor/variables/."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import shutil
+import sys
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from colabguard.child.kernel import output
+from colabguard.child.kernel.shell import Execution
+from colabguard.model.commands import Copies, RunCell
+from colabguard.model.errors import GuardError, describe
+from colabguard.model.events import ResultsWritten
+from colabguard.model.units import MIB
+from colabguard.rundir.scoreboard import MOVED, TO_MOVE, Scoreboard
+from colabguard.transfer.buffers.devices import devices_in_use
+from colabguard.transfer.buffers.mailboxes import Meter
+from colabguard.transfer.buffers.store import Store
+from colabguard.transfer.changes import Changes
+from colabguard.transfer.namespace import Namespace
+from colabguard.transfer.receive import Received
+from colabguard.transfer.snapshot import Snapshotter, Written, read_snapshot
+from colabguard.transfer.source.names import assigned_attributes, imports_in, parse
+
+_LARGE_RESULTS = 64 * MIB
+
+
+class Variables(ABC):
+    """The variables of the cells that this child runs."""
+
+    namespace: Namespace
+
+    @abstractmethod
+    def prepare(self, command: RunCell, data: bytes, *, modules_were_edited: bool) -> list[str]:
+        """Put in place what a cell needs. Returns warnings, and raises GuardError if the cell cannot run."""
+
+    @abstractmethod
+    def commit(self, command: RunCell, execution: Execution) -> ResultsWritten:
+        """Make the cell's work last. Without this call, it is rolled back."""
+
+    @abstractmethod
+    def release(self, *, threads_run_on: bool) -> None:
+        """After each cell, whether or not it was prepared or committed."""
+
+    @abstractmethod
+    def write_snapshot(self, folder: Path, store: Store, extra: Any, local: dict[str, Any]) -> Written:
+        """Save what the cell has changed so far. `local` has objects that no variable leads to, by name."""
+
+    @abstractmethod
+    def load_snapshot(self, folder: Path, *, after_undo: bool) -> Changes:
+        """Apply a snapshot. `after_undo` first takes back what the run that took it had sent back."""
+
+    @abstractmethod
+    def snapshot_cost(self) -> float:
+        """A guess, in seconds, before the first has been measured."""
+
+    @abstractmethod
+    def buffers_from_before(self) -> set[int]:
+        """The ids of the variables' tensors and arrays that the cell did not make."""
+
+
+class CopiedVariables(Variables):
+    """Copies of the notebook's variables. Each cell begins and ends with an empty namespace."""
+
+    def __init__(self, user_ns: dict[str, Any], board: Scoreboard) -> None:
+        self._empty, self._board = dict(user_ns), board
+        # Not the shell's own list of hidden names, which lacks `_` until there is a result.
+        self.namespace = Namespace(user_ns, hidden=self._empty)
+        self._copies: tuple[Received, Snapshotter] | None = None
+
+    @property
+    def _received(self) -> Received:
+        assert self._copies is not None
+        return self._copies[0]
+
+    def prepare(self, command: RunCell, data: bytes, *, modules_were_edited: bool) -> list[str]:
+        self._clear()
+        for token in self.namespace.kept.keys() - set(command.variables.live_tokens):
+            del self.namespace.kept[token]
+        with output.muted():
+            received = Received(
+                self.namespace, Path(command.variables.inputs), pickle.loads(data), self._meter()
+            )
+        self._copies = received, Snapshotter(received)
+        received.refuse_other_code(modules_were_edited=modules_were_edited)
+        return received.problems
+
+    def commit(self, command: RunCell, execution: Execution) -> ResultsWritten:
+        tree = parse(command.cell.program)
+        imports = [name for name in imports_in(tree) if "." in name and name in sys.modules]
+        extra = {"error": execution.error, "results": execution.results or None, "imports": imports or None}
+        folder, size = self._write_changes(command.variables, assigned_attributes(tree), extra)
+        return ResultsWritten(str(folder), await_done=size >= _LARGE_RESULTS or devices_in_use() > 0)
+
+    def _write_changes(
+        self, copies: Copies, assignments: set[tuple[str, ...]], extra: Any
+    ) -> tuple[Path, int]:
+        """To disk, or else to RAM: the results may have taken hours. Returns where, and their size."""
+        folder, meter = Path(copies.changes), self._meter()
+        try:
+            return folder, self._received.write_changes(folder, assignments, extra, meter)
+        except OSError as error:
+            problem = describe(error)
+        shutil.rmtree(folder, ignore_errors=True)
+        if meter.total < psutil.virtual_memory().available // 2:
+            with contextlib.suppress(OSError):
+                (folder := Path(copies.overflow)).mkdir(mode=0o700)
+                return folder, self._received.write_changes(folder, assignments, extra, self._meter())
+        raise GuardError(
+            f"The cell ran, but its results could not be sent back ({problem}), and are lost. "
+            "Your variables are as they were before it."
+        )
+
+    def release(self, *, threads_run_on: bool) -> None:
+        """An idle child holds no copies."""
+        if self._copies:
+            received, self._copies = self._received, None
+            received.release()
+        if not threads_run_on:
+            self._clear()
+
+    def write_snapshot(self, folder: Path, store: Store, extra: Any, local: dict[str, Any]) -> Written:
+        assert self._copies is not None
+        received, snapshotter = self._copies
+        made_here = {
+            name: value for name, value in local.items() if id(value) not in received.baseline.numbers
+        }
+        return snapshotter.write(folder, store, extra, made_here, self._meter())
+
+    def load_snapshot(self, folder: Path, *, after_undo: bool) -> Changes:
+        if after_undo and self._received.extra:
+            self._received.extra.apply(self.namespace)
+        snapshot = read_snapshot(self.namespace, folder)
+        snapshot.apply(self.namespace)
+        return snapshot
+
+    def snapshot_cost(self) -> float:
+        """Most large buffers turn out to be data that is only read."""
+        baseline = self._received.baseline
+        size = sum(span.size for span in baseline.inbox.spans)
+        return 0.02 + 1e-5 * len(baseline.objects) + min(1.0, size / (500 * MIB))
+
+    def buffers_from_before(self) -> set[int]:
+        values = self._received.arrived.values() if self._copies else ()
+        return {id(value) for value in values if hasattr(type(value), "nbytes")}
+
+    def _clear(self) -> None:
+        scope = self.namespace.globals
+        for name in [name for name in scope if not self.namespace.is_own(name)]:
+            del scope[name]
+        scope.update(self._empty)
+
+    def _meter(self) -> Meter:
+        def show(moved: int, total: int) -> None:
+            self._board.words[MOVED], self._board.words[TO_MOVE] = moved, total
+
+        return Meter(show)

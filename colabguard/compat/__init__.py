@@ -1,0 +1,1 @@
+"""The private names that colabguard uses of what it is built on. A library's are in its own folder."""

@@ -1,0 +1,65 @@
+"""Private names of IPython, ipykernel, comm and ipywidgets."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable
+from typing import Any
+
+
+def send_traceback(shell: Any, error: BaseException, lines: list[str]) -> None:
+    shell._showtraceback(type(error), error, lines)
+
+
+def replace_traceback_sender(shell: Any, send: Callable[..., None]) -> Callable[..., None]:
+    """`send` gets the class, the exception and its formatted lines. Returns what it replaces."""
+    real: Callable[..., None] = shell._showtraceback
+    shell._showtraceback = send
+    return real
+
+
+def keep_no_output_history(shell: Any) -> None:
+    """IPython 9 would keep all output in memory."""
+    shell._tee = lambda channel: contextlib.nullcontext()
+
+
+def number_cell_file(shell: Any, filename: str, number: int) -> None:
+    """So that a traceback says `Cell In[number]`. IPython 7 has no such table."""
+    getattr(shell.compile, "_filename_map", {})[filename] = number
+
+
+def allows_stdin(kernel: Any) -> bool:
+    return bool(getattr(kernel, "_allow_stdin", True))
+
+
+def disable_pipe_for_forks(iopub_thread_class: Any) -> None:
+    iopub_thread_class._setup_pipe_in = lambda thread: None
+
+
+def comm_state(comm: Any) -> tuple[Any, Any, bool]:
+    """Its callbacks for a message and for closing, and whether it is closed."""
+    return comm._msg_callback, comm._close_callback, comm._closed
+
+
+def set_comm_state(comm: Any, state: tuple[Any, Any, bool]) -> None:
+    comm._msg_callback, comm._close_callback, comm._closed = state
+
+
+def mark_closed(comm: Any) -> None:
+    """The comm can then be dropped without telling the browser."""
+    comm._closed = True
+
+
+def widget_registry() -> dict[str, Any]:
+    """This process's widgets, by the id of their comm."""
+    module = sys.modules.get("ipywidgets.widgets.widget")
+    if module is None:
+        return {}
+    registry: dict[str, Any] = module._instances if hasattr(module, "_instances") else module.Widget.widgets
+    return registry
+
+
+def comm_among(attributes: dict[str, Any]) -> Any:
+    """The comm in a widget's `__dict__`, or None."""
+    return attributes.get("_trait_values", {}).get("comm")

@@ -1,0 +1,90 @@
+"""What a replay should look for, and what it adds to the report of the failure."""
+
+from __future__ import annotations
+
+import bisect
+import dataclasses
+
+from colabguard.diagnosis.rules import MISTAKES, match
+from colabguard.model.commands import Goal
+from colabguard.model.evidence import Attempt
+from colabguard.model.findings import Finding, NodeRange
+from colabguard.model.report import Frame, Op, Report
+
+
+def goal_for(first: Attempt) -> Goal | None:
+    """None if the cell was stopped, and did not fail by itself."""
+    kind = first.report.kind
+    if kind == "memory" or (kind == "interrupted" and not first.evidence.stall):
+        return None
+    if first.nonfinite:
+        return "nonfinite"
+    return "cpu" if kind == "cuda" else "nodes"
+
+
+def with_replay(first: Attempt, again: Attempt, start: int) -> Report:
+    """The first report, with the findings of a replay that began at step `start`."""
+    report, goal = first.report, goal_for(first)
+    since = f"from the snapshot of step {start}" if start else "from the start of the cell"
+    if difference := _difference(first, again, since):
+        lines = [difference, "It may depend on timing, on a file, or on memory layout."]
+        return dataclasses.replace(report, replay=lines)
+
+    lines = [f"It happened again, {since}."]
+    finding = again.evidence.finding or _from_the_ring(again, goal)
+    if finding is None:
+        return dataclasses.replace(report, replay=lines)
+    report = dataclasses.replace(
+        report, replay=[*lines, finding.text], origin=finding.origin or report.origin
+    )
+    if goal == "cpu" and (found := match(finding.text, MISTAKES)):
+        rule = found[0]
+        explanation = finding.culprit or rule.explanation
+        return dataclasses.replace(report, cause=rule.cause, explanation=explanation, advice=rule.advice)
+    if finding.came_with_batch and report.cause != "nonfinite-batch":
+        return dataclasses.replace(
+            report, cause="nonfinite-batch", explanation="it arrived in the batch", advice=None
+        )
+    return report
+
+
+def _difference(first: Attempt, again: Attempt, since: str) -> str | None:
+    if _fail_alike(first, again):
+        same_step = again.step == first.step
+        return None if same_step else f"It failed in the same way, {since}, but in step {again.step}."
+    if again.report.kind == "ok":
+        return f"It did not happen again, {since}; it got past that step."
+    return f"It did not happen again, {since}; instead: {again.report.headline}."
+
+
+def _fail_alike(first: Attempt, again: Attempt) -> bool:
+    if first.nonfinite:
+        return again.evidence.nonfinite is not None
+    kinds = {first.report.kind, again.report.kind}
+    both_froze = first.evidence.stall is not None and kinds <= {"hang", "slow", "interrupted"}
+    exceptions = {raised.name for raised in (first.evidence.raised, again.evidence.raised) if raised}
+    return (len(kinds) == 1 or both_froze) and len(exceptions) < 2
+
+
+def _from_the_ring(again: Attempt, goal: Goal | None) -> Finding | None:
+    """What can be worked out when the child did not live to tell."""
+    node = _failing_node(again)
+    origin = _line_of(node, again.evidence.node_ranges) if node else None
+    if goal == "cpu":
+        return Finding("Up to the failure, the step runs on the CPU, so this is specific to CUDA.", origin)
+    if node and origin:
+        return Finding(f"The origin line made the backward node {node.name}.", origin)
+    return None
+
+
+def _failing_node(again: Attempt) -> Op | None:
+    stall = again.evidence.stall
+    if again.report.kind == "slow" and stall and stall.hotspots and stall.hotspots[0].node:
+        return stall.hotspots[0].node
+    return next((op for op in again.report.running if op.role == "node"), None)
+
+
+def _line_of(node: Op, ranges: list[NodeRange]) -> Frame | None:
+    """The forward line that made a node."""
+    index = bisect.bisect_right(ranges, node.sequence, key=lambda nodes: nodes.first) - 1
+    return ranges[index].line if index >= 0 else None

@@ -1,0 +1,3 @@
+"""Colab's kernel and front end."""
+
+PACKAGES = ("google.colab",)

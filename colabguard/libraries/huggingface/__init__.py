@@ -1,0 +1,3 @@
+"""Hugging Face's transformers and accelerate."""
+
+PACKAGES = ("transformers", "accelerate")

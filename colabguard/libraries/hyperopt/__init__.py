@@ -1,0 +1,3 @@
+"""hyperopt."""
+
+PACKAGES = ("hyperopt",)

@@ -1,0 +1,3 @@
+"""IPython, ipykernel and ipywidgets."""
+
+PACKAGES = ("IPython",)

@@ -1,0 +1,3 @@
+"""Lightning, under each of its names."""
+
+PACKAGES = ("lightning", "pytorch_lightning", "lightning_fabric")

@@ -1,0 +1,3 @@
+"""NumPy."""
+
+PACKAGES = ("numpy",)

@@ -1,0 +1,200 @@
+"""Arrays. A view crosses as a view of its root, the array that holds the memory."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from colabguard.libraries.numpy import compat
+from colabguard.transfer.adapters import memory
+from colabguard.transfer.adapters.instances import STATE, fill, shared_or_copied
+from colabguard.transfer.buffers.regions import Region, allocate
+from colabguard.transfer.pickling.components import ATTRIBUTES, Attributes, Edge, Originals, StateComponent
+from colabguard.transfer.pickling.type_adapter import TypeAdapter, TypeSupport
+from colabguard.transfer.pickling.writer import Writer
+
+Array = np.ndarray[Any, Any]
+
+
+def _address(array: Array) -> int:
+    address: int = array.__array_interface__["data"][0]
+    return address
+
+
+def _extent(array: Array) -> tuple[int, int]:
+    """The offset of the array's lowest byte from its first element, and the bytes that it spans."""
+    if array.flags.forc or not array.size:
+        return 0, array.nbytes
+    reach = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
+    return sum(min(0, step) for step in reach), sum(map(abs, reach)) + array.itemsize
+
+
+def _root(array: Array) -> Array:
+    while isinstance(array.base, np.ndarray) and array.base.flags.forc:
+        array = array.base
+    return array
+
+
+class ArrayMemory(memory.MemoryComponent):
+    """The bytes that an array owns."""
+
+    def region(self, obj: Array) -> Region:
+        low, size = _extent(obj)
+        return Region(_address(obj) + low, size, obj, foreign=not obj.flags.owndata)
+
+    def resize(self, obj: Array, size: int) -> None:
+        obj.resize(size // obj.itemsize, refcheck=False)
+
+    def content(self, obj: Array) -> Any:
+        return None if obj.dtype.hasobject or _root(obj) is not obj else super().content(obj)
+
+    def backup(self, obj: Array) -> Any:
+        return self.content(obj) and super().backup(obj)
+
+    def apply(self, obj: Array, content: Any) -> None:
+        if content is not None:
+            if not obj.flags.writeable and not obj.flags.owndata:
+                # This raises for a file that is mapped read-only, where writing would kill the process.
+                obj.flags.writeable = True
+                obj.flags.writeable = False
+            super().apply(obj, content)
+
+
+class Form(StateComponent):
+    """How an array reads its bytes."""
+
+    by_value = True
+
+    def view(self, obj: Array) -> Collection[Any]:
+        return obj.shape, obj.dtype, obj.flags.writeable
+
+    def apply(self, obj: Any, content: Any) -> None:
+        shape, dtype, writeable = content
+        if obj.dtype != dtype:
+            obj.dtype = dtype
+        if obj.shape != shape:
+            np.ndarray.resize(obj, shape, refcheck=False)
+        if obj.flags.writeable != writeable:
+            obj.flags.writeable = writeable
+
+    def edges(self, obj: Array, view: Any) -> Iterable[Edge]:
+        return ((("attr", "base"), obj.base),) if _root(obj) is not obj else ()
+
+
+class Nan:
+    """Stands for `np.nan`, which pickle would copy. People test pandas' blanks with `is np.nan`."""
+
+
+class Objects(StateComponent):
+    """The elements of an array of Python objects or of variable-width strings."""
+
+    def view(self, obj: Array) -> Collection[Any]:
+        if not obj.dtype.hasobject or (obj.dtype.kind == "O" and _root(obj) is not obj):
+            return ()
+        items: list[Any] = np.asarray(obj).ravel().tolist()
+        return items
+
+    def views(self, objects: Sequence[Any], baseline: Originals) -> list[Any]:
+        return [self.view(obj) if obj.dtype.hasobject else () for obj in objects]
+
+    def content(self, obj: Array) -> Any:
+        return [Nan if item is np.nan else item for item in self.view(obj)]
+
+    def apply(self, obj: Array, content: Any) -> None:
+        if content:
+            content = [np.nan if item is Nan else item for item in content]
+            writeable, obj.flags.writeable = obj.flags.writeable, True
+            np.asarray(obj)[...] = (
+                np.fromiter(content, object, len(content)).astype(obj.dtype).reshape(obj.shape)
+            )
+            obj.flags.writeable = writeable
+
+    def edges(self, obj: Array, view: Any) -> Iterable[Edge]:
+        return ((None, item) for item in view)
+
+
+class MemmapAttributes(Attributes):
+    """The attributes of a `np.memmap`."""
+
+    def local(self, obj: Any) -> dict[str, Any]:
+        return {compat.MAPPING: None if vars(obj).get(compat.MAPPING) is None else MappedAgain()}
+
+
+class MappedAgain:
+    """In place of a memmap's `mmap` object, which numpy only tests for None."""
+
+    def close(self) -> None:
+        pass
+
+
+def _reduce(writer: Writer, array: Array) -> Any:
+    cls, root, dtype = type(array), _root(array), array.dtype
+    form = cls, array.shape, dtype, array.strides
+    state: list[tuple[StateComponent, Any]] = []
+    if dtype.hasobject and (root is array or dtype.kind != "O" or root.dtype.kind != "O"):
+        reduced: Any = _blank(array)
+        state.append((OBJECTS, OBJECTS.content(array)))
+    elif root is not array:
+        reduced = new_view, (root, _address(array) - _address(root) if array.size else 0, *form)
+    else:
+        reduced = new_root, (memory.locate(writer, MEMORY.region(array)), -_extent(array)[0], *form)
+    if cls.__dictoffset__:
+        component = _attributes(cls)
+        state.append((component, component.content(array)))
+    if not array.flags.writeable:
+        state.append((FORM, FORM.content(array)))
+    return (*reduced, state, None, None, fill) if state else reduced
+
+
+def _blank(array: Array) -> tuple[Any, ...]:
+    return new_empty, (type(array), array.shape, array.dtype, "F" if array.flags.fnc else "C")
+
+
+def _attributes(cls: type) -> Attributes:
+    return MemmapAttributes() if issubclass(cls, np.memmap) else ATTRIBUTES
+
+
+def new_empty(cls: Any, shape: Any, dtype: Any, order: Any) -> Any:
+    return np.ndarray.__new__(cls, shape, dtype, order=order)
+
+
+def new_root(where: Any, offset: int, cls: Any, shape: Any, dtype: Any, strides: Any) -> Any:
+    region = memory.find(where)
+    if region is not None:
+        array = np.ndarray.__new__(cls, shape, dtype, region.buffer(), offset, strides)
+        memory.settle(where, array)
+        return array
+    array = np.ndarray.__new__(cls, shape, dtype)
+    if array.strides != strides and array.size:
+        array = np.ndarray.__new__(cls, shape, dtype, order="F")
+    if array.strides != strides and array.size:
+        span = sum((size - 1) * abs(step) for size, step in zip(shape, strides, strict=True)) + dtype.itemsize
+        array = np.ndarray.__new__(cls, shape, dtype, allocate(span).buffer(), offset, strides)
+    memory.settle(where, array, MEMORY.region(array))
+    return array
+
+
+def new_view(root: Array, offset: int, cls: Any, shape: Any, dtype: Any, strides: Any) -> Any:
+    if 0 in shape:
+        return np.ndarray.__new__(cls, shape, dtype)
+    return np.ndarray.__new__(cls, shape, dtype, np.asarray(root).ravel("K"), offset, strides)
+
+
+def _array(cls: type) -> TypeAdapter:
+    attributes = (_attributes(cls),) if cls.__dictoffset__ else ()
+    return TypeAdapter(_reduce, (MEMORY, FORM, OBJECTS, *attributes), _blank)
+
+
+MEMORY, FORM, OBJECTS = ArrayMemory(), Form(), Objects()
+ADAPTERS = TypeSupport(
+    {
+        "numpy.ndarray": _array,
+        "numpy.ma.core.MaskedConstant": TypeAdapter(),
+        "numpy.generic": TypeAdapter(),
+        "numpy.dtype": TypeAdapter(),
+        "numpy.random.mtrand.RandomState": shared_or_copied(*compat.GLOBAL_GENERATOR),
+        compat.GENERATOR_CLASS: TypeAdapter(lambda writer, obj: (type(obj), (obj.bit_generator,)), (STATE,)),
+    }
+)

@@ -1,0 +1,3 @@
+"""Optuna."""
+
+PACKAGES = ("optuna",)

@@ -1,0 +1,3 @@
+"""pandas."""
+
+PACKAGES = ("pandas",)

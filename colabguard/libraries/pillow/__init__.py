@@ -1,0 +1,3 @@
+"""Pillow."""
+
+PACKAGES = ("PIL",)

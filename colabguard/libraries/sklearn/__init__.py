@@ -1,0 +1,3 @@
+"""scikit-learn."""
+
+PACKAGES = ("sklearn",)

@@ -1,0 +1,275 @@
+"""Private names of torch.
+
+Each is looked up when it is used, so one that has gone turns off only the feature that needs it.
+"""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+_torch: Any = torch
+
+# Classes that have adapters.
+WRAPPED_HOOK = "torch.nn.modules.module._WrappedHook"
+LOADER_ITERATOR = "torch.utils.data.dataloader._BaseDataLoaderIter"
+COMPILED_MODULE = "torch._dynamo.eval_frame.OptimizedModule"
+SCRIPT_MODULE = "torch.jit._script.ScriptModule"
+GENERATOR = "torch._C.Generator"
+
+# Attributes.
+MODULE_TABLES = ("_modules", "_parameters", "_buffers")
+TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+COO_PARTS = ("_indices", "_values")
+SCALER_STATES = "_per_optimizer_states"
+LOADER_WORKERS = "_iterator"
+SAVED_BY_NODE = "_saved_"  # begins the name of each value that a node keeps for backward
+
+# Functions, as a stack names them.
+MODULE_CALL = "_wrapped_call_impl"
+RUN_BACKWARD = "_engine_run_backward"
+WORKER_LOOP = "_worker_loop"
+
+
+# Tensors and storages
+
+
+def without_function_modes() -> AbstractContextManager[Any]:
+    """A block that neither subclasses nor function modes see."""
+    guard: AbstractContextManager[Any] = _torch._C.DisableTorchFunction()
+    return guard
+
+
+def without_dispatch_modes() -> AbstractContextManager[Any]:
+    guard: AbstractContextManager[Any] = _torch._C._DisableTorchDispatch()
+    return guard
+
+
+def address_of(tensor_or_storage: Any) -> int:
+    """Of its C++ object."""
+    address: int = tensor_or_storage._cdata
+    return address
+
+
+def stored_values(tensor: Any) -> Any:
+    """Of a sparse tensor, coalesced or not. A dense one is its own."""
+    return tensor._values() if tensor.is_sparse else tensor
+
+
+def mark_coalesced(tensor: Any, coalesced: bool) -> Any:
+    return tensor._coalesced_(coalesced)
+
+
+def set_lazy_signs(tensor: Any, conj: bool, neg: bool) -> None:
+    _torch._C._set_conj(tensor, conj)
+    _torch._C._set_neg(tensor, neg)
+
+
+def as_subclass(cls: type, tensor: Any) -> Any:
+    return _torch.Tensor._make_subclass(cls, tensor)
+
+
+def shared_storage(size: int) -> Any:
+    return _torch.UntypedStorage._new_shared(size, device="cpu")
+
+
+def untyped(storage: Any) -> Any:
+    """Of a `TypedStorage`, whose public method warns."""
+    return storage._untyped_storage
+
+
+def norms(tensors: list[Any]) -> Any:
+    """With one kernel launch."""
+    return _torch._foreach_norm(tensors)
+
+
+def tree_leaves(tree: Any) -> list[Any]:
+    return list(_torch.utils._pytree.tree_leaves(tree))
+
+
+def tree_map(function: Callable[..., Any], tree: Any) -> Any:
+    return _torch.utils._pytree.tree_map(function, tree)
+
+
+# Autograd
+
+
+def next_node_number() -> int:
+    return int(_torch._C._autograd._get_sequence_nr())
+
+
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def running_node() -> Any:
+    return _torch._C._current_autograd_node()
+
+
+def is_in_backward() -> bool:
+    return bool(_torch._C._current_graph_task_id() != -1)
+
+
+def name_backward_node(function: Any, name: str) -> None:
+    function._backward_cls.__name__ = name
+
+
+def is_transforming() -> bool:
+    """Inside `vmap`, `torch.export` or the like, where the values of tensors cannot be read."""
+    return (
+        _torch._C._functorch.peek_interpreter_stack() is not None
+        or _torch._guards.detect_fake_mode() is not None
+    )
+
+
+# Modes
+
+
+def dispatch_mode_class() -> Any:
+    return importlib.import_module("torch.utils._python_dispatch").TorchDispatchMode
+
+
+def function_modes() -> list[Any]:
+    """Those that are active, the innermost last."""
+    return list(_torch.overrides._get_current_function_mode_stack())
+
+
+def schema_of(op: Any) -> Any:
+    """None for a higher-order op."""
+    return getattr(op, "_schema", None)
+
+
+# Modules, optimizers and loaders
+
+
+def own_parameters(module: Any) -> dict[str, Any]:
+    found: dict[str, Any] = module._parameters
+    return found
+
+
+def own_buffers(module: Any) -> dict[str, Any]:
+    found: dict[str, Any] = module._buffers
+    return found
+
+
+def wrap_module_calls(wrap: Callable[[Any], Any]) -> None:
+    _torch.nn.Module._call_impl = wrap(_torch.nn.Module._call_impl)
+
+
+def enable_step_hooks(optimizer: Any) -> None:
+    """`Optimizer.__init__` wraps its class's `step` on first use, to run the step hooks."""
+    _torch.optim.Optimizer._patch_step_function(optimizer)
+
+
+def on_new_process_group(tell: Callable[[Any], None]) -> None:
+    """Does nothing in a torch that was built without `distributed`."""
+    if torch.distributed.is_available():
+        c10d = _torch.distributed.distributed_c10d
+        real = c10d._update_default_pg
+
+        def update(group: Any) -> None:
+            real(group)
+            if group is not None:
+                tell(group)
+
+        c10d._update_default_pg = update
+
+
+def wrap_worker_signal_handlers(wrap: Callable[[Callable[[], None]], Callable[[], None]]) -> None:
+    module: Any = sys.modules["torch.utils.data._utils.signal_handling"]
+    module._set_worker_signal_handlers = wrap(module._set_worker_signal_handlers)
+
+
+class IdleWorkers:
+    """In place of the iterator that a loader with `persistent_workers` keeps between epochs.
+
+    Starting workers draws a seed that reusing them does not, so the generator is put back.
+    """
+
+    def _reset(self, loader: Any) -> None:
+        generator = loader.generator or torch.default_generator
+        state = generator.get_state()
+        loader._iterator = loader._get_iterator()
+        generator.set_state(state)
+        loader._iterator._reset(loader)
+
+
+# Compiled code
+
+
+def frame_evaluator_setter() -> Callable[[Any], Any]:
+    """The function that sets Dynamo's callback, or None for no compiling, and returns the one before."""
+    setter: Callable[[Any], Any] = _torch._C._dynamo.eval_frame.set_eval_frame
+    return setter
+
+
+def hide_from_dynamo(function: Any) -> None:
+    importlib.import_module("torch._dynamo.eval_frame").skip_code(function.__code__)
+
+
+def uncompiled(function: Any) -> Any:
+    """The function that `torch.compile` was given, or None for one that it did not make."""
+    return vars(function).get("_torchdynamo_orig_callable")
+
+
+def uncompiled_module(module: Any) -> Any:
+    return module._orig_mod
+
+
+def compile_options(context: Any) -> dict[str, Any] | None:
+    """The arguments of the `torch.compile` call that made a Dynamo context."""
+    backend = context.callback
+    while not hasattr(backend, "compiler_name") or type(backend).__module__ != "torch":
+        inner = (
+            getattr(backend, name, None)
+            for name in ("_torchdynamo_orig_backend", "_torchdynamo_orig_callable")
+        )
+        if (backend := next(filter(None, inner), None)) is None:
+            return None
+    fullgraph = getattr(context, "fullgraph", None)
+    if fullgraph is None:
+        fullgraph = getattr(context.callback._torchdynamo_orig_callable, "_one_graph", False)
+    options = {"fullgraph": fullgraph, "dynamic": backend.dynamic}
+    if hasattr(backend, "compiler_fn"):
+        known = backend.compiler_name in torch.compiler.list_backends(())
+        return options | {
+            "backend": backend.compiler_name if known else backend.compiler_fn,
+            **backend.kwargs,
+        }
+    return options | {"options": dict(backend.config) or None}
+
+
+# Settings and devices
+
+
+def default_device() -> str | None:
+    """`get_default_device()` would make a tensor on it."""
+    context = getattr(_torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+    return None if context is None else str(context.device)
+
+
+def print_options() -> dict[str, Any]:
+    """The live ones."""
+    found: dict[str, Any] = vars(_torch._tensor_str.PRINT_OPTS)
+    return found
+
+
+def queued_cuda_seed() -> int | None:
+    """Until CUDA starts, `manual_seed` only queues a function that holds the seed."""
+    queued = [call for call in _torch.cuda._lazy_seed_tracker.get_calls() if call]
+    return queued[-1][0].__closure__[0].cell_contents if queued else None
+
+
+def clear_cublas_workspaces() -> None:
+    _torch._C._cuda_clearCublasWorkspaces()
+
+
+def cudnn_version() -> str | None:
+    """`backends.cudnn.version()` would load the library."""
+    cudnn = getattr(_torch._C, "_cudnn", None)
+    return ".".join(map(str, cudnn.getCompileVersion())) if cudnn else None

@@ -1,0 +1,218 @@
+"""Child process: notice the first parameter or buffer that stops being finite."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+
+from colabguard.child import frames
+from colabguard.child.steps.framework import Hit
+from colabguard.libraries.torch import compat, devices
+from colabguard.log import note_fault
+from colabguard.model.findings import Arrival
+from colabguard.transfer.namespace import Namespace
+from colabguard.transfer.pickling.placeholder import kind_of
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+def _checkable(tensor: Any) -> bool:
+    return (
+        type(tensor) in _PLAIN
+        and (tensor.is_floating_point() or tensor.is_complex())
+        and tensor.element_size() > 1
+        and tensor.layout is torch.strided
+        and not (tensor.is_meta or tensor.is_nested)
+    )
+
+
+def _nonfinite(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    groups: dict[torch.device, list[torch.Tensor]] = {}
+    for tensor in tensors:
+        groups.setdefault(tensor.device, []).append(tensor)
+    found = []
+    with torch.no_grad():
+        for where, group in groups.items():
+            if where.type == "cpu":
+                totals = [abs(tensor.sum().item()) for tensor in group]
+            else:
+                totals = torch.stack(compat.norms(group)).tolist()
+            # A total can overflow, so each hit is confirmed.
+            suspects = (
+                tensor for tensor, total in zip(group, totals, strict=True) if not math.isfinite(total)
+            )
+            found += [tensor for tensor in suspects if not tensor.isfinite().all()]
+    return found
+
+
+def _is_nonfinite(value: Any) -> bool:
+    return _checkable(value) and bool(_nonfinite([value]))
+
+
+def _is_ruined(tensor: torch.Tensor) -> bool:
+    """Masks hold -inf on purpose."""
+    return bool(tensor.isnan().any() or (tensor.is_floating_point() and tensor.isposinf().any()))
+
+
+def _has_bad_gradient(tensor: torch.Tensor) -> bool:
+    gradient = tensor.grad
+    return gradient is not None and bool(_nonfinite([compat.stored_values(gradient)]))
+
+
+class FiniteCheck:
+    """Knows the parameters and buffers that a cell trains, and finds the first that is no longer finite."""
+
+    def __init__(self, namespace: Namespace, may_be_nonfinite: Callable[[torch.Tensor], bool]) -> None:
+        self._namespace, self._may_be_nonfinite = namespace, may_be_nonfinite
+        self.modules: dict[int, weakref.ref[Any]] = {}
+        self._parameters: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+        self._buffers: list[tuple[weakref.ref[Any], str]] = []  # by name: a buffer may be replaced
+        self._optimizers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._exempt: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+        # Without an optimizer: the parameters whose gradient was not finite in this step, and their names.
+        self._bad_gradients: dict[int, str | None] = {}
+        self._inputs: deque[torch.Tensor] = deque(maxlen=16)
+
+    def note_inputs(self, args: Any, kwargs: Any) -> None:
+        if torch.is_grad_enabled():
+            for value in (*args, *kwargs.values()):
+                if type(value) is torch.Tensor and value.grad_fn is None:
+                    self._inputs.append(value)
+
+    def watch_module(self, root: Any) -> None:
+        """Watch the parameters and buffers of a module and of those in it."""
+        if devices.is_capturing():
+            return
+        for module in [module for module in root.modules() if id(module) not in self.modules]:
+            key = id(module)
+            ref = weakref.ref(module, lambda _, key=key: self.modules.pop(key, None))  # type: ignore[misc]
+            try:
+                self._watch(
+                    p for p in compat.own_parameters(module).values() if p is not None and p.requires_grad
+                )
+                buffers = compat.own_buffers(module).items()
+                self._buffers += [(ref, name) for name, buffer in buffers if not _is_nonfinite(buffer)]
+            except Exception as error:
+                if compat.is_transforming():  # its values can be read when it is next called plainly
+                    return
+                note_fault(f"The weights of {kind_of(module)} are not watched for NaNs", error)
+            self.modules[key] = ref
+
+    def watches(self, optimizer: Any) -> bool:
+        return self._optimizers.get(optimizer) == len(optimizer.param_groups)
+
+    def watch_optimizer(self, optimizer: Any) -> None:
+        if not devices.is_capturing():
+            self._optimizers[optimizer] = len(optimizer.param_groups)
+            self._watch(parameter for group in optimizer.param_groups for parameter in group["params"])
+
+    def watch_variables(self) -> None:
+        """For a loop that updates its tensors by hand."""
+        values = [*self._namespace.globals.values(), *frames.users_locals().values()]
+        found = [item for value in values for item in (value[:64] if type(value) is list else (value,))]
+        found += [p for value in values if isinstance(value, torch.nn.ParameterDict) for p in value.values()]
+        self._watch(
+            value for value in found if type(value) in _PLAIN and value.requires_grad and value.is_leaf
+        )
+
+    def note_gradients(self) -> None:
+        """Such a loop clears its gradients before the step is seen to end."""
+        owners = {id(p.grad): p for p in self._parameters.values() if _checkable(p.grad)}
+        gradients: list[Any] = [parameter.grad for parameter in owners.values()]
+        for gradient in _nonfinite(list(filter(self._may_be_nonfinite, gradients))):
+            parameter = owners[id(gradient)]
+            self._bad_gradients[id(parameter)] = frames.name_of(parameter, frames.users_frames())
+
+    def _follow_successors(self, names: Iterable[str | None]) -> set[int]:
+        """`w = (w - lr * w.grad).detach().requires_grad_()` updates a parameter by replacing it."""
+        variables = self._namespace.globals | frames.users_locals()
+        found: list[Any] = list(filter(_checkable, (variables.get(name) for name in names if name)))
+        successors = {id(t): t for t in found if t.requires_grad and t.is_leaf and id(t) not in self._exempt}
+        self._parameters.update(successors)
+        return set(successors)
+
+    def _watch(self, tensors: Iterable[torch.Tensor]) -> None:
+        fresh = [
+            t
+            for t in tensors
+            if id(t) not in self._parameters and id(t) not in self._exempt and _checkable(t)
+        ]
+        self._exempt.update((id(tensor), tensor) for tensor in _nonfinite(fresh))
+        self._parameters.update((id(tensor), tensor) for tensor in fresh if id(tensor) not in self._exempt)
+
+    def check(self, loss: float | None, batch: Iterable[Any]) -> Hit | None:
+        """`batch` holds the loop's own variables, which are looked at only after a hit."""
+        bad, self._bad_gradients = self._bad_gradients, {}
+        by_gradient = bad.keys() | self._follow_successors(bad.values()) if bad else set()
+        buffers = [
+            compat.own_buffers(module).get(name)
+            for ref, name in self._buffers
+            if (module := ref()) is not None
+        ]
+        tensors: list[Any] = [*filter(_checkable, buffers), *self._parameters.values()]
+        inputs = list(self._inputs)
+        self._inputs.clear()
+        suspects = list(filter(self._may_be_nonfinite, tensors))
+        for tensor in _nonfinite(suspects) if suspects else ():
+            is_parameter = id(tensor) in self._parameters
+            if not is_parameter and not _is_ruined(tensor):
+                continue
+            bad_loss = loss is not None and not math.isfinite(loss)
+            if any(
+                _checkable(value) and _is_ruined(value) for value in (*inputs, *(batch if bad_loss else ()))
+            ):
+                arrived: Arrival = "batch"
+            elif bad_loss or not is_parameter:
+                arrived = "forward"
+            else:
+                arrived = "gradient" if id(tensor) in by_gradient or _has_bad_gradient(tensor) else "update"
+            return Hit(tensor, self._name(tensor), "NaN" if tensor.isnan().any() else "infinite", arrived)
+        return None
+
+    def give_up_on_nonfinite(self) -> None:
+        """Stop watching what is not finite by now, and go on watching the rest."""
+        for tensor in _nonfinite(list(self._parameters.values())):
+            self._exempt[id(tensor)] = tensor
+            self._parameters.pop(id(tensor), None)  # a trial on another thread may have done so
+        self._buffers = [
+            (ref, name)
+            for ref, name in self._buffers
+            if (module := ref()) is not None and not _is_nonfinite(compat.own_buffers(module).get(name))
+        ]
+
+    def optimizers_are_finite(self) -> bool:
+        states = [
+            state
+            for optimizer in self._optimizers
+            for parameter, state in optimizer.state.items()
+            if id(parameter) not in self._exempt
+        ]
+        values = [value for state in states if isinstance(state, dict) for value in state.values()]
+        return not _nonfinite(list(filter(_checkable, values)))
+
+    def _name(self, tensor: torch.Tensor) -> str:
+        return next(
+            (name for name, held in self._named() if held is tensor),
+            f"a parameter of shape {list(tensor.shape)}",
+        )
+
+    def _named(self) -> Iterator[tuple[str, Any]]:
+        variables = self._namespace.variables()
+        modules = [
+            (name, value) for name, value in variables.items() if issubclass(type(value), torch.nn.Module)
+        ]
+        modules.sort(key=lambda entry: -len(list(entry[1].modules())))
+        modules += [
+            (type(module).__name__, module)
+            for ref in list(self.modules.values())
+            if (module := ref()) is not None
+        ]
+        for prefix, module in modules:
+            yield from module.named_parameters(prefix)
+            yield from module.named_buffers(prefix)
+        yield from (*variables.items(), *frames.users_locals().items())

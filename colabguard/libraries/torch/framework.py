@@ -1,0 +1,45 @@
+"""Child process: torch as the framework that computes."""
+
+from __future__ import annotations
+
+import dataclasses
+import mmap
+from pathlib import Path
+
+import torch
+
+from colabguard.child.steps.framework import Framework, Training
+from colabguard.libraries.torch import devices
+from colabguard.libraries.torch.failing_ops import failing_ops
+from colabguard.libraries.torch.hooks import TorchHooks
+from colabguard.libraries.torch.training import TorchTraining
+from colabguard.model.findings import Runtime
+from colabguard.model.report import Op
+from colabguard.transfer.namespace import Namespace
+
+
+class Torch(Framework):
+    """torch's hooks in this child, and what they can say."""
+
+    def __init__(self, ring: mmap.mmap, folder: Path) -> None:
+        self._ring, self._hooks = ring, TorchHooks(ring, folder)
+
+    def describe(self, runtime: Runtime) -> Runtime:
+        return dataclasses.replace(
+            runtime,
+            versions=runtime.versions | {"torch": str(torch.__version__)} | devices.versions(),
+            recorder="python" if self._hooks.limitation else "native",
+            limitation=self._hooks.limitation,
+        )
+
+    def visible_gpus(self) -> int:
+        return devices.visible_count()
+
+    def training(self, namespace: Namespace) -> Training:
+        return TorchTraining(self._hooks, namespace)
+
+    def failing_ops(self, error: BaseException) -> list[Op]:
+        return failing_ops(error, self._ring) if error.__traceback__ else []
+
+
+FRAMEWORK = Torch

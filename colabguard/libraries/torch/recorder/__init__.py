@@ -1,0 +1,1 @@
+"""Child process: write each op that torch runs to the ring."""

@@ -1,0 +1,74 @@
+"""Child process: run each op of a step on the CPU first, where a mistake raises a readable error."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from colabguard.child import frames
+from colabguard.libraries.torch import compat, culprits
+from colabguard.libraries.torch.replay.lines import current_line
+from colabguard.model.errors import describe
+from colabguard.model.findings import Finding
+
+
+def _to_cpu(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.detach().to("cpu", copy=True)
+    return torch.device("cpu") if isinstance(value, torch.device) else value
+
+
+class CpuFirst(compat.dispatch_mode_class()):  # type: ignore[misc]
+    """A finding is told before the device runs the op, and taken back if the device does not fail."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, tell: Callable[[Finding | None], None]) -> None:
+        super().__init__()
+        self._tell, self._told = tell, False
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        on_device = any(
+            isinstance(leaf, torch.Tensor) and not leaf.is_cpu for leaf in compat.tree_leaves((args, kwargs))
+        )
+        if getattr(op, "is_view", True):
+            return op(*args, **kwargs)
+        objected = False
+        if on_device:
+            try:
+                op(*compat.tree_map(_to_cpu, args), **compat.tree_map(_to_cpu, kwargs))
+            except Exception as error:
+                objected = self._object(op, args, error)
+        try:
+            result = op(*args, **kwargs)
+        except Exception as error:
+            if not on_device:
+                self._object(op, args, error)
+            raise
+        # Some errors surface only at the next call, so ask now.
+        if objected and torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        if self._told:
+            self._tell(None)
+            self._told = False
+        return result
+
+    def _object(self, op: Any, args: Any, error: Exception) -> bool:
+        self._told = True
+        if isinstance(error, NotImplementedError) or "not implemented for" in str(error):
+            self._tell(Finding(f"{op.name()} has no CPU form, so the CPU cannot say what is wrong with it."))
+            return True
+        names = (argument.name for argument in compat.schema_of(op).arguments)
+        leaves = (
+            (name, leaf)
+            for name, value in zip(names, args, strict=False)
+            for leaf in compat.tree_leaves(value)
+        )
+        tensors = {name: leaf for name, leaf in leaves if isinstance(leaf, torch.Tensor)}
+        culprit = culprits.explain(str(error), tensors, frames.users_frames())
+        text = f"On the CPU, {op.name()} raises {describe(error)}"
+        self._tell(Finding(text, current_line(), culprit=culprit))
+        return True

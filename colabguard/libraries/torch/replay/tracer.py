@@ -1,0 +1,65 @@
+"""Child process: trace one step, in the way that the replay's goal asks for."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from colabguard.child.steps.framework import Hit, Tracer
+from colabguard.libraries.torch.replay.capture import Capture
+from colabguard.libraries.torch.replay.lines import Lines
+from colabguard.libraries.torch.replay.nans import NanTracker
+from colabguard.libraries.torch.replay.on_cpu import CpuFirst
+from colabguard.model.commands import Replay
+from colabguard.model.events import Event, Found, NodesTraced
+
+
+class TorchTracer(Tracer):
+    """Enters torch's modes for one step. They change results, so only a replay may use them."""
+
+    def __init__(self, replay: Replay, scope: dict[str, Any], send: Callable[[Event], None]) -> None:
+        self._send, self._lines = send, Lines()
+        self._nans = NanTracker(self._lines) if replay.goal == "nonfinite" else None
+        self._on_cpu = CpuFirst(lambda finding: send(Found(finding))) if replay.goal == "cpu" else None
+        self._capture = Capture(replay, scope) if replay.goal == "capture" else None
+        self._modes: contextlib.ExitStack | None = None
+
+    def start(self) -> None:
+        self._modes = modes = contextlib.ExitStack()
+        if self._capture:
+            modes.enter_context(self._capture)
+        modes.enter_context(self._lines)
+        if mode := self._nans or self._on_cpu:
+            modes.enter_context(torch.compiler.set_stance("force_eager"))
+            modes.enter_context(mode)
+
+    def stop(self) -> None:
+        modes, self._modes = self._modes, None
+        if modes:
+            modes.close()
+
+    def at_cell(self, program: str) -> None:
+        if self._capture:
+            self._capture.cell(program)
+
+    def at_pass(self, loop: ast.For | ast.While, item: object) -> None:
+        if self._capture:
+            self._capture.step(loop, item)
+
+    def explain(self, hit: Hit) -> None:
+        if self._nans:
+            self._send(Found(self._nans.finding(hit.name, hit.tensor.detach())))
+
+    def before_module(self, module: Any, args: Any, kwargs: Any) -> None:
+        if self._modes and self._nans:
+            self._nans.enters_model((args, kwargs))
+        elif self._modes and self._capture:
+            self._capture.module(module, args, kwargs)
+
+    def before_backward(self) -> None:
+        if self._modes:
+            self._send(NodesTraced(self._lines.ranges()))

@@ -1,0 +1,48 @@
+"""Child process: models, generators and loaders, in a loop that is resumed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from colabguard.child.resume.support import ResumeSupport
+from colabguard.libraries.torch import compat
+from colabguard.libraries.torch.settings import get_cpu_state, set_cpu_state
+from colabguard.libraries.torch.values import is_dense
+
+
+class TorchLoops(ResumeSupport):
+    """Resumes loops that train with torch."""
+
+    def is_trained(self, value: Any) -> bool:
+        return issubclass(type(value), torch.nn.Module | torch.optim.Optimizer)
+
+    def layers(self, value: Any) -> list[Any] | None:
+        return list(value.modules()) if issubclass(type(value), torch.nn.Module) else None
+
+    def generator_state(self, value: Any) -> Any:
+        return value.get_state() if type(value) is torch.Generator else None
+
+    def set_generator_state(self, generator: Any, state: Any) -> None:
+        generator.set_state(state)
+
+    def is_loader(self, value: Any) -> bool:
+        return issubclass(type(value), torch.utils.data.DataLoader)
+
+    def has_no_workers_yet(self, loader: Any) -> bool:
+        return vars(loader).get(compat.LOADER_WORKERS, ...) is None
+
+    def drop_workers(self, loader: Any) -> None:
+        setattr(loader, compat.LOADER_WORKERS, None)
+
+    def copy_of_array(self, value: Any, largest: int) -> Any:
+        is_data = is_dense(value) and not value.requires_grad
+        return value.clone() if is_data and value.nbytes <= largest else None
+
+    def shuffling_generator(self) -> tuple[Callable[[], bytes], Callable[[bytes], None]]:
+        return get_cpu_state, set_cpu_state
+
+
+RESUME = TorchLoops()

@@ -1,0 +1,144 @@
+"""Child process: turn torch's events during one cell into steps, a loss and a check of the weights."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from colabguard.child import frames
+from colabguard.child.steps.counter import StepCounter
+from colabguard.child.steps.framework import Hit, Tracer, Training
+from colabguard.libraries.torch import compat, devices
+from colabguard.libraries.torch.finite import FiniteCheck
+from colabguard.libraries.torch.hooks import TorchHooks, Unrecorded
+from colabguard.model.commands import Replay
+from colabguard.model.events import Event
+from colabguard.transfer.namespace import Namespace
+
+if TYPE_CHECKING:  # a replay needs more of torch, and is the only thing lost if that has changed
+    from colabguard.libraries.torch.replay.tracer import TorchTracer
+
+_STEP_WRAPPER = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
+_PROVEN, _FAST_STEP = 100, 0.002  # steps, seconds
+
+
+class TorchTraining(Training):
+    """Turns torch's events during one cell into steps, a loss and a check of the weights."""
+
+    _steps: StepCounter  # set while the cell runs
+
+    def __init__(self, hooks: TorchHooks, namespace: Namespace) -> None:
+        self._hooks, self._namespace = hooks, namespace
+        self._finite = FiniteCheck(namespace, hooks.recorder.may_be_nonfinite)
+        self._loss: Any = None
+        self._scaled = self._stepped = False
+        self._as_one = 0  # the id of the optimizer whose ops are not being recorded
+        self._tracer: TorchTracer | None = None
+
+    @contextlib.contextmanager
+    def watching(self, steps: StepCounter) -> Iterator[None]:
+        self._steps = steps
+        with self._hooks.listened_to_by(self):
+            try:
+                yield
+            finally:
+                self._record_each_op()
+
+    def unrecorded(self) -> Unrecorded:
+        return Unrecorded(self._hooks.recorder)
+
+    def find_nonfinite(self, loss: float | None, batch: Iterable[Any]) -> Hit | None:
+        return self._finite.check(loss, batch)
+
+    def give_up_on_nonfinite(self) -> None:
+        self._finite.give_up_on_nonfinite()
+
+    def optimizers_are_finite(self) -> bool:
+        return self._finite.optimizers_are_finite()
+
+    def tracer(self, replay: Replay, send: Callable[[Event], None]) -> Tracer:
+        from colabguard.libraries.torch.replay.tracer import TorchTracer
+
+        self._tracer = TorchTracer(replay, self._namespace.globals, send)
+        return self._tracer
+
+    def before_module(self, module: Any, args: Any, kwargs: Any, depth: int) -> None:
+        if not depth:
+            self._record_each_op()
+            self._finite.note_inputs(args, kwargs)
+        if id(module) not in self._finite.modules:
+            with self.unrecorded():
+                self._finite.watch_module(module)
+        if self._tracer:
+            with self.unrecorded():
+                self._tracer.before_module(module, args, kwargs)
+
+    def before_scale(self, scaler: Any, loss: Any, *_: Any) -> None:
+        self._loss, self._scaled = loss, True
+
+    def before_backward(self, roots: Any, *_: Any) -> None:
+        roots = [roots] if isinstance(roots, torch.Tensor) else roots
+        roots = (
+            [root for root in roots if isinstance(root, torch.Tensor)] if type(roots) in (list, tuple) else []
+        )
+        # A checkpoint calls backward from inside backward.
+        if roots and not compat.is_in_backward():
+            self._loss, self._scaled = self._loss if self._scaled else roots[0], False
+            self._steps.note_backward()
+            if not self._steps.has_optimizer:
+                with self.unrecorded():
+                    self._finite.watch_variables()
+            if self._tracer:
+                self._tracer.before_backward()
+        self._hooks.recorder.before_backward(roots)
+
+    def after_backward(self, *_: Any) -> None:
+        if not self._steps.has_optimizer and not compat.is_in_backward() and not devices.is_capturing():
+            with self.unrecorded(), contextlib.suppress(RuntimeError):  # under vmap, say
+                self._finite.note_gradients()
+
+    def before_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        if not self._finite.watches(optimizer):
+            with self.unrecorded():
+                self._finite.watch_optimizer(optimizer)
+        # Most of a tiny model's ops are its optimizer's, so once those have proved sound they get one
+        # record between them. A closure would run the model in there.
+        count, plain = self._steps.count, len(args) == 1 and not kwargs and not self._as_one
+        fast = count > _PROVEN and self._steps.last.seconds < count * _FAST_STEP
+        if fast and plain and type(optimizer).__module__.startswith("torch.optim."):
+            self._hooks.recorder.enter(optimizer, ())
+            self._hooks.recorder.enable(False)
+            self._as_one = id(optimizer)
+
+    def _record_each_op(self) -> None:
+        """Also called at the next module and at the cell's end, as a step may raise."""
+        if self._as_one:
+            self._hooks.recorder.enable(True)
+            self._hooks.recorder.exit(self._as_one)
+            self._as_one = 0
+
+    def after_step(self, optimizer: Any, *_: Any) -> None:
+        self._record_each_op()
+        self._stepped = True
+        stack = list(frames.outward(sys._getframe(1)))
+        # An optimizer may step another one, or its base class.
+        if [frame.f_code is _STEP_WRAPPER for frame in stack].count(True) <= 1 and not devices.is_capturing():
+            self._steps.optimizer_stepped(id(optimizer), stack)
+
+    def before_scaled_step(self, scaler: Any, optimizer: Any, *_: Any) -> None:
+        self._stepped = False
+
+    def after_scaled_step(self, scaler: Any, optimizer: Any, *_: Any) -> None:
+        if not self._stepped:  # the scaler skipped it
+            self.after_step(optimizer)
+
+    def take_loss(self) -> float | None:
+        loss, self._loss = self._loss, None
+        try:
+            return float(loss.item()) if isinstance(loss, torch.Tensor) and loss.numel() == 1 else None
+        except (RuntimeError, TypeError):
+            return None

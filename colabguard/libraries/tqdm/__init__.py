@@ -1,0 +1,3 @@
+"""tqdm."""
+
+PACKAGES = ("tqdm",)

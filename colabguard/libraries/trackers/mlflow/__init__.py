@@ -1,0 +1,3 @@
+"""MLflow."""
+
+PACKAGES = ("mlflow",)

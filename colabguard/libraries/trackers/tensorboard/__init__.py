@@ -1,0 +1,3 @@
+"""TensorBoard's writers."""
+
+PACKAGES = ("tensorboard", "tensorboardX")

@@ -1,0 +1,91 @@
+"""What the child finds out about a cell that goes wrong."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from colabguard.model.report import Frame, Op
+
+Arrival = Literal["batch", "forward", "gradient", "update"]
+
+
+@dataclass(frozen=True)
+class Raised:
+    """The exception that ended a cell."""
+
+    name: str
+    module: str
+    message: str
+    traceback: list[str]
+    stack: list[Frame] = field(default_factory=list)
+    running: list[Op] = field(default_factory=list)
+    chain: list[str] = field(default_factory=list)  # the exceptions that led to it
+    culprit: str | None = None  # the value at fault: "y[11] is 5, but ..."
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.message}" if self.message else self.name
+
+
+@dataclass(frozen=True)
+class NonFinite:
+    """The first parameter or buffer that stopped being finite."""
+
+    tensor: str
+    value: str
+    arrived: Arrival
+    step: str
+    good_steps: int
+    stack: list[Frame] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        variables = f" ({self.step})" if self.step else ""
+        return f"`{self.tensor}` became {self.value} in step {self.good_steps}{variables}"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Something that a replay established."""
+
+    text: str
+    origin: Frame | None = None
+    culprit: str | None = None
+    came_with_batch: bool = False
+    in_backward: bool = False
+
+
+@dataclass(frozen=True)
+class Ending:
+    """How the cell's code ended, in a child that lived to tell."""
+
+    raised: Raised | None = None
+    device_error: str | None = None
+
+
+@dataclass(frozen=True)
+class Holder:
+    """A variable that held much memory when the cell was stopped for it."""
+
+    name: str
+    size: int
+    items: int | None = None  # set for a container
+    holds: Literal["data", "graphs", "growing graph"] = "data"
+
+
+@dataclass(frozen=True)
+class NodeRange:
+    """The autograd nodes from number `first` up to the next range, and the line that made them."""
+
+    first: int
+    line: Frame | None
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """What a child runs on, and what it can see."""
+
+    versions: dict[str, str] = field(default_factory=dict)
+    recorder: Literal["native", "python", "none"] = "none"
+    limitation: str | None = None  # for the user: why the recorder is not the native one
+    gpus: int = 0  # those that it has started to use
+    blocks_launches: bool = True

@@ -1,0 +1,43 @@
+"""Where in its loops a cell was, as a snapshot stores it. The names of these fields are stored too."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(eq=False)
+class RandomState:
+    """The state of every generator that a loop's iterable is likely to draw from."""
+
+    shared: dict[str, dict[Any, Any]]  # the generators of the process
+    own: list[tuple[Any, Any]]  # each generator that the user made, with its state
+    unstarted: list[Any]  # loaders that had no workers yet; starting those draws a seed
+
+
+@dataclass(eq=False)
+class DrawStates:
+    """The framework's random state before each of the latest draws that used it, by the draw's number.
+
+    A generator such as `while True: yield from loader` shuffles between two steps, from wherever
+    dropout has left the state. Drawing again without those steps would give another order.
+    """
+
+    states: dict[int, bytes] = field(default_factory=dict)
+
+
+@dataclass
+class LoopEntry:
+    """What it takes to evaluate a loop's iterable again, and get the same items."""
+
+    key: str
+    header: str
+    names: dict[str, Any] = field(default_factory=dict)  # the variables that the header reads
+    randomness: RandomState | None = None
+    range: range | None = None
+    after_lead: RandomState | None = None  # at the loop, if a statement above it wraps its iterable
+    draws: DrawStates | None = None
+    pins: dict[str, Any] | None = None  # the values of the header's bounds, by their text
+
+
+Route = list[tuple[LoopEntry, int]]  # each loop that the cell is in, outermost first, with its passes done

@@ -1,0 +1,53 @@
+"""Notebook process: the commands of %guard that work on the child."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass
+
+from colabguard.model.findings import Runtime
+from colabguard.model.units import counted, size_text
+from colabguard.notebook.config import ColabGuard
+from colabguard.supervisor.process.machine import MachineMemory
+from colabguard.supervisor.process.pool import ChildPool
+from colabguard.supervisor.process.probes import memory_of
+
+
+@dataclass
+class ChildCommands:
+    """`status` and `reset`."""
+
+    children: ChildPool
+    machine: MachineMemory
+    config: ColabGuard
+
+    def status(self) -> None:
+        child = self.children.current or self.children.get(self.config.blocking)
+        deadline = time.monotonic() + 1
+        while not (child.process.pid or child.has_died) and time.monotonic() < deadline:
+            child.read(0.05)
+        child.read(0)
+        state = "ready" if child.is_idle else "warming up"
+        if child.has_died:
+            state = "dead; the next guarded cell replaces it"
+        pid, runtime = child.process.pid or 0, child.runtime
+        lines = {
+            "Child": f"pid {pid}, {state}, {size_text(memory_of(pid))}, {counted(child.cells, 'cell')} run",
+            "Launches": f"CUDA_LAUNCH_BLOCKING={int(runtime.blocks_launches)}",
+            "Recorder": _recorder(runtime) if runtime.versions else "",
+            "Versions": ", ".join(f"{name} {version}" for name, version in runtime.versions.items()),
+            "Runs": str(self.config.runs_folder()),
+            "Limits": self.machine.shortfall(),
+            "Log": self.config.log_file,
+        }
+        print("\n".join(f"{label:<10}{text}" for label, text in lines.items() if text))
+
+    def reset(self) -> None:
+        self.children.reset(self.config.blocking)
+        print("The child was replaced. Your variables are untouched.")
+
+
+def _recorder(runtime: Runtime) -> str:
+    return runtime.limitation or (
+        "native" if runtime.recorder == "native" else "none, as torch is not installed"
+    )

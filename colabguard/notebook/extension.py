@@ -1,0 +1,159 @@
+"""Notebook process: put the parts together, and give them their place in the shell."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+from collections.abc import Callable
+from typing import Any
+
+from colabguard.log import log_to
+from colabguard.model.errors import GuardError, describe
+from colabguard.model.options import Options
+from colabguard.notebook import cells
+from colabguard.notebook.child_commands import ChildCommands
+from colabguard.notebook.clicks import Clicks
+from colabguard.notebook.config import ColabGuard
+from colabguard.notebook.front_end import is_hosted
+from colabguard.notebook.guarded_cell import GuardedCells
+from colabguard.notebook.magics import GuardMagics
+from colabguard.notebook.run_commands import RunCommands
+from colabguard.notebook.view import Views
+from colabguard.rundir.runs import Runs
+from colabguard.supervisor.cell_observer import CellObserver
+from colabguard.supervisor.dispatch import Dispatcher
+from colabguard.supervisor.evidence.sources import Sources
+from colabguard.supervisor.failure import LastFailure
+from colabguard.supervisor.guard import Guard
+from colabguard.supervisor.history.archive import Archive
+from colabguard.supervisor.history.identity import NotebookIdentity
+from colabguard.supervisor.history.secrets import Secrets
+from colabguard.supervisor.process.machine import MachineMemory
+from colabguard.supervisor.process.pool import ChildPool
+from colabguard.supervisor.process.scratch import Scratch
+from colabguard.supervisor.replay.replayer import Replayer
+from colabguard.supervisor.replay.repro import Reproducer
+from colabguard.supervisor.variables.copied import CopiedVariables
+from colabguard.transfer.namespace import Namespace
+
+
+class Extension:
+    """colabguard in one shell, from `%load_ext` to the kernel's end. Only this class knows all the parts."""
+
+    def __init__(self, shell: Any) -> None:
+        self._shell, self._pid = shell, os.getpid()
+        self._config = config = ColabGuard(parent=shell)
+        namespace = Namespace(shell.user_ns, shell.user_ns_hidden)
+        self._scratch = scratch = Scratch()
+        self._children = children = ChildPool(scratch)
+        self._secrets = secrets = Secrets(namespace)
+        sources, machine, last_failure = Sources(), MachineMemory(), LastFailure()
+        identity = NotebookIdentity(namespace, is_hosted=is_hosted(shell))
+        self._archive = archive = Archive(
+            Runs(config.runs_folder()), scratch.path / "runs", secrets, identity
+        )
+        variables = CopiedVariables(namespace, scratch, machine)
+        dispatcher = Dispatcher(children, sources, machine)
+        guard = Guard(variables, dispatcher, children, archive, sources, last_failure)
+        replayer = Replayer(dispatcher, archive)
+        reproducer = Reproducer(replayer, scratch, secrets)
+        self._observer = CellObserver(variables, children, secrets, identity, archive)
+
+        views, clicks = Views(shell, config), Clicks(shell)
+        on_runs = RunCommands(archive, variables, last_failure, replayer, reproducer, views, clicks)
+        on_child = ChildCommands(children, machine, config)
+        self._cells = GuardedCells(shell, guard, self._observer, sources, secrets, on_runs, views)
+        self._commands: dict[str, Callable[..., None]] = {
+            "report": on_runs.report,
+            "runs": on_runs.runs,
+            "restore": on_runs.restore,
+            "why": on_runs.why,
+            "repro": on_runs.repro,
+            "status": on_child.status,
+            "reset": on_child.reset,
+        }
+        self._events = [
+            ("pre_run_cell", clicks.cell_began),
+            ("post_run_cell", clicks.cell_ended),
+            ("post_run_cell", self._after_cell),
+        ]
+        self._blocking = config.blocking  # of the last guarded cell: the next is likely to want the same
+        self._noted = 0  # cells of the history
+
+    def attach(self) -> None:
+        shell = self._shell
+        shell.register_magics(GuardMagics(shell, self._config, self._run_cell, self._run_command))
+        # Below other code, IPython takes `%%guarded` for a line magic of this name.
+        shell.magics_manager.magics["line"]["%guarded"] = shell.find_cell_magic("guarded")
+        shell.configurables.append(self._config)
+        shell.input_transformers_cleanup.insert(0, cells.lift_magic)
+        for event in self._events:
+            shell.events.register(*event)
+        atexit.register(self._close)
+        self._after_cell()
+
+    def detach(self) -> None:
+        shell = self._shell
+        shell.magics_manager.registry.pop(GuardMagics.__name__, None)
+        for kind, name in (("line", "guard"), ("line", "%guarded"), ("cell", "guarded")):
+            shell.magics_manager.magics[kind].pop(name, None)
+        shell.configurables.remove(self._config)
+        shell.input_transformers_cleanup.remove(cells.lift_magic)
+        for event in self._events:
+            shell.events.unregister(*event)
+        atexit.unregister(self._close)
+        self._close()
+
+    def _close(self) -> None:
+        if os.getpid() == self._pid:  # not in a fork of the notebook
+            log_to(None)
+            self._children.discard()
+            self._scratch.close()
+
+    def _run_cell(self, body: str, options: Options) -> None:
+        self._catch_up()
+        self._blocking = options.blocking
+        self._cells.run(body, options)
+
+    def _run_command(self, name: str, arguments: dict[str, Any]) -> None:
+        self._catch_up()
+        self._commands[name](**arguments)
+
+    def _after_cell(self, *_: object) -> None:
+        self._cells.after_cell()
+        self._catch_up()
+        self._children.warm(self._blocking)
+
+    def _catch_up(self) -> None:
+        """With the cells and the `%config` since the last call. The running cell is noted again later."""
+        history = self._shell.history_manager.input_hist_parsed
+        for python in history[min(self._noted, len(history) - 1) :]:
+            self._observer.note_code(python)
+            self._observer.note_cell(python, guarded=False)
+        self._noted = len(history) - 1
+        self._archive.runs = Runs(self._config.runs_folder())
+        log_to(self._write_log if self._config.log_file else None)
+
+    def _write_log(self, record: str) -> None:
+        """The file was found writable when it was set. If it no longer is, no cell should fail for that."""
+        with contextlib.suppress(OSError), open(self._config.log_file, "a", errors="replace") as file:
+            print(self._secrets.hide(record), file=file)
+
+
+_loaded: dict[Any, Extension] = {}  # by shell
+
+
+def load(shell: Any) -> None:
+    try:
+        _loaded[shell] = Extension(shell)
+    except OSError as error:
+        raise GuardError(
+            f"colabguard needs a temporary folder that it can write ({describe(error)})."
+        ) from None
+    _loaded[shell].attach()
+
+
+def unload(shell: Any) -> None:
+    if extension := _loaded.pop(shell, None):
+        extension.detach()

@@ -1,0 +1,120 @@
+"""Notebook process: run a cell under the guard, and end it in the shell as a plain cell would end."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import dataclass, field
+from typing import Any
+
+from colabguard.compat.jupyter import allows_stdin
+from colabguard.model.errors import CellFailed, GuardError
+from colabguard.model.options import Options
+from colabguard.model.report import Report
+from colabguard.notebook import cells
+from colabguard.notebook.raising import raise_as_cell, stand_in
+from colabguard.notebook.relay import Relay
+from colabguard.notebook.run_commands import RunCommands
+from colabguard.notebook.view import View, Views
+from colabguard.render.rows import can_replay
+from colabguard.rundir.runs import Run
+from colabguard.supervisor.cell_observer import CellObserver
+from colabguard.supervisor.evidence.sources import Sources
+from colabguard.supervisor.guard import CellRequest, Guard, Outcome
+from colabguard.supervisor.history.secrets import Secrets
+
+
+@dataclass
+class GuardedCells:
+    """Runs the cells of one shell that are to be guarded."""
+
+    shell: Any
+    guard: Guard
+    observer: CellObserver
+    sources: Sources
+    secrets: Secrets
+    commands: RunCommands
+    views: Views
+    _relay: Relay | None = field(default=None, init=False)
+
+    def run(self, body: str, options: Options) -> None:
+        """Raises what the cell raised, or CellFailed."""
+        shell, kernel = self.shell, getattr(self.shell, "kernel", None)
+        self.sources.update(shell.history_manager.input_hist_parsed)
+        cell, view = cells.prepare(shell, body, self.sources), self.views.new()
+        message_id = shell.parent_header.get("header", {}).get("msg_id") if kernel else None
+        request = CellRequest(cell, options, allows_stdin(kernel), message_id)
+        self._relay = relay = Relay(shell, view, request, self.secrets)
+        try:
+            outcome = self.guard.run(request, relay)
+        except BaseException as error:
+            view.dismiss()
+            if isinstance(error, KeyboardInterrupt):
+                raise_as_cell(
+                    shell, error, ["KeyboardInterrupt: the cell had not begun, and nothing has changed."]
+                )
+            raise
+        finally:
+            relay.streams.finish()
+        self.observer.note_code(cell.program)
+        if outcome.report.kind == "ok":
+            self.observer.note_cell(cell.program, guarded=True)
+
+        self._hand_results_to_shell(outcome)
+        report = outcome.report
+        if options.why and can_replay(report):
+            view.dismiss()
+            view = self.views.new(replay=True)
+            report = self._explained(report, view)
+        self._show(report, view, outcome.run, told=relay.warnings)
+        self._raise_unless_healthy(outcome)
+
+    def after_cell(self) -> None:
+        """Once the shell has shown the traceback."""
+        relay, self._relay = self._relay, None
+        if relay:
+            relay.release()
+
+    def _hand_results_to_shell(self, outcome: Outcome) -> None:
+        for result in outcome.committed.results:
+            self.shell.displayhook.update_user_ns(result)
+            self.shell.displayhook.fill_exec_result(result)
+        for payload in outcome.payloads:
+            self.shell.payload_manager.write_payload(payload)
+
+    def _explained(self, report: Report, view: View) -> Report:
+        try:
+            return self.commands.explain(view)
+        except (GuardError, KeyboardInterrupt) as error:
+            print(f"colabguard: no replay. {str(error) or 'It was interrupted.'}", file=sys.stderr)
+            return report
+
+    def _show(self, report: Report, view: View, run: Run, told: list[str]) -> None:
+        if report.kind == "ok" and view.was_shown:
+            view.report(report)
+        elif report.kind == "ok" or _is_ordinary(report):
+            view.dismiss()
+            for line in report.notes + (report.errors if report.kind == "ok" else []):
+                if line not in told:
+                    print(f"colabguard: {line}", file=sys.stderr)
+        else:
+            self.commands.show(report, view, run)
+
+    def _raise_unless_healthy(self, outcome: Outcome) -> None:
+        """So that Run All stops."""
+        shell, report, error = self.shell, outcome.report, outcome.committed.error
+        if raised := outcome.raised:
+            raise_as_cell(shell, stand_in(raised) if error is None else error, raised.traceback)
+        if report.kind == "interrupted":
+            raise_as_cell(shell, KeyboardInterrupt(), ["KeyboardInterrupt"])
+        if report.kind != "ok":
+            raise CellFailed(report.headline)
+        if outcome.unheard_interrupt:
+            said = "KeyboardInterrupt: the cell had finished, and its results were kept."
+            raise_as_cell(shell, KeyboardInterrupt(), [said])
+
+
+def _is_ordinary(report: Report) -> bool:
+    """An exception that has nothing to do with training reads best as a plain cell's would."""
+    if not report.variables_kept or report.cause or report.running or report.replay or report.observations:
+        return False
+    return report.kind == "interrupted" or (report.kind == "exception" and not report.curves)

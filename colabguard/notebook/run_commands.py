@@ -1,0 +1,149 @@
+"""Notebook process: the commands of %guard that work on runs, which a report's buttons call too."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from colabguard.model.errors import GuardError
+from colabguard.model.report import Report
+from colabguard.model.units import counted
+from colabguard.notebook.clicks import Clicks
+from colabguard.notebook.view import View, Views
+from colabguard.render.rows import can_replay
+from colabguard.render.text import progress_text
+from colabguard.rundir.runs import Run
+from colabguard.supervisor.failure import LastFailure
+from colabguard.supervisor.history import choosing
+from colabguard.supervisor.history.archive import Archive, notebook_of, read_report
+from colabguard.supervisor.history.recovery import with_snapshots
+from colabguard.supervisor.listener import Listener, ProgressOnly
+from colabguard.supervisor.replay.replayer import Replayer
+from colabguard.supervisor.replay.repro import Reproducer
+from colabguard.supervisor.variables.interface import Variables
+
+if TYPE_CHECKING:
+    from colabguard.notebook.widget import Button
+
+_LISTED, _NAMED = 30, 12
+
+
+@dataclass
+class RunCommands:
+    """`report`, `runs`, `restore`, `why` and `repro`."""
+
+    archive: Archive
+    variables: Variables
+    last_failure: LastFailure
+    replayer: Replayer
+    reproducer: Reproducer
+    views: Views
+    clicks: Clicks
+
+    def report(self, name: str | None) -> None:
+        run = self.archive.named(name) if name else choosing.to_report(self.archive)
+        report = read_report(run)
+        if introduction := self.archive.introduce(run):
+            print(introduction, flush=True)
+        self.show(report, self.views.new(), run)
+
+    def runs(self) -> None:
+        runs, (own, _) = self.archive.all(), self.archive.own_runs()
+        if not runs:
+            print(f"There are no runs in {self.archive.runs.folder}.")
+        for run in reversed(runs[:_LISTED]):
+            try:
+                print(_listing(run, is_own=run in own))
+            except GuardError as error:
+                print(error)
+        if len(runs) > _LISTED:
+            print(f"{counted(len(runs) - _LISTED, 'older run')} in {self.archive.runs.folder}")
+
+    def restore(self, name: str | None, partial: bool) -> None:
+        run = self.archive.named(name) if name else choosing.to_restore(self.archive)
+        print(self._restore(run, partial=partial))
+
+    def why(self) -> None:
+        failure, view = self.last_failure.get(), self.views.new(replay=True)
+        try:
+            report = self.explain(view)
+        except BaseException:
+            view.dismiss()
+            raise
+        self.show(report, view, failure.run)
+
+    def repro(self, folder: str | None, python: str | None) -> None:
+        failure, view = self.last_failure.get(), self.views.new(replay=True)
+        try:
+            target = Path(folder).expanduser() if folder else None
+            said = self.reproducer.export(failure, target, python, ProgressOnly(view.progress))
+        finally:
+            view.dismiss()
+        print(said)
+
+    def explain(self, view: View) -> Report:
+        """Replay the last failure, with the progress in this view."""
+        return self.replayer.explain(self.last_failure.get(), ProgressOnly(view.progress))
+
+    def show(self, report: Report, view: View, run: Run) -> None:
+        """A report, with a button for each command that applies to it."""
+        view.report(report)
+        if report.kind == "ok":
+            return
+
+        def restore(say: Callable[[str], None]) -> str:
+            choosing.check_not_outdated(self.archive, run)
+            return self._restore(run)
+
+        def why(say: Callable[[str], None]) -> str:
+            found = self.replayer.explain(self.last_failure.get(run), _replaying(say))
+            view.report(found)
+            return "\n".join(found.replay)
+
+        def repro(say: Callable[[str], None]) -> str:
+            return self.reproducer.export(self.last_failure.get(run), None, None, _replaying(say))
+
+        buttons: dict[str, Button] = {"Restore": restore} if report.snapshot else {}
+        if can_replay(report) and self.last_failure.is_of(run):
+            buttons |= {"Why": why, "Repro": repro}
+        view.offer(report, {name: self._unless_stale(button) for name, button in buttons.items()})
+
+    def _unless_stale(self, button: Button) -> Button:
+        def checked(say: Callable[[str], None]) -> str:
+            if self.clicks.was_made_while_busy():
+                raise GuardError(
+                    "Nothing was done, because a cell was running when you clicked. "
+                    "If you still want this, click again when no cell runs."
+                )
+            return button(say)
+
+        return checked
+
+    def _restore(self, run: Run, *, partial: bool = False) -> str:
+        introduction = self.archive.introduce(run)
+        snapshot, notes = self.variables.restore(with_snapshots(run), partial=partial)
+        step, names = snapshot.info.step, snapshot.info.names
+        listed = ", ".join(names[:_NAMED]) + (
+            f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
+        )
+        detail = f" ({step})" if str(step) else ""
+        restored = f"Restored the snapshot of step {step.count}{detail} into {listed or 'no variable'}."
+        return "\n".join(filter(None, [introduction, restored, *notes]))
+
+
+def _replaying(say: Callable[[str], None]) -> Listener:
+    say("Replaying the cell")
+    return ProgressOnly(lambda progress: say(f"Replay: {progress_text(progress)}"))
+
+
+def _listing(run: Run, *, is_own: bool) -> str:
+    if not run.has_ended and run.belongs_to_another():
+        state = "running"
+    else:
+        report, snapshots = read_report(run), run.snapshots()
+        snapshot = f", snapshot of step {snapshots[0].info.step.count}" if snapshots else ""
+        state = f"{report.kind:<12} {counted(report.good_steps, 'good step')}{snapshot}"
+    notebook = notebook_of(run) + (" (this one)" if is_own else "")
+    return f"{run.name}  {f'Cell [{run.info.cell}]':<11} {state:<52}  {notebook}"

@@ -1,0 +1,86 @@
+"""The scoreboard: a few counters and the latest steps, in a file that both processes map.
+
+The child stores single words, which cannot tear. Steps carry a checksum, because they can.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+import struct
+import typing
+import zlib
+from collections.abc import Mapping
+
+from colabguard.model.codec import decode
+from colabguard.model.report import Phase, Step
+from colabguard.rundir.ring import Buffer
+
+MAGIC = b"CGBOARD\x01"
+PHASES: tuple[Phase, ...] = typing.get_args(Phase)
+# Indexes of 8-byte words. Word 0 is the magic.
+PHASE, LINE, GOOD_STEPS, ENTRIES, INTERRUPTS, MOVED, TO_MOVE, SNAPSHOT_TIME, DEVICE_MEMORY = range(1, 10)
+FAILED_SNAPSHOTS = 10  # in a row, up to now
+_WORDS, _SLOTS, _SLOT_SIZE = 16, 256, 1024
+_ENTRY = struct.Struct("<IH")
+# JSON by hand: `json.dumps` would cost a fast training step 3%.
+_STEP = '{"count":%d,"seconds":%r,"variables":{%s},"metrics":{%s}}'
+_quoted = functools.lru_cache(json.dumps)
+SIZE = _WORDS * 8 + _SLOTS * _SLOT_SIZE
+
+
+class Scoreboard:
+    """Counters and recent steps over a mapped file. A damaged one reads as empty."""
+
+    def __init__(self, buffer: Buffer) -> None:
+        if len(buffer) < SIZE or buffer[: len(MAGIC)] != MAGIC:
+            buffer = bytes(SIZE)
+        self._bytes = memoryview(buffer)
+        self.words = self._bytes[: _WORDS * 8].cast("q")
+
+    @property
+    def phase(self) -> Phase:
+        return PHASES[self.words[PHASE] % len(PHASES)]
+
+    @phase.setter
+    def phase(self, phase: Phase) -> None:
+        self.words[PHASE] = PHASES.index(phase)
+
+    def clear(self) -> None:
+        self._bytes[8 : _WORDS * 8] = bytes((_WORDS - 1) * 8)
+
+    def post(self, step: Step) -> None:
+        variables, metrics = _members(step.variables), _members(step.metrics)
+        while True:
+            payload = (_STEP % (step.count, step.seconds, ",".join(variables), ",".join(metrics))).encode()
+            if len(payload) <= _SLOT_SIZE - _ENTRY.size:
+                break
+            (metrics or variables).pop()
+        entry = _ENTRY.pack(zlib.crc32(payload), len(payload)) + payload
+        at = _slot(self.words[ENTRIES])
+        self._bytes[at : at + len(entry)] = entry
+        self.words[ENTRIES] += 1
+
+    def steps(self, since: int = 0, most: int = _SLOTS) -> list[Step]:
+        """At most about `most` of the entries from number `since` on, the last one among them."""
+        end = self.words[ENTRIES]
+        numbers = range(max(since, end - _SLOTS + 1, 0), end)
+        sample = numbers[:: -(len(numbers) // most + 1)][::-1]
+        return [step for step in map(self._read, sample) if step is not None]
+
+    def _read(self, number: int) -> Step | None:
+        checksum, size = _ENTRY.unpack_from(self._bytes, _slot(number))
+        start = _slot(number) + _ENTRY.size
+        payload = bytes(self._bytes[start : start + size])
+        try:
+            return decode(Step, json.loads(payload)) if zlib.crc32(payload) == checksum else None
+        except (ValueError, RecursionError):
+            return None
+
+
+def _members(numbers: Mapping[str, float | None]) -> list[str]:
+    return [f"{_quoted(name)}:{'null' if value is None else value}" for name, value in numbers.items()]
+
+
+def _slot(number: int) -> int:
+    return _WORDS * 8 + number % _SLOTS * _SLOT_SIZE

@@ -1,0 +1,97 @@
+"""Notebook process: get a cell to a child that can run it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from colabguard.log import is_logging
+from colabguard.model.cell import TIMED
+from colabguard.model.commands import RunCell
+from colabguard.model.errors import CannotCross, GuardError
+from colabguard.model.events import Faulted, Refused
+from colabguard.model.evidence import Evidence
+from colabguard.rundir.runs import Run
+from colabguard.supervisor.evidence.collect import Observed, collect
+from colabguard.supervisor.evidence.sources import Sources
+from colabguard.supervisor.listener import Listener
+from colabguard.supervisor.monitor.state import RunStage
+from colabguard.supervisor.process.child import Child
+from colabguard.supervisor.process.machine import MachineMemory
+from colabguard.supervisor.process.pool import ChildPool, wait_until_idle
+from colabguard.supervisor.supervision import Supervision
+
+
+@dataclass(frozen=True)
+class Job:
+    """A command to run a cell, with the buffers that go with it."""
+
+    command: RunCell
+    buffers: tuple[bytes, bytes]
+
+
+class Dispatcher:
+    """Sends a job to a child, and has it supervised to its end."""
+
+    def __init__(self, children: ChildPool, sources: Sources, machine: MachineMemory) -> None:
+        self._children, self._sources, self._machine = children, sources, machine
+
+    def run(
+        self, job: Job, run: Run, listener: Listener, request_id: str | None, meanwhile: Callable[[], None]
+    ) -> Observed:
+        """In the current child. Raises GuardError if that refuses, or if colabguard fails in it."""
+        for is_last_try in (False, True):
+            child = self._children.ready(job.command.options.blocking, listener)
+            child.link(run.folder)
+            try:
+                observed = self._submit(child, job, listener, request_id).follow(meanwhile)
+            except BaseException:
+                self._children.discard()
+                raise
+            child.link(None)
+            if is_last_try or observed.stop or observed.state.stage > RunStage.SUBMITTED:
+                break
+            self._children.discard()  # its imports are out of date, or it died while idle
+        match observed.state.problem:
+            case Refused(reason, cannot_cross):
+                raise (CannotCross if cannot_cross else GuardError)(reason)
+            case Faulted() as fault:
+                self._children.discard()
+                raise _as_error(fault, observed.state.stage)
+        return observed
+
+    def run_in_fresh_child(self, job: Job, listener: Listener) -> Evidence:
+        """Nothing comes back but evidence."""
+        with contextlib.closing(self._children.take_unused(job.command.options.blocking)) as child:
+            wait_until_idle(child, listener)
+            observed = self._submit(child, job, listener, None).follow()
+            evidence = collect(observed, self._sources)
+        if observed.was_interrupted:
+            raise KeyboardInterrupt
+        match observed.state.problem:
+            case Refused(why) | Faulted(why):
+                raise GuardError(f"The cell could not be replayed: {why}")
+        return evidence
+
+    def _submit(self, child: Child, job: Job, listener: Listener, request_id: str | None) -> Supervision:
+        known = child.sources - {job.command.cell.filename, TIMED}  # these two may have another text by now
+        fresh = {name: source for name, source in self._sources.by_name.items() if name not in known}
+        supervision = Supervision(child, job.command, listener, self._sources, self._machine)
+        child.send(
+            dataclasses.replace(job.command, sources=fresh, logs=is_logging()), job.buffers, request_id
+        )
+        return supervision
+
+
+def _as_error(fault: Faulted, stage: RunStage) -> GuardError:
+    if stage is RunStage.ENDED:
+        what = "The cell ran, but its results could not be sent back"
+    elif stage is RunStage.RUNNING:
+        what = "colabguard itself failed while the cell ran"
+    else:
+        what = "The cell did not run: the variables could not be rebuilt in the child"
+    error = GuardError(f"{what} ({fault.summary}). Your variables are as they were before it.")
+    error.__cause__ = RuntimeError(fault.traceback)  # for `%tb` and bug reports
+    return error

@@ -1,0 +1,1 @@
+"""Notebook process: read what a run left behind."""

@@ -1,0 +1,151 @@
+"""Notebook process: gather all that was seen of a run into one `Evidence`."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from colabguard.model.commands import RunCell
+from colabguard.model.evidence import Evidence, Memory, Stall, Stop
+from colabguard.model.report import Frame, Op
+from colabguard.rundir import ring, scoreboard
+from colabguard.rundir.runs import Run
+from colabguard.rundir.scoreboard import Scoreboard
+from colabguard.rundir.snapshots import Snapshot
+from colabguard.supervisor.evidence import stacks
+from colabguard.supervisor.evidence.curves import Curves
+from colabguard.supervisor.evidence.sources import Sources
+from colabguard.supervisor.evidence.stacks import Stacks
+from colabguard.supervisor.evidence.transcript import Transcript
+from colabguard.supervisor.monitor.state import RunStage, RunState
+from colabguard.supervisor.process.child import Child
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """A living child, as it was when it was interrupted or stopped."""
+
+    stall: Stall
+    running: list[Op]
+    stacks: Stacks
+
+
+@dataclass(frozen=True)
+class Observed:
+    """What the notebook saw while it followed one cell. The rest is in the child's files."""
+
+    child: Child
+    command: RunCell
+    state: RunState
+    stop: Stop | None  # why the child was killed
+    seconds: float
+    longest_step: float
+    was_interrupted: bool
+    interrupted_late: bool  # when the cell's code had ended
+    inspection: Inspection | None
+    transcript: Transcript
+    curves: Curves
+    memory: Callable[[], Memory]  # not worth reading for a healthy cell
+
+    @property
+    def has_finished(self) -> bool:
+        """The child has seen the cell through, and is fit for another."""
+        return self.state.has_finished and not self.stop
+
+
+def collect(observed: Observed, sources: Sources) -> Evidence:
+    child, state, transcript = observed.child, observed.state, observed.transcript
+    has_died = not (observed.has_finished or observed.stop or state.device_is_dead)
+    evidence = Evidence(
+        options=observed.command.options,
+        phase="start" if state.stage is RunStage.SUBMITTED else child.board.phase,
+        seconds=observed.seconds,
+        returncode=child.process.returncode if has_died else None,
+        stop=observed.stop,
+        native_output=transcript.native,
+        output=transcript.output,
+        asserts=transcript.asserts.counts(),
+        stall=observed.inspection.stall if observed.inspection else None,
+        longest_step=observed.longest_step,
+        runtime=child.runtime,
+        notes=[*state.warnings, *state.notes],
+    )
+    _add_findings(evidence, state, sources)
+    if state.stage >= RunStage.RUNNING:
+        _add_steps(evidence, child.board, observed.curves)
+        if line := child.board.words[scoreboard.LINE]:
+            evidence.line = sources.frame(Frame(observed.command.cell.program_file, line, "<module>"))
+    if not observed.has_finished or evidence.nonfinite or evidence.raised:
+        _add_last_moments(evidence, observed, sources)
+    return evidence
+
+
+def _add_findings(evidence: Evidence, state: RunState, sources: Sources) -> None:
+    """What the child found out by itself, with its frames put in terms of the notebook's cells."""
+    replace = dataclasses.replace
+    evidence.ending = state.ending
+    if state.ending and (raised := state.ending.raised):
+        evidence.ending = replace(state.ending, raised=replace(raised, stack=sources.stack(raised.stack)))
+    if nonfinite := state.nonfinite:
+        evidence.nonfinite = replace(nonfinite, stack=sources.stack(nonfinite.stack))
+    if finding := state.finding:
+        evidence.finding = replace(finding, origin=finding.origin and sources.frame(finding.origin))
+    in_cells = functools.cache(sources.frame)  # a loop makes many ranges on one line
+    evidence.node_ranges = [
+        replace(nodes, line=nodes.line and in_cells(nodes.line)) for nodes in state.node_ranges
+    ]
+
+
+def _add_last_moments(evidence: Evidence, observed: Observed, sources: Sources) -> None:
+    child, inspection, has_died = observed.child, observed.inspection, evidence.returncode is not None
+    evidence.memory = observed.memory()
+    evidence.running = inspection.running if inspection else []
+    if inspection and not has_died:
+        found = inspection.stacks
+    else:
+        found = stacks.of_the_dead(child.folder, child.process.pid or 0, sources)
+    evidence.threads, evidence.subprocesses = found.threads, found.subprocesses
+    evidence.native_frames = found.native_frames
+    if observed.state.stage >= RunStage.RUNNING:
+        evidence.recent = ring.recent(child.ring)
+        if has_died:
+            evidence.running = _running_at_death(ring.read_lanes(child.ring), found)
+
+
+def _running_at_death(lanes: list[ring.Lane], found: Stacks) -> list[Op]:
+    """A Python thread answers for itself. A thread of OpenMP or gloo works for another's op."""
+    own = ring.running(lanes, found.failed_thread)
+    in_python = any(thread.current for thread in found.threads)
+    return own if own or (in_python and found.failed_thread) else ring.running(lanes)
+
+
+def _add_steps(evidence: Evidence, board: Scoreboard, curves: Curves) -> None:
+    evidence.good_steps, evidence.curves = max(0, board.words[scoreboard.GOOD_STEPS]), curves.points()
+    evidence.failed_snapshots = max(0, board.words[scoreboard.FAILED_SNAPSHOTS])
+    evidence.last_step = curves.last if curves.last and curves.last.count <= evidence.good_steps else None
+
+
+def add_snapshot(evidence: Evidence, snapshots: list[Snapshot]) -> None:
+    if snapshots:
+        evidence.snapshot = snapshots[0].info.step
+        evidence.resumable = any(snapshot.info.resumable for snapshot in snapshots)
+
+
+def collect_lost(run: Run) -> Evidence:
+    """From what the keeper or the last heartbeat saved."""
+    memory, posted = run.last_seen()
+    board = Scoreboard(posted)
+    evidence = Evidence(run=run.name, lost=True, phase=board.phase if posted else "send")
+    curves = Curves(board)
+    curves.update(256)
+    _add_steps(evidence, board, curves)
+    add_snapshot(evidence, run.snapshots())
+    if evidence.snapshot and evidence.snapshot.count > evidence.good_steps:
+        evidence.good_steps, evidence.last_step = evidence.snapshot.count, evidence.snapshot
+    if evidence.phase in ("run", "snapshot"):
+        evidence.running, evidence.recent = ring.running(ring.read_lanes(memory)), ring.recent(memory)
+    if 0 < (line := board.words[scoreboard.LINE]) <= len(lines := run.info.source.split("\n")):
+        evidence.line = Frame(f"Cell [{run.info.cell}]", line, "<module>", lines[line - 1].strip())
+    return evidence

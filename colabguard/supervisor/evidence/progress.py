@@ -1,0 +1,37 @@
+"""Notebook process: a run so far, for the live view."""
+
+from __future__ import annotations
+
+import time
+
+from colabguard.diagnosis.freezes import notice
+from colabguard.model.evidence import Progress
+from colabguard.rundir import scoreboard
+from colabguard.rundir.scoreboard import Scoreboard
+from colabguard.supervisor.evidence.curves import Curves
+from colabguard.supervisor.monitor.monitor import Monitor
+from colabguard.supervisor.process.probes import Probe
+
+
+def progress_of(board: Scoreboard, curves: Curves, monitor: Monitor, probe: Probe) -> Progress:
+    words, waiting = board.words, None
+    if monitor.is_suspended:
+        waiting = f"The child (pid {probe.pid}) is suspended. Interrupt the cell to end the wait."
+    elif stall := monitor.stall_to_notice():
+        waiting = notice(stall, probe.running_ops(), words[scoreboard.LINE])
+    snapshot_time = words[scoreboard.SNAPSHOT_TIME] / 1000
+    return Progress(
+        seconds=monitor.seconds,
+        phase=board.phase,
+        good_steps=words[scoreboard.GOOD_STEPS],
+        last_step=curves.last,
+        rate=None if waiting else curves.rate,
+        curves=curves.points(),
+        memory=monitor.memory.used,
+        device_memory=words[scoreboard.DEVICE_MEMORY],
+        snapshot_age=time.time() - snapshot_time if snapshot_time else None,
+        failed_snapshots=words[scoreboard.FAILED_SNAPSHOTS],
+        moved=words[scoreboard.MOVED],
+        to_move=words[scoreboard.TO_MOVE],
+        notice=waiting,
+    )

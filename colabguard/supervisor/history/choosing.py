@@ -1,0 +1,202 @@
+"""Notebook process: which run is meant when the user names none.
+
+The wrong run overwrites work. So only this notebook's runs are considered, and in doubt the
+candidates are listed for the user to name one.
+"""
+
+from __future__ import annotations
+
+import ast
+import difflib
+import re
+from collections.abc import Sequence
+
+from colabguard.model.errors import GuardError
+from colabguard.rundir.runs import Run, this_notebook
+from colabguard.supervisor.history.archive import Archive
+from colabguard.supervisor.history.recovery import no_snapshot, with_snapshots
+from colabguard.transfer.source.names import parse
+
+_FARTHEST_EDIT = 0.4  # the share of its words in which a cell may differ from its edited self
+_CLEARLY_NEARER = 2  # times
+_LISTED = 5
+_RESUME = "%%guarded --resume"
+
+
+def to_report(archive: Archive) -> Run:
+    own, unsure = archive.own_runs()
+    if not own:
+        raise _none_of_ours(archive, unsure, "%guard report")
+    _check_no_later_attempt(archive, own[0], unsure, "%guard report")
+    return own[0]
+
+
+def to_restore(archive: Archive) -> Run:
+    """The latest failure that left a snapshot. A typo or a healthy cell since does not hide it."""
+    own, unsure = archive.own_runs()
+    saved, unsure = list(filter(_has_snapshot, own)), list(filter(_has_snapshot, unsure))
+    if saved and _has_trained_to_the_end(saved[0]):
+        saved, unsure = (
+            [run for run in runs if not _was_set_up_anew(run, saved[0])] for runs in (saved, unsure)
+        )
+    run = next((run for run in saved if not _has_finished(run)), None)
+    if run is None and saved and all(map(_has_finished, unsure)):
+        run = saved[0]  # nothing has failed, so the user wants to go back within a run that finished
+    if run is None:
+        archive.check_mounted()
+        if own and not unsure:
+            raise no_snapshot(next((run for run in own if _got_going(run)), own[0]))
+        raise _none_of_ours(archive, unsure, "%guard restore")
+    _check_no_later_attempt(archive, run, unsure, "%guard restore")
+    check_not_outdated(archive, run)
+    return run
+
+
+def _has_trained_to_the_end(run: Run) -> bool:
+    """In this kernel. A loop that only prepares data has no curves."""
+    return run.info.owner == this_notebook() and _has_finished(run) and bool(run.report().curves)
+
+
+def _was_set_up_anew(run: Run, later: Run) -> bool:
+    """Had the run's variables been deleted, or made by other cells, by the time of the later run?"""
+    before, after = run.info.made_by or {}, later.info.made_by or {}
+    changed = (before[name] != after.get(name) for name in _saved_variables(run) & before.keys())
+    return run.info.started < later.info.started and any(changed)
+
+
+def check_not_outdated(archive: Archive, run: Run, command: str = "%guard restore") -> None:
+    """Raises if the run's snapshot would overwrite what a later guarded cell has achieved."""
+    saved, problem = run, None
+    for later in archive.own_runs()[0]:
+        continues = later == run or with_snapshots(later) == run or later.info.resumed_from == run.name
+        if continues and later.info.resumed_from and _has_finished(later):
+            saved, problem = with_snapshots(later), "That cell has since been resumed and has finished"
+    for name in sorted(_saved_variables(run)) if problem is None else ():
+        if (last := archive.results.get(name)) and last.started > run.info.started:
+            problem = f"Cell [{last.cell}] has worked on `{name}` since"
+    if problem:
+        raise GuardError(
+            f"{problem}, and the snapshot would overwrite its results. Nothing was changed. "
+            f"To go back all the same: `{command} {saved.name}`."
+        )
+
+
+def _check_no_later_attempt(archive: Archive, run: Run, unsure: list[Run], command: str) -> None:
+    """The same cell may have got further later on, after a change to the set-up that was not repeated."""
+    later = [
+        other
+        for other in unsure
+        if other.info.started > run.info.started
+        and _has_snapshot(other)
+        and _is_alike(other, run.info.source)
+    ]
+    if later:
+        raise GuardError(
+            "There is a later run of this cell, after other set-up cells. Nothing was changed. "
+            f"Name one:{_commands(archive, [*later[: _LISTED - 1], run], command)}"
+        )
+
+
+def to_resume(archive: Archive, source: str, uses: set[str]) -> Run:
+    """The last run of this very cell, else of the one that it is clearly an edit of."""
+    own, unsure = archive.own_runs()
+    distances = _similar_cells(archive, own, source)
+    if not distances:
+        archive.check_mounted()
+        if others := [run for run in archive.available() if _is_alike(run, source) and _has_snapshot(run)]:
+            raise _none_of_ours(archive, others, _RESUME)
+        raise GuardError(
+            "Cannot resume: there is no earlier run of this cell. Run it without --resume to start it, "
+            "or name one of `%guard runs` with `--resume RUN`."
+        )
+    resumable = [run for run in distances if not _has_finished(run) and _has_snapshot(run)]
+    if exact := [run for run, distance in distances.items() if not distance]:
+        best, rivals = exact[0], []
+    else:
+        # A cell that finished before the last failure is not what the user has come back for.
+        since = resumable[0].info.started if resumable else 0
+        contenders = [run for run in distances if run in resumable or run.info.started > since]
+        best, *others = sorted(contenders, key=distances.__getitem__)
+        rivals = [run for run in others if distances[run] < _CLEARLY_NEARER * distances[best]]
+    # A cell that was copied, to train `model_b` in place of `model_a`, is no edit of the first.
+    if not rivals and best in resumable and (exact or _saved_variables(best) <= uses):
+        _check_no_later_attempt(archive, best, unsure, _RESUME)
+        check_not_outdated(archive, best, _RESUME)
+        return best
+    if rivals or best in resumable:
+        problem = "Cannot resume: it is not clear which run this edited cell continues."
+    elif _has_finished(best):
+        problem = "Cannot resume: the last run of this cell finished. Run it without --resume to start again."
+    else:
+        problem = f"Cannot resume. {no_snapshot(best)}"
+    nearest = sorted(resumable, key=distances.__getitem__)
+    raise GuardError(
+        problem + (f" You can name a run:{_commands(archive, nearest, _RESUME)}" if nearest else "")
+    )
+
+
+def _similar_cells(archive: Archive, runs: list[Run], source: str) -> dict[Run, float]:
+    """The last run of each cell that is like this one, newest first, with the cell's distance from it.
+
+    Runs are of one cell if they have the same text, or if one resumed the other.
+    """
+    distances: dict[Run, float] = {}
+    successors: dict[str | None, Run] = {}  # by the text of a run, and by the name of one that it resumed
+    for run in filter(_got_going, runs):
+        text = archive.source_of(run)
+        words = " ".join(_words(text))
+        last = successors.get(run.name) or successors.get(words) or run
+        for key in (words, run.info.resumed_from):
+            successors.setdefault(key, last)
+        if (distance := _distance(text, source)) < _FARTHEST_EDIT:
+            distances[last] = min(distance, distances.get(last, distance))
+    return distances
+
+
+def _saved_variables(run: Run) -> set[str]:
+    """Those in its snapshots that its cell works on, without the loop's own temporaries."""
+    uses = re.findall(r"\w+", run.info.source) if run.info.uses is None else run.info.uses
+    return {name for snapshot in with_snapshots(run).snapshots() for name in snapshot.info.names} & set(uses)
+
+
+def _words(source: str) -> list[str]:
+    """Without comments and layout."""
+    return (ast.unparse(parse(source)) or source).split()
+
+
+def _distance(first: str, second: str) -> float:
+    return 1 - difflib.SequenceMatcher(None, _words(first), _words(second), autojunk=False).ratio()
+
+
+def _is_alike(run: Run, source: str) -> bool:
+    return _distance(run.info.source, source) < _FARTHEST_EDIT
+
+
+def _has_snapshot(run: Run) -> bool:
+    """A damaged one counts: the user must hear of it, and not be given an older run's."""
+    return any(with_snapshots(run).snapshot_folder.glob("[0-9]*"))
+
+
+def _has_finished(run: Run) -> bool:
+    return run.outcome is not None and run.outcome.kind == "ok"
+
+
+def _got_going(run: Run) -> bool:
+    """A run that ended at a typo must not hide the one before it."""
+    return run.outcome is None or run.outcome.good_steps > 0 or _has_finished(run) or _has_snapshot(run)
+
+
+def _commands(archive: Archive, runs: Sequence[Run], command: str) -> str:
+    return "".join(f"\n  {command} {run.name}\n      {archive.describe(run)}" for run in runs[:_LISTED])
+
+
+def _none_of_ours(archive: Archive, unsure: list[Run], command: str) -> GuardError:
+    if unsure:
+        return GuardError(
+            "It is not certain that these runs are this notebook's. Nothing was changed. Run the same "
+            f"set-up cells as before, or name one:{_commands(archive, unsure, command)}"
+        )
+    return GuardError(
+        f"No run in {archive.runs.folder} is known to be this notebook's. "
+        f"`%guard runs` lists those of all notebooks, and `{command} RUN` takes any of them."
+    )

@@ -1,0 +1,129 @@
+"""Notebook process: tell this notebook's earlier runs from those of other notebooks.
+
+A front end may give the notebook's name. Without one, all that survives a restart is the working
+folder, which every Colab notebook shares, and the set-up cells, which the user runs again. So a run
+records which cells made each variable, and is recognised when the same cells have made them here.
+"""
+
+from __future__ import annotations
+
+import ast
+import os
+import re
+import time
+import zlib
+from collections.abc import Iterator
+from typing import Literal
+
+from IPython.core.inputtransformer2 import TransformerManager
+
+from colabguard.rundir.runs import Run, RunInfo, this_notebook
+from colabguard.transfer.namespace import Namespace
+from colabguard.transfer.source.names import changed_by, loop_temporaries, needs_of, parse
+
+# "so far": nothing speaks against it, but the set-up cells that would prove it have not run yet.
+Match = Literal["yes", "so far", "unsure", "no"]
+
+_SHARED_FOLDERS = ("/content", "/kaggle/working")
+_OUR_MAGICS = re.compile(r"get_ipython\(\)\.run_line_magic\('(guard|config|(re)?load_ext)'")
+
+
+def _checksum(text: str) -> str:
+    return f"{zlib.crc32(os.fsencode(text)):08x}"
+
+
+class NotebookIdentity:
+    """What is known of the notebook that this kernel serves."""
+
+    def __init__(self, namespace: Namespace, *, is_hosted: bool) -> None:
+        self._namespace, self.folder = namespace, os.getcwd()
+        self._shares_folder = is_hosted or self.folder in _SHARED_FOLDERS
+        self._made_by: dict[str, set[str]] = {}  # for each variable, checksums of cells
+
+    @property
+    def name(self) -> str:
+        """As Jupyter or VS Code gives it, else empty."""
+        return str(
+            os.environ.get("JPY_SESSION_NAME") or self._namespace.globals.get("__vsc_ipynb_file__", "")
+        )
+
+    def note_cell(self, python: str) -> set[str]:
+        """After a cell has run. Returns the variables that it has made anew."""
+        tree = parse(python)
+        for inner in _timed_code(tree):
+            self.note_cell(inner)
+        if not (names := changed_by(tree) - loop_temporaries(tree)):
+            return set()
+        statements = (text for text in map(ast.unparse, tree.body) if not _OUR_MAGICS.match(text))
+        cell, read = _checksum("\n".join(statements)), needs_of(python).required
+        for name in names:  # after `model = model.to(device)`, the cell that built it still counts
+            self._made_by[name] = {cell, *self._made_by.get(name, ())} if name in read else {cell}
+        return names - read
+
+    def new_run(self, cell: int, source: str, uses: set[str], resumed: Run | None) -> RunInfo:
+        return RunInfo(
+            this_notebook(), time.time(), _checksum(self.name or self.folder), cell, source,
+            resumed.name if resumed else None, self.name, self.folder, self._variables(), sorted(uses),
+        )  # fmt: skip
+
+    def sort(self, runs: list[Run]) -> tuple[list[Run], list[Run]]:
+        """The runs that are this notebook's, and those that may be. Each list keeps its order."""
+        variables = self._variables()
+        matches = {run: self._match(run.info, variables) for run in runs}
+        # The folder alone will do if only one notebook has ever worked in it.
+        nameless = [run.info.made_by for run, match in matches.items() if match in ("so far", "unsure")]
+        alone = not self._shares_folder and all(
+            made_by is not None and not any(_conflicts(made_by, nameless[0] or {})) for made_by in nameless
+        )
+        accepted = ("yes", "so far") if alone else ("yes",)
+        return (
+            [run for run, match in matches.items() if match in accepted],
+            [run for run, match in matches.items() if match not in (*accepted, "no")],
+        )
+
+    def _variables(self) -> dict[str, str]:
+        made_by = self._made_by.items()
+        return {
+            name: _checksum(" ".join(sorted(cells)))
+            for name, cells in made_by
+            if name in self._namespace.globals
+        }
+
+    def _match(self, run: RunInfo, ours: dict[str, str]) -> Match:
+        if run.owner == this_notebook():
+            return "yes"
+        if self.name and run.name:
+            same_place = os.path.join(self.folder, self.name) == os.path.join(run.folder, run.name)
+            return "yes" if same_place else "no"
+        if run.made_by is None:  # stored with nothing but a checksum of its name or its folder
+            if self.name and run.notebook == _checksum(self.name):
+                return "yes"
+            return "unsure" if run.notebook == _checksum(self.folder) else "no"
+        if run.folder != self.folder:
+            return "no"
+        theirs, used = run.made_by, set(run.uses or ())
+        only_ours, only_theirs = ours.keys() - theirs.keys(), theirs.keys() - ours.keys()
+        if any(_conflicts(ours, theirs)) or only_ours & used:
+            return "unsure"
+        # Either kernel may have run a few more cells, as long as the run's cell does not depend on them.
+        if len(ours.keys() & theirs.keys()) > len(only_ours) and not only_theirs & used:
+            return "yes"
+        return "unsure" if only_ours else "so far"
+
+
+def _timed_code(tree: ast.Module) -> Iterator[str]:
+    """The Python under `%%time` and `%%capture`, which IPython has turned into a string."""
+    for node in tree.body:
+        match node:
+            case ast.Expr(
+                ast.Call(
+                    ast.Attribute(attr="run_cell_magic"),
+                    [ast.Constant("time" | "capture"), _, ast.Constant(str(body))],
+                )
+            ):
+                yield TransformerManager().transform_cell(body)
+
+
+def _conflicts(first: dict[str, str], second: dict[str, str]) -> Iterator[str]:
+    """The variables that different cells made."""
+    return (name for name in first.keys() & second.keys() if first[name] != second[name])

@@ -1,0 +1,66 @@
+"""Notebook process: find a run's snapshot to restore or to resume from."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from colabguard.model.errors import GuardError
+from colabguard.rundir.runs import Run
+from colabguard.rundir.snapshots import Snapshot, read_snapshots
+from colabguard.transfer.snapshot import PYTHON
+
+
+class Resumed(NamedTuple):
+    """The snapshot that a cell starts from, and the run that took it."""
+
+    run: Run
+    snapshot: Snapshot
+
+
+def with_snapshots(run: Run) -> Run:
+    """A resumed run that took no snapshot of its own stands on the one that it came from."""
+    seen = set()
+    while not run.snapshots() and (earlier := run.info.resumed_from) and earlier not in seen:
+        seen.add(earlier)
+        if not (folder := run.folder.parent / earlier).is_dir():
+            break
+        run = Run(folder)
+    return run
+
+
+def no_snapshot(run: Run, problem: str | None = None) -> GuardError:
+    if problem is None and run.outcome and run.outcome.failed_snapshots:
+        problem = f"none could be written (`%guard report {run.name}` says why)"
+    problem = problem or "none was taken (`--snapshot-every N` takes them sooner)"
+    return GuardError(f"Run {run.name} has no snapshot to use: {problem}.")
+
+
+def usable_snapshots(run: Run) -> tuple[list[Snapshot], list[str]]:
+    """Newest first, and notes on newer ones that cannot be used. Raises if there is none."""
+    snapshots, problems = read_snapshots(run.snapshot_folder)
+    usable = []
+    for snapshot in snapshots:
+        if not snapshot.is_intact():
+            problems.append(f"snapshot {snapshot.folder.name} is damaged")
+        elif snapshot.info.python not in ("", PYTHON):
+            problems.append(f"its snapshot holds code of Python {snapshot.info.python}, and this is {PYTHON}")
+        else:
+            usable.append(snapshot)
+    if not usable:
+        raise no_snapshot(run, problems[0] if problems else None)
+    if problems and usable[0].folder != max(run.snapshot_folder.glob("[0-9]*")):
+        return usable, [f"A newer snapshot could not be read ({problems[0]})."]
+    return usable, []
+
+
+def resumable_snapshot(run: Run) -> Snapshot:
+    if not run.has_ended and run.belongs_to_another():
+        raise GuardError(f"Cannot resume: run {run.name} is still running in another notebook.")
+    snapshot = next((snapshot for snapshot in usable_snapshots(run)[0] if snapshot.info.resumable), None)
+    if snapshot is None:
+        raise GuardError(
+            "Cannot resume: the training loop is inside a function or a library, or draws from an iterator "
+            "begun elsewhere, so it cannot be re-entered. `%guard restore` puts the snapshot into your "
+            "variables, and you can carry on from there."
+        )
+    return snapshot

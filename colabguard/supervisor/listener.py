@@ -1,0 +1,37 @@
+"""Notebook process: how the supervisor tells of a run while it goes on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from colabguard.model.events import Event
+from colabguard.model.evidence import Progress
+from colabguard.model.output import InputRequest, Message
+
+Answer = Callable[[object], None]  # gives the child a reply on its stdin
+
+
+class Listener:
+    """Where a run is shown. This one shows nothing."""
+
+    def text(self, stream: str, text: str) -> None: ...
+    def message(self, message: Message) -> None: ...
+    def event(self, event: Event) -> None: ...
+    def warning(self, text: str) -> None: ...
+    def progress(self, progress: Progress) -> None: ...
+
+    def tick(self, answer: Answer) -> None:
+        """Called many times a second. It must not wait."""
+
+    def ask(self, request: InputRequest) -> str:
+        return "\x04"  # ipykernel raises EOFError for it
+
+
+class ProgressOnly(Listener):
+    """A listener for replays, whose output has been seen once already."""
+
+    def __init__(self, show: Callable[[Progress], None]) -> None:
+        self._show = show
+
+    def progress(self, progress: Progress) -> None:
+        self._show(progress)

@@ -1,0 +1,1 @@
+"""Pure: events, samples and a clock in, actions out. Nothing here touches a process or a file."""

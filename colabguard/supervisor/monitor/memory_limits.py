@@ -1,0 +1,73 @@
+"""When a run is stopped for its memory."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from typing import NamedTuple
+
+from colabguard.model.evidence import Memory, Stop
+from colabguard.model.units import MIB
+from colabguard.supervisor.monitor.samples import MemorySample, Room
+
+_RECENT = 40  # samples
+
+
+class _Reading(NamedTuple):
+    time: float
+    steps: int
+    used: int
+
+
+class MemoryLimits:
+    """Holds a run to `--max-memory`, and stops it just before Linux would kill something."""
+
+    def __init__(self, max_memory: int | None) -> None:
+        self._max_memory = max_memory
+        self._first: _Reading | None = None  # that growth is measured from
+        self._recent: deque[_Reading] = deque(maxlen=_RECENT)
+        self._room: Room | None = None
+        self._least_shm: Room | None = None
+        self.is_tight = max_memory is not None  # then it must be sampled more often
+
+    @property
+    def used(self) -> int:
+        return self._recent[-1].used if self._recent else 0
+
+    def add(self, sample: MemorySample, steps: int, now: float) -> Stop | None:
+        """Returns the limit that has been reached."""
+        used, room, most = sample.used, sample.room, self._max_memory or math.inf
+        self._recent.append(reading := _Reading(now, steps, used))
+        # What is loaded before the first step is no growth per step.
+        if self._first is None or steps < self._first.steps or (steps and not self._first.steps):
+            self._first = reading
+        self._room, self._least_shm = room, min(filter(None, (self._least_shm, sample.shm)), default=None)
+        self.is_tight = room.free < 4 * room.margin or used > most / 2
+        if used > most:
+            return "max-memory"
+        # A run that sits near the limit without growing is healthy.
+        is_growing = used - min(reading.used for reading in self._recent) > max(MIB, room.free // 2)
+        return "machine-memory" if room.free < room.margin and is_growing else None
+
+    def summary(self, stop: Stop | None) -> Memory:
+        per_step = per_second = None
+        if (first := self._first) and (last := self._recent[-1]).used > first.used:
+            grown = last.used - first.used
+            per_second = grown / (last.time - first.time) if last.time > first.time else None
+            per_step = grown / (last.steps - first.steps) if last.steps > first.steps else None
+        limit = self._room.limit if self._room else None
+        shm_free, shm_total = self._least_shm or (None, None)
+        return Memory(
+            used=self.used,
+            limit=self._max_memory if stop == "max-memory" else limit,
+            per_step=per_step,
+            per_second=per_second,
+            shm_free=shm_free,
+            shm_total=shm_total,
+        )
+
+
+def is_running_out(before: Room, now: Room) -> bool:
+    """Is memory nearly gone, and still shrinking? Then there is no time left for a survey."""
+    reserve = before.margin // 3
+    return now.free < min(reserve, before.free - reserve)

@@ -1,0 +1,117 @@
+"""The state machine that decides when a child is interrupted, inspected or killed."""
+
+from __future__ import annotations
+
+import math
+
+from colabguard.model.events import Event
+from colabguard.model.evidence import Stall
+from colabguard.model.options import Options
+from colabguard.supervisor.monitor import time_limits
+from colabguard.supervisor.monitor.actions import Action, Inspect, Interrupt, Kill, Survey, Thaw
+from colabguard.supervisor.monitor.clock import AwakeClock
+from colabguard.supervisor.monitor.memory_limits import MemoryLimits
+from colabguard.supervisor.monitor.samples import Sample
+from colabguard.supervisor.monitor.stalls import StallTracker
+from colabguard.supervisor.monitor.state import RunStage, RunState
+
+_STUCK_AFTER = 2.0  # seconds without a step, after which an interrupt is worth the stacks
+_ACTIVE_WITHIN = 2.0  # seconds since an op or output, for a cell that has caught an interrupt
+
+
+class Monitor:
+    """Follows one cell. Its `on_` methods take what has happened, and return what to do about it."""
+
+    def __init__(self, options: Options, clock: AwakeClock) -> None:
+        self._options, self._clock = options, clock
+        self.state = RunState()
+        self._stage_began = self._last_sampled = self._asked_at = clock.now()
+        self.stalls = StallTracker(self._stage_began)
+        self.memory = MemoryLimits(options.max_memory)
+        self.is_suspended = False
+        self.interrupts = 0
+        self.interrupted_late = False  # when the cell's code had ended
+        self._kill_at, self._steps_at_interrupt = math.inf, 0
+        self._inspected: float | None = None  # the start of the stall whose stacks have been read
+
+    @property
+    def seconds(self) -> float:
+        """Spent in the present stage."""
+        return self._clock.now() - self._stage_began
+
+    @property
+    def wants_ops(self) -> bool:
+        return self.stalls.wants_ops(self._clock.now())
+
+    def stall_to_notice(self) -> Stall | None:
+        """The present stall, if the user should hear of it."""
+        now = self._clock.now()
+        in_cell = self.state.stage is RunStage.RUNNING
+        return (
+            self.stalls.summary(now)
+            if in_cell and self.stalls.deserves_notice(now, self._options.notice_after)
+            else None
+        )
+
+    def on_event(self, event: Event) -> None:
+        stage = self.state.stage
+        self.state.apply(event)
+        if self.state.stage is not stage:
+            self._stage_began = self._clock.now()
+            self.stalls.restart(self._stage_began)
+            self._kill_at = math.inf  # it has obeyed any interrupt, and what it did is worth waiting for
+
+    def on_output(self) -> None:
+        self.stalls.last_output = self._clock.now()
+
+    def on_question(self) -> None:
+        self._asked_at = self._clock.now()
+
+    def on_answer(self) -> None:
+        """Time spent waiting for the user counts against no limit."""
+        self._clock.set_back(self._asked_at)
+        self.stalls.restart(self._asked_at)
+
+    def on_sample(self, sample: Sample) -> list[Action]:
+        # One that stays stopped after an interrupt is killed all the same.
+        self.is_suspended = sample.is_suspended and not self.interrupts
+        if self.is_suspended:
+            self._clock.set_back(self._last_sampled)
+        self._last_sampled = now = self._clock.now()
+        self.stalls.add(sample, now)
+
+        if sample.memory and (stop := self.memory.add(sample.memory, sample.steps, now)):
+            return [self._inspect(now, is_stuck=False), Survey(), Kill(stop)]
+        if now > self._kill_at and not self._is_winding_up(sample, now):
+            # With no step since the interrupt, the stacks that were read then still hold.
+            is_known = self._inspected == self.stalls.since
+            return [Kill("interrupt")] if is_known else [self._inspect(now), Kill("interrupt")]
+        if stop := time_limits.limit_reached(
+            self._options, self.state.stage, self._stage_began, self.stalls, now
+        ):
+            return [self._inspect(now), Kill(stop)]
+        return [Thaw()] if self.interrupts else []  # one that was deep in Linux froze only after the first
+
+    def on_interrupt(self, sample: Sample, count: int) -> list[Action]:
+        """The user has pressed Stop, `count` times in all."""
+        now, self.interrupts = self._clock.now(), count
+        self.stalls.add(sample, now)
+        self.interrupted_late |= self.state.stage is RunStage.ENDED
+        if self.state.stage < RunStage.RUNNING:
+            return [self._inspect(now), Kill("interrupt")]
+        self._kill_at = min(self._kill_at, now + time_limits.GRACE)
+        self._steps_at_interrupt = sample.steps
+        stall = self.stalls.summary(now)
+        if stall.seconds > _STUCK_AFTER and not stall.stepping:
+            return [self._inspect(now), Interrupt(), Thaw()]
+        return [Interrupt(), Thaw()]
+
+    def _is_winding_up(self, sample: Sample, now: float) -> bool:
+        """A cell that caught its one interrupt and left its loop may be saving or evaluating."""
+        left_its_loop = sample.interrupts > 0 and sample.steps <= self._steps_at_interrupt + 1
+        is_active = now - max(self.stalls.last_op, self.stalls.last_output) < _ACTIVE_WITHIN
+        return self.interrupts == 1 and left_its_loop and is_active
+
+    def _inspect(self, now: float, *, is_stuck: bool = True) -> Inspect:
+        stall, self._inspected = self.stalls.summary(now), self.stalls.since
+        return Inspect(stall, closely=is_stuck and not stall.stepping)

@@ -1,0 +1,89 @@
+"""What the child has said of one cell so far."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass, field
+from typing import Any
+
+from colabguard.model.events import (
+    Accepted,
+    Done,
+    Ended,
+    Event,
+    Faulted,
+    Found,
+    NodesTraced,
+    Refused,
+    ResultsWritten,
+    Running,
+    Surveyed,
+    Warned,
+    WentNonFinite,
+)
+from colabguard.model.findings import Ending, Finding, Holder, NodeRange, NonFinite
+
+_MOST_WARNINGS = 20
+
+
+class RunStage(enum.IntEnum):
+    """How far the child has got with a cell."""
+
+    SUBMITTED = enum.auto()  # the ring and the scoreboard are still the last cell's
+    ACCEPTED = enum.auto()  # it takes in the variables
+    RUNNING = enum.auto()
+    ENDED = enum.auto()  # it writes the results
+
+
+@dataclass
+class RunState:
+    """The events of one `RunCell`, folded into one value."""
+
+    stage: RunStage = RunStage.SUBMITTED
+    ending: Ending | None = None
+    results: ResultsWritten | None = None
+    problem: Refused | Faulted | None = None
+    is_done: bool = False
+    nonfinite: NonFinite | None = None
+    finding: Finding | None = None
+    node_ranges: list[NodeRange] = field(default_factory=list)
+    holders: list[Holder] | None = None  # None until a survey has been answered
+    warnings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    payloads: list[Any] = field(default_factory=list)
+
+    @property
+    def has_finished(self) -> bool:
+        """The notebook need not wait while the child tidies up, unless it needs the memory."""
+        return self.is_done or (self.results is not None and not self.results.await_done)
+
+    @property
+    def device_is_dead(self) -> bool:
+        return self.ending is not None and self.ending.device_error is not None
+
+    def apply(self, event: Event) -> None:
+        match event:
+            case Accepted():
+                self.stage = RunStage.ACCEPTED
+            case Running():
+                self.stage = RunStage.RUNNING
+            case Ended():
+                self.stage, self.ending, self.payloads = RunStage.ENDED, event.ending, event.payloads
+                self.notes += event.notes
+            case ResultsWritten():
+                self.results = event
+                self.notes += event.notes
+            case Refused() | Faulted():
+                self.problem = event
+            case Done():
+                self.is_done = True
+            case Warned(text) if text not in self.warnings and len(self.warnings) < _MOST_WARNINGS:
+                self.warnings.append(text)
+            case WentNonFinite(found):
+                self.nonfinite = found
+            case Found(finding):
+                self.finding = finding
+            case NodesTraced(ranges):
+                self.node_ranges = ranges
+            case Surveyed(holders):
+                self.holders = holders

@@ -1,0 +1,61 @@
+"""Every time limit that a child is held to. All are in seconds of an `AwakeClock`."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from colabguard.model.evidence import Evidence, Stop
+from colabguard.model.options import Options
+from colabguard.supervisor.monitor.stalls import StallTracker
+from colabguard.supervisor.monitor.state import RunStage
+
+GRACE = 7.0  # from an interrupt to the kill
+LONGEST_START = 300.0  # the first builds the recorder
+LONGEST_TIDYING = 60.0  # between two cells
+LONGEST_SURVEY = 3.0
+LONGEST_SCRIPT_START = 60.0  # for the imports of a script of `%guard repro`
+
+_BUSY_TRANSFER = 30.0  # added to a limit outside the cell's own code, while the child works
+_TRACING_COST = 10  # a traced step may take this many times longer before a replay is given up
+_LONGEST_FREEZE = 60.0  # that is waited for again
+
+
+def limit_reached(
+    options: Options, stage: RunStage, stage_began: float, stalls: StallTracker, now: float
+) -> Stop | None:
+    """Which of `--timeout` and `--step-timeout` has run out."""
+    limits: list[tuple[Stop, float | None, float]] = [
+        ("timeout", options.timeout, stage_began),
+        ("step-timeout", options.step_timeout, stalls.since),
+    ]
+    for stop, limit, since in limits:
+        if limit is None:
+            continue
+        if stage is RunStage.SUBMITTED:  # the child may still be freeing what the last cell left
+            limit += _BUSY_TRANSFER
+        if stage is not RunStage.RUNNING:  # importing and copying take what they take, unless they stall
+            since = min(stalls.last_busy, stalls.since + _BUSY_TRANSFER)
+        if now - since > limit:
+            return stop
+    return None
+
+
+def for_replay(first: Evidence) -> Options:
+    """The options of a run, with limits under which its replay gets as far, and a freeze shows again."""
+    if first.stall:
+        step_timeout = 3 + 1.2 * max(min(first.stall.seconds, _LONGEST_FREEZE), first.longest_step)
+    else:
+        longest_step = first.longest_step if first.good_steps else max(first.longest_step, first.seconds)
+        step_timeout = 60 + _TRACING_COST * longest_step
+        if first.options.step_timeout:
+            step_timeout = min(step_timeout, _TRACING_COST * first.options.step_timeout)
+    timeout = step_timeout + 60 + 3 * first.seconds
+    return dataclasses.replace(first.options, timeout=timeout, step_timeout=step_timeout)
+
+
+def for_script(first: Evidence) -> float:
+    """How long a script of `%guard repro` may run before it counts as frozen."""
+    if first.stall is None:
+        return 60 + 3 * first.seconds
+    until_the_freeze = first.seconds - first.stall.seconds
+    return until_the_freeze + min(first.stall.seconds, _LONGEST_FREEZE) + 3

@@ -1,0 +1,164 @@
+"""Notebook process: one child kernel, its sockets and its pipes.
+
+The sockets are polled from the cell's own thread. jupyter_client's clients would need an event
+loop, and on 7.4 they patch the notebook's.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import os
+import pickle
+import secrets
+import shutil
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import zmq
+from jupyter_client.connect import write_connection_file
+from jupyter_client.session import Session
+
+from colabguard.model.commands import Command, RunCell
+from colabguard.model.events import Done, Ended, Event, Preloading, Running, WarmedUp, decode_event
+from colabguard.model.findings import Runtime
+from colabguard.model.output import InputRequest, Message, Output
+from colabguard.rundir.channel import EVENT, MESSAGE, STDOUT, Decoder, split_message
+from colabguard.rundir.childdir import ChildDir, map_file
+from colabguard.rundir.folders import CURRENT_RUN
+from colabguard.rundir.scoreboard import Scoreboard
+from colabguard.supervisor.process.scratch import Scratch
+from colabguard.supervisor.process.supervised import SupervisedProcess, open_pipe, read_pipe
+from colabguard.transfer import process_settings
+
+# Without the working directory on the path: a `random.py` there must not break the start.
+_LAUNCH = (
+    f"import sys; sys.path[:] = [*filter(None, sys.path), {str(Path(__file__).parents[3])!r}]; "
+    "from colabguard.child.main import main; main()"
+)
+News = Output | Message | InputRequest | Event
+
+
+class Child:
+    """A child kernel that has been started. It keeps what the child has said of itself."""
+
+    def __init__(self, scratch: Scratch, blocking: bool | None) -> None:
+        self.blocking, self.environment = blocking, process_settings.start_environment()
+        self.runtime = Runtime(blocks_launches=blocking is not False)  # until it has counted the GPUs
+        self.preloading: str | None = None  # the package that it is importing
+        self.cells = 0
+        self.sources: set[str] = set()  # the names of those that it has
+        self.imports: set[str] = set()
+        self._owed = 0  # commands that it has not finished
+        self._decoder = Decoder()
+        self.folder = ChildDir(scratch.folder("child"))
+        with contextlib.ExitStack() as undo:
+            undo.callback(shutil.rmtree, self.folder.path, ignore_errors=True)
+            self.folder.create()
+            self.ring, self.board = map_file(self.folder.ring), Scoreboard(map_file(self.folder.board))
+            self._session = Session(key=secrets.token_hex(16).encode())
+            address = str(self.folder.path / "s")
+            _, ports = write_connection_file(
+                str(self.folder.connection), ip=address, key=self._session.key, transport="ipc"
+            )
+            self._shell = undo.enter_context(self._connect(f"ipc://{address}-{ports['shell_port']}"))
+            self._stdin = undo.enter_context(self._connect(f"ipc://{address}-{ports['stdin_port']}"))
+            self._channel, theirs = open_pipe()
+            undo.callback(os.close, self._channel)
+            command = [sys.executable, "-c", _LAUNCH, str(self.folder.path), str(theirs)]
+            environment = os.environ | {"CUDA_LAUNCH_BLOCKING": str(int(self.runtime.blocks_launches))}
+            try:
+                self.process = SupervisedProcess(command, environment, scratch.path, pass_fds=[theirs])
+            finally:
+                os.close(theirs)
+            undo.callback(self.process.close)
+            self.close = undo.pop_all().close
+        self._poller = zmq.Poller()
+        for source in (self._stdin, self._channel, *self.process.fds):
+            self._poller.register(source, zmq.POLLIN)
+
+    def _connect(self, url: str) -> zmq.Socket[bytes]:
+        socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
+        socket.identity, socket.linger, socket.reconnect_ivl = self._session.bsession, 0, 20
+        socket.connect(url)
+        return socket
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._owed
+
+    @property
+    def has_died(self) -> bool:
+        return self.process.returncode is not None
+
+    def send(self, command: Command, buffers: Sequence[bytes], message_id: str | None = None) -> None:
+        """A cell takes the id of the notebook's own request, which Output widgets go by."""
+        message = self._session.msg(command.MESSAGE_TYPE)
+        if message_id:
+            message["msg_id"] = message["header"]["msg_id"] = message_id
+        # ASCII JSON, because a path may hold lone surrogates.
+        message["content"] = json.dumps(dataclasses.asdict(command)).encode()
+        self._session.send(self._shell, message, buffers=list(buffers))
+        self._owed += 1
+        if isinstance(command, RunCell):
+            self.cells += 1
+            self.sources.update(command.sources)
+        else:
+            self.imports.update(command.imports)
+
+    def answer(self, value: object) -> None:
+        self._session.send(self._stdin, "input_reply", {"value": value})
+
+    def link(self, run: Path | None) -> None:
+        """Tell the keeper where the evidence goes if the notebook dies."""
+        with contextlib.suppress(OSError):
+            (self.folder.path / CURRENT_RUN).unlink(missing_ok=True)
+            if run:
+                (self.folder.path / CURRENT_RUN).symlink_to(run)
+
+    def read(self, timeout: float) -> list[News]:
+        """Wait for news or for death, and return all that has come."""
+        ready = dict(self._poller.poll(int(timeout * 1000)))
+        # The channel is read first and returned last: what C wrote before an event then precedes it.
+        data = read_pipe(self._channel)
+        pipes = Output("fd1", read_pipe(self.process.stdout)), Output("fd2", read_pipe(self.process.stderr))
+        native, news = [output for output in pipes if output.data], list[News]()
+        for kind, payload in self._decoder.feed(data):
+            if kind == EVENT:
+                self._note(event := decode_event(payload))
+                news += [*native, event]
+                native = []
+            elif kind == MESSAGE:
+                news.append(_unpack(split_message(payload)))
+            else:
+                news.append(Output("stdout" if kind == STDOUT else "stderr", payload))
+        news += native
+        if self._stdin in ready:
+            request = _unpack(self._stdin.recv_multipart()).content
+            news.append(InputRequest(request["prompt"], request.get("password", False)))
+        return news
+
+    def _note(self, event: Event) -> None:
+        if isinstance(event, WarmedUp | Done):
+            self._owed -= 1
+        if isinstance(event, WarmedUp | Running | Ended):
+            self.runtime = event.runtime
+        elif isinstance(event, Preloading):
+            self.preloading = event.package
+
+
+def early_settings() -> bytes:
+    """The first buffer of a command: the settings that the child's imports depend on."""
+    return pickle.dumps(process_settings.capture(process_settings.EARLY))
+
+
+def _unpack(parts: list[bytes]) -> Message:
+    header, _, metadata, content, *buffers = parts[parts.index(b"<IDS|MSG>") + 2 :]
+    return Message(
+        json.loads(header)["msg_type"],
+        json.loads(metadata),
+        json.loads(content.decode(errors="replace")),
+        buffers,
+    )

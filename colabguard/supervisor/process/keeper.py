@@ -1,0 +1,84 @@
+"""The keeper: a small process between the notebook and a child, which leaves no process behind.
+
+It needs no GIL of theirs, and orphans are handed to it, so it can end a hung child and all that
+the child started, even after the notebook was killed. It runs as a script, without the package.
+
+On its socket it writes the child's pid, and later the child's return code. Any byte that it reads
+means "kill". It signals only the child's group and its own children, by id.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import runpy
+import select
+import signal
+import sys
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def _children() -> list[int]:
+    found = []
+    for name in filter(str.isdigit, os.listdir("/proc") if sys.platform == "linux" else ()):
+        with contextlib.suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as stat:
+            if int(stat.read().rpartition(b")")[2].split()[1]) == os.getpid():
+                found.append(int(name))
+    return found
+
+
+def _wait(child: int, control: int, notebook: int, wakeup: int) -> bool:
+    """Until the child has died or must die. Returns whether the notebook is gone."""
+    # A fork of the notebook holds the socket open too, so its end of file is not enough.
+    while os.getppid() == notebook:
+        # WNOWAIT: while the child is a zombie, no other process can be given its id.
+        while dead := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            if dead.si_pid == child:
+                return False
+            os.waitpid(dead.si_pid, 0)
+        ready = select.select([control, wakeup], [], [], 0.25)[0]
+        if control in ready:
+            with contextlib.suppress(OSError):
+                return not os.read(control, 1)
+            return True
+        if ready and signal.SIGTERM in os.read(wakeup, 512):
+            return False
+    return True
+
+
+def _tell(control: int, number: int) -> None:
+    with contextlib.suppress(OSError):
+        os.write(control, b"%d\n" % number)
+
+
+def main() -> None:
+    control, notebook, scratch, command = int(sys.argv[1]), int(sys.argv[2]), sys.argv[3], sys.argv[4:]
+    os.set_inheritable(control, False)
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    wakeup, writer = os.pipe()
+    os.set_blocking(writer, False)
+    signal.set_wakeup_fd(writer)
+    for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: None)
+    child = os.posix_spawn(command[0], command, os.environ, setpgroup=0)
+    _tell(control, child)
+    orphaned = _wait(child, control, notebook, wakeup)
+    for kill in (os.killpg, os.kill):
+        with contextlib.suppress(OSError):
+            kill(child, signal.SIGKILL)
+    _tell(control, os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+    while orphans := _children():
+        for pid in orphans:
+            with contextlib.suppress(OSError):
+                os.kill(pid, signal.SIGKILL)
+            os.waitpid(pid, 0)
+    if orphaned or os.getppid() != notebook:
+        folders = os.path.join(os.path.dirname(__file__), os.pardir, os.pardir, "rundir", "folders.py")
+        runpy.run_path(folders)["clear_scratch"](scratch)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,125 @@
+"""Notebook process: keep one warm child at hand, and replace it when it is dead or out of date."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import time
+
+from colabguard.diagnosis.deaths import how_it_ended
+from colabguard.log import is_logging, log, pass_on
+from colabguard.model.commands import WarmUp
+from colabguard.model.errors import GuardError, describe
+from colabguard.model.events import Logged
+from colabguard.model.evidence import Progress
+from colabguard.model.output import Output
+from colabguard.supervisor.listener import Listener
+from colabguard.supervisor.monitor import time_limits
+from colabguard.supervisor.monitor.clock import AwakeClock
+from colabguard.supervisor.process.child import Child, early_settings
+from colabguard.supervisor.process.scratch import Scratch
+from colabguard.transfer import process_settings
+
+
+class ChildPool:
+    """Starts and ends the children. A change of the option `blocking` takes a new one."""
+
+    def __init__(self, scratch: Scratch) -> None:
+        self._scratch = scratch
+        self.current: Child | None = None
+        self.imports: dict[str, None] = {}  # installed modules that the notebook has imported
+        self._unloadable: dict[str, str] = {}  # packages whose import has killed a child, and how
+
+    def get(self, blocking: bool | None) -> Child:
+        """The current child, which may still be starting."""
+        if child := self.current:
+            is_out_of_date = (
+                child.blocking != blocking or child.environment != process_settings.start_environment()
+            )
+            if child.has_died or is_out_of_date:
+                self.discard()
+        self.current = self.current or self._start(blocking)
+        return self.current
+
+    def warm(self, blocking: bool | None) -> None:
+        """In the background. If the child cannot start, the next guarded cell says why."""
+        with contextlib.suppress(GuardError):
+            child = self.get(blocking)
+            if fresh := [name for name in self.imports if name not in child.imports]:
+                self._warm_up(child, fresh)
+
+    def ready(self, blocking: bool | None, listener: Listener) -> Child:
+        """An idle child. One that died, or never finished tidying up, gets one successor."""
+        inherited, unloadable = self.current, len(self._unloadable)
+        child = self.get(blocking)
+        try:
+            wait_until_idle(child, listener)
+        except BaseException as error:
+            if child.cells or not isinstance(error, KeyboardInterrupt):
+                self.discard()
+            worth_a_try = child is inherited or len(self._unloadable) > unloadable
+            if worth_a_try and isinstance(error, GuardError):
+                return self.ready(blocking, listener)
+            raise
+        return child
+
+    def take_unused(self, blocking: bool | None) -> Child:
+        """A child that has run no cell. The caller closes it."""
+        child = self.get(blocking)
+        if child.cells:
+            return self._start(blocking)
+        self.current = None
+        return child
+
+    def discard(self) -> None:
+        child, self.current = self.current, None
+        if child is None:
+            return
+        if child.has_died and not child.cells:
+            child.read(0)
+            if child.preloading and child.process.returncode != -signal.SIGKILL:
+                self._unloadable[child.preloading] = f"the child {how_it_ended(child.process.returncode)}"
+        log.info("ending child %s", child.process.pid)
+        child.close()
+
+    def reset(self, blocking: bool | None) -> None:
+        """Replace the child, and let the new one try every import again."""
+        self.discard()
+        self._unloadable.clear()
+        self.get(blocking)
+
+    def _start(self, blocking: bool | None) -> Child:
+        try:
+            child = Child(self._scratch, blocking)
+        except OSError as error:
+            raise GuardError(
+                f"The child could not be started ({describe(error)}). The cell did not run."
+            ) from None
+        self._warm_up(child, list(self.imports))
+        return child
+
+    def _warm_up(self, child: Child, imports: list[str]) -> None:
+        child.send(WarmUp(imports, child.blocking, self._unloadable, is_logging()), [early_settings()])
+
+
+def wait_until_idle(child: Child, listener: Listener) -> None:
+    """Raises GuardError if the child dies first, or takes too long."""
+    clock, noise = AwakeClock(time.monotonic), b""
+    limit = time_limits.LONGEST_TIDYING if child.cells else time_limits.LONGEST_START
+    while not child.is_idle:
+        died, waited = child.has_died, clock.now()
+        for news in child.read(0.1):
+            match news:
+                case Output("stdout" | "stderr" as stream, data) if (
+                    child.cells
+                ):  # from an earlier cell's thread
+                    listener.text(stream, data.decode(errors="replace"))
+                case Output(_, data):
+                    noise = (noise + data)[-2000:]
+                case Logged(text):
+                    pass_on(text)
+        if died or waited > limit:
+            ending = how_it_ended(child.process.returncode) if died else f"gave no answer in {waited:.0f} s"
+            said = "".join(f"\n  {line}" for line in noise.decode(errors="replace").strip().splitlines()[-6:])
+            raise GuardError(f"The child could not start: it {ending}. The cell did not run.{said}")
+        listener.progress(Progress(waited, "start"))

@@ -1,0 +1,71 @@
+"""Notebook process: run a failed cell again in a fresh child, to find where its failure began."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from colabguard.diagnosis.replays import goal_for, with_replay
+from colabguard.diagnosis.verdict import diagnose
+from colabguard.model.commands import Replay
+from colabguard.model.errors import GuardError
+from colabguard.model.evidence import Attempt, Evidence
+from colabguard.model.options import Cadence
+from colabguard.model.report import Report
+from colabguard.rundir.runs import Run
+from colabguard.rundir.snapshots import Snapshot
+from colabguard.supervisor.dispatch import Dispatcher, Job
+from colabguard.supervisor.failure import Failure
+from colabguard.supervisor.history.archive import Archive
+from colabguard.supervisor.listener import Listener
+from colabguard.supervisor.monitor import time_limits
+
+
+class Replayer:
+    """Replays a failure from the nearest snapshot. The notebook's variables are never changed."""
+
+    def __init__(self, dispatcher: Dispatcher, archive: Archive) -> None:
+        self._dispatcher, self._archive = dispatcher, archive
+
+    def explain(self, failure: Failure, listener: Listener) -> Report:
+        """Add what a replay finds to the failure's report, store that, and return it."""
+        first = failure.attempt
+        if (goal := goal_for(first)) is None:
+            raise GuardError(
+                "A replay adds nothing to that report: the cell was stopped, and did not fail by itself."
+            )
+        evidence, start = self.rerun(failure, Replay(first.step, goal), listener)
+        report = self._archive.file(
+            failure.run, with_replay(first, Attempt(evidence, diagnose(evidence)), start)
+        )
+        failure.attempt = Attempt(first.evidence, report)
+        failure.began_in_backward = evidence.finding is not None and evidence.finding.in_backward
+        return report
+
+    def rerun(self, failure: Failure, replay: Replay, listener: Listener) -> tuple[Evidence, int]:
+        """Returns what was seen, and the step that the replay began at."""
+        first, command = failure.attempt.evidence, failure.job.command
+        if first.phase != "run" and not first.variables_kept:
+            raise GuardError("That run failed outside the cell's own code, so there is no step to replay.")
+        nearest = _nearest_snapshot(failure.run, replay.step)
+        options = dataclasses.replace(
+            time_limits.for_replay(first),
+            nan="stop" if replay.goal == "nonfinite" or replay.nonfinite else "off",
+            snapshots=Cadence(enabled=False),
+        )
+        command = dataclasses.replace(
+            command,
+            options=options,
+            snapshots=None,
+            resume=str(nearest.folder) if nearest else command.resume,
+            replay=dataclasses.replace(replay, own_snapshot=nearest is not None),
+            allow_stdin=False,
+        )
+        evidence = self._dispatcher.run_in_fresh_child(Job(command, failure.job.buffers), listener)
+        return evidence, nearest.info.step.count if nearest else 0
+
+
+def _nearest_snapshot(run: Run, step: int) -> Snapshot | None:
+    for snapshot in run.snapshots():
+        if snapshot.info.resumable and snapshot.info.step.count <= step and snapshot.is_intact():
+            return snapshot
+    return None

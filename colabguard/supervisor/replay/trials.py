@@ -1,0 +1,72 @@
+"""Notebook process: try a script of `%guard repro` in a fresh process."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import os
+import select
+import time
+from pathlib import Path
+
+from colabguard.diagnosis.trials import reproduces
+from colabguard.model.codec import decode
+from colabguard.model.evidence import Attempt, Progress
+from colabguard.model.script_trial import ScriptEnding, ScriptTrial
+from colabguard.plugins import preloaded_packages
+from colabguard.supervisor.listener import Listener
+from colabguard.supervisor.monitor import time_limits
+from colabguard.supervisor.monitor.clock import AwakeClock
+from colabguard.supervisor.process.scratch import Scratch
+from colabguard.supervisor.process.supervised import SupervisedProcess, read_pipe
+
+_LAUNCHER = Path(__file__).with_name("launcher.py")
+
+
+def try_script(
+    script: Path, python: str, first: Attempt, scratch: Scratch, listener: Listener
+) -> ScriptTrial:
+    """Run it from its own folder, as a maintainer would; failing that, as its author would."""
+    patience = time_limits.for_script(first.evidence)
+    trial = _run(script, python, script.parent, patience, scratch, listener)
+    misses_a_file = any(error.name == FileNotFoundError.__name__ for error in trial.errors)
+    if misses_a_file and not reproduces(first, trial):
+        return dataclasses.replace(
+            _run(script, python, Path(), patience, scratch, listener), reads_files=True
+        )
+    return trial
+
+
+def _run(
+    script: Path, python: str, cwd: Path, patience: float, scratch: Scratch, listener: Listener
+) -> ScriptTrial:
+    outcome = script.with_name("outcome.json")
+    outcome.unlink(missing_ok=True)
+    # As text, or the launcher's own folder would be on the script's path.
+    command = [python, "-B", "-c", _LAUNCHER.read_text(), str(script), str(outcome), *preloaded_packages()]
+    environment = {name: value for name, value in os.environ.items() if name != "MPLBACKEND"}
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [environment.get("PYTHONPATH"), os.getcwd()]))
+
+    clock, output = AwakeClock(time.monotonic), b""
+    deadline = time_limits.LONGEST_SCRIPT_START + patience
+    with contextlib.closing(SupervisedProcess(command, environment, scratch.path, cwd=cwd)) as process:
+        poller = select.poll()
+        for fd in process.fds:
+            poller.register(fd, select.POLLIN)
+        while True:
+            is_over = process.returncode is not None or clock.now() > deadline
+            poller.poll(0 if is_over else 250)
+            output = (output + read_pipe(process.stdout) + read_pipe(process.stderr))[-20_000:]
+            if is_over:
+                return ScriptTrial(process.returncode, _read_ending(outcome), output.decode(errors="replace"))
+            if outcome.exists():  # its imports are done
+                deadline = min(deadline, clock.now() + patience)
+            listener.progress(Progress(clock.now(), "run", notice="Trying the script in a fresh process."))
+
+
+def _read_ending(outcome: Path) -> ScriptEnding | None:
+    try:
+        return decode(ScriptEnding, json.loads(outcome.read_bytes()))
+    except (OSError, ValueError):
+        return None

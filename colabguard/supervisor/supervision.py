@@ -1,0 +1,187 @@
+"""Notebook process: the loop that feeds the monitor while a cell runs, and does what it decides."""
+
+from __future__ import annotations
+
+import dataclasses
+import signal
+import time
+from collections.abc import Callable
+
+from colabguard.log import log, pass_on
+from colabguard.model.commands import RunCell
+from colabguard.model.events import Event, Logged
+from colabguard.model.evidence import Memory, Stop
+from colabguard.model.output import InputRequest, Message, Output
+from colabguard.rundir.childdir import SURVEY_SIGNAL
+from colabguard.supervisor.evidence import stacks
+from colabguard.supervisor.evidence.collect import Inspection, Observed
+from colabguard.supervisor.evidence.curves import Curves
+from colabguard.supervisor.evidence.progress import progress_of
+from colabguard.supervisor.evidence.sources import Sources
+from colabguard.supervisor.evidence.transcript import Transcript
+from colabguard.supervisor.interrupts import Interrupts, handled_by
+from colabguard.supervisor.listener import Listener
+from colabguard.supervisor.monitor import time_limits
+from colabguard.supervisor.monitor.actions import Action, Inspect, Interrupt, Kill, Survey, Thaw
+from colabguard.supervisor.monitor.clock import AwakeClock
+from colabguard.supervisor.monitor.memory_limits import is_running_out
+from colabguard.supervisor.monitor.monitor import Monitor
+from colabguard.supervisor.monitor.state import RunStage
+from colabguard.supervisor.process.child import Child
+from colabguard.supervisor.process.heartbeat import Heartbeat
+from colabguard.supervisor.process.machine import MachineMemory
+from colabguard.supervisor.process.probes import Probe
+
+_TICK, _TIGHT_TICK, _REFRESH = 0.1, 0.02, 0.5
+
+
+class Supervision:
+    """All the reading, signalling and waiting that one cell takes. It decides nothing."""
+
+    def __init__(
+        self, child: Child, command: RunCell, listener: Listener, sources: Sources, machine: MachineMemory
+    ) -> None:
+        self._child, self._command, self._listener = child, command, listener
+        self._sources, self._machine = sources, machine
+        self._monitor = Monitor(command.options, AwakeClock(time.monotonic))
+        self._state = self._monitor.state
+        self._probe = Probe(child, machine, command.options.max_memory)
+        self._transcript, self._curves = Transcript(listener.text), Curves(child.board)
+        self._heartbeat, self._interrupts = Heartbeat(child.folder), Interrupts()
+        self._inspection: Inspection | None = None
+        self._stop: Stop | None = None
+        self._started = time.monotonic()
+        self._next_tick, self._next_refresh = self._started + _TIGHT_TICK, self._started + _TICK
+
+    def follow(self, meanwhile: Callable[[], None] | None = None) -> Observed:
+        """To the cell's end. `meanwhile` is work for this process while the child takes in the variables."""
+        state, monitor = self._state, self._monitor
+        with self._interrupts.held():
+            if meanwhile:
+                meanwhile()
+            while not (state.has_finished or state.device_is_dead or self._stop or self._child.has_died):
+                self._read(max(0.001, self._next_tick - time.monotonic()))
+                if state.has_finished:
+                    break
+                if self._interrupts.count > monitor.interrupts:
+                    self._do(monitor.on_interrupt(self._probe.sample(monitor), self._interrupts.count))
+                elif time.monotonic() >= self._next_tick:
+                    self._tick()
+            self._wind_up()
+        return Observed(
+            self._child,
+            self._command,
+            state,
+            self._stop,
+            seconds=time.monotonic() - self._started,
+            longest_step=monitor.stalls.longest,
+            was_interrupted=self._interrupts.count > 0,
+            interrupted_late=monitor.interrupted_late,
+            inspection=self._inspection,
+            transcript=self._transcript,
+            curves=self._curves,
+            memory=self._memory,
+        )
+
+    def _read(self, timeout: float) -> bool:
+        """Returns whether anything came."""
+        all_news = self._child.read(timeout)
+        for news in all_news:
+            match news:
+                case Output():
+                    self._transcript.add(news)
+                case Message():
+                    self._transcript.flush()
+                    self._listener.message(news)
+                case InputRequest():
+                    self._ask(news)
+                case Logged(text):
+                    pass_on(text)
+                case _:
+                    self._take_event(news)
+        if not all_news:
+            return False
+        self._monitor.on_output()
+        if timeout and all(isinstance(news, Output) and len(news.data) < 4096 for news in all_news):
+            time.sleep(0.002)  # waking for each print would cost the child more than printing does
+        return True
+
+    def _take_event(self, event: Event) -> None:
+        log.debug("the child says %s", type(event).__name__)
+        told = len(self._state.warnings)
+        self._monitor.on_event(event)
+        self._listener.event(event)
+        for warning in self._state.warnings[told:]:
+            self._listener.warning(warning)
+
+    def _ask(self, request: InputRequest) -> None:
+        self._monitor.on_question()
+        try:
+            with handled_by(signal.default_int_handler):
+                self._child.answer(self._listener.ask(request))
+        except KeyboardInterrupt:
+            self._interrupts.note()
+        self._monitor.on_answer()
+
+    def _tick(self) -> None:
+        now, monitor = time.monotonic(), self._monitor
+        self._next_tick = now + (_TIGHT_TICK if monitor.memory.is_tight else _TICK)
+        self._transcript.flush(_TICK)
+        self._listener.tick(self._child.answer)
+        self._do(monitor.on_sample(self._probe.sample(monitor)))
+        if now >= self._next_refresh and self._state.stage >= RunStage.ACCEPTED and not self._stop:
+            self._next_refresh = now + _REFRESH
+            self._probe.find_family()
+            self._curves.update(32)
+            self._listener.progress(progress_of(self._child.board, self._curves, monitor, self._probe))
+            self._heartbeat.beat_if_due()
+
+    def _do(self, actions: list[Action]) -> None:
+        for action in actions:
+            match action:
+                case Inspect():
+                    self._inspect(action)
+                case Interrupt():
+                    self._child.process.send_signal(signal.SIGINT, group=True)
+                case Thaw():
+                    stacks.thaw(self._probe.family)
+                case Survey():
+                    self._survey()
+                case Kill(reason) if not self._child.has_died:
+                    log.info("killing the child: %s", reason)
+                    self._stop = reason
+                    self._child.process.kill()
+
+    def _inspect(self, action: Inspect) -> None:
+        probe, running = self._probe, self._probe.running_ops()
+        probe.find_family()
+        stuck = action.stall if action.closely else None
+        found = stacks.of_the_living(self._child.folder, probe.pid, probe.family, self._sources, stuck)
+        self._inspection = Inspection(dataclasses.replace(action.stall, moving=found.moving), running, found)
+
+    def _survey(self) -> None:
+        """It halts the cell. Only if something else goes on allocating is there no time for it."""
+        before, deadline = self._machine.room(), time.monotonic() + time_limits.LONGEST_SURVEY
+        self._child.process.send_signal(SURVEY_SIGNAL)
+        self._child.process.send_signal(signal.SIGCONT)
+        while self._state.holders is None and not self._child.has_died:
+            if time.monotonic() > deadline or is_running_out(before, self._machine.room()):
+                break
+            self._read(0.01)
+
+    def _wind_up(self) -> None:
+        if self._state.device_is_dead:
+            self._child.process.kill()
+        for _ in range(8):  # a subprocess may write for ever
+            if not self._read(0):
+                break
+        self._transcript.flush()
+        if self._state.stage >= RunStage.ACCEPTED:
+            self._curves.update(256)
+        self._heartbeat.finish()
+
+    def _memory(self) -> Memory:
+        summary = self._monitor.memory.summary(self._stop)
+        return dataclasses.replace(
+            summary, oom_killed=self._probe.saw_oom_kill(), holders=self._state.holders or []
+        )

@@ -1,0 +1,1 @@
+"""Both processes: the bytes of tensors and arrays, which travel beside the pickle."""

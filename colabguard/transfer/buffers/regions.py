@@ -1,0 +1,189 @@
+"""Raw memory: the bytes behind tensors and arrays, and the files mapped in their place."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import ctypes
+import functools
+import mmap
+import os
+import tempfile
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from colabguard.model.units import MIB
+
+CHUNK = 32 * MIB
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_pointer, _size = ctypes.c_void_p, ctypes.c_size_t
+_libc.mmap.restype = _pointer
+_libc.mmap.argtypes = [_pointer, _size, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
+_libc.munmap.argtypes = [_pointer, _size]
+_libc.memcmp.argtypes = [_pointer, _pointer, _size]
+_view = ctypes.PYFUNCTYPE(ctypes.py_object, _pointer, ctypes.c_ssize_t, ctypes.c_int)(
+    ("PyMemoryView_FromMemory", ctypes.pythonapi)
+)
+_WRITABLE = 0x200
+
+
+@dataclass(slots=True, eq=False)
+class Region:
+    """`size` bytes of host memory, valid while `owner` lives."""
+
+    address: int
+    size: int
+    owner: Any
+    foreign: bool = False  # not allocated by its owner: it may lie in a file, or in another region
+    device: str | None = None
+
+    def part(self, offset: int, size: int) -> Region:
+        return type(self)(self.address + offset, size, self.owner, device=self.device)
+
+    def on_host(self) -> Region:
+        return self
+
+    def view(self) -> memoryview:
+        view: memoryview = _view(self.address, self.size, _WRITABLE) if self.size else memoryview(b"")
+        return view
+
+    def chunks(self, size: int = CHUNK) -> Iterator[tuple[int, Region]]:
+        for offset in range(0, self.size, size):
+            yield offset, self.part(offset, min(size, self.size - offset))
+
+    def copy_from(self, source: Region) -> None:
+        ctypes.memmove(self.address, source.address, source.size)
+
+    def equals(self, other: Region) -> bool:
+        host = self.on_host()
+        return not _libc.memcmp(host.address, other.address, self.size)
+
+    def buffer(self) -> Any:
+        """The same memory for `frombuffer`, keeping the owner alive."""
+        array: Any = (ctypes.c_ubyte * self.size).from_address(self.address)
+        array.owner = self.owner
+        return array
+
+
+def allocate(size: int) -> Region:
+    """Fresh memory on a 64-byte boundary, as torch's own is: vectorised sums depend on it."""
+    owner = ctypes.create_string_buffer(size + 64)
+    return Region(-(-ctypes.addressof(owner) // 64) * 64, size, owner)
+
+
+def allocate_shared(size: int) -> Region:
+    """Fresh memory that forks of this process share with it."""
+    owner = (ctypes.c_ubyte * size).from_buffer(mmap.mmap(-1, size))
+    return Region(ctypes.addressof(owner), size, owner)
+
+
+class MappedFile:
+    """A mapped file. `mmap.mmap` would hold a descriptor each, and a dataset can have thousands."""
+
+    def __init__(
+        self, path: str, offset: int, size: int, *, writable: bool, shared: bool, whole: bool = True
+    ) -> None:
+        lead = offset % mmap.PAGESIZE
+        protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
+        flags = mmap.MAP_SHARED if shared else mmap.MAP_PRIVATE
+        fd = os.open(path, os.O_RDWR if writable and shared else os.O_RDONLY)
+        try:
+            # A user's file may be short of its mapping on the other side too.
+            if whole and os.fstat(fd).st_size < offset + size:
+                raise OSError(f"{path} is shorter than the {offset + size} bytes expected")
+            start = _libc.mmap(None, size + lead, protection, flags, fd, offset - lead)
+        finally:
+            os.close(fd)
+        if start == _pointer(-1).value:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), path)
+        weakref.finalize(self, _libc.munmap, start, size + lead).atexit = False
+        self._address, self._size = start + lead, size
+
+    def region(self) -> Region:
+        return Region(self._address, self._size, self)
+
+
+def set_aside(region: Region) -> Region:
+    """A copy to read later. A large one goes to disk if there is room, so that it costs no RAM."""
+    if region.size >= CHUNK:
+        with contextlib.suppress(OSError), tempfile.NamedTemporaryFile() as file:
+            for _, chunk in region.chunks():
+                host = chunk.on_host()
+                file.write(host.view())
+            file.flush()
+            return MappedFile(file.name, 0, region.size, writable=False, shared=True).region()
+    copy = allocate(region.size)
+    copy.copy_from(region.on_host())
+    return copy
+
+
+# Byte 7 of a pagemap entry: present (0x80) or swapped (0x40), and no longer the file's page (0x20).
+_DIRTY = bytes(bool(byte & 0xC0 and not byte & 0x20) for byte in range(256))
+
+
+def dirty_pages(region: Region) -> bytes:
+    """One byte for each page of a private file mapping: 1 where this process wrote to it."""
+    first = region.address // mmap.PAGESIZE
+    count = (region.address + region.size - 1) // mmap.PAGESIZE - first + 1
+    with open("/proc/self/pagemap", "rb", buffering=0) as pagemap:
+        return os.pread(pagemap.fileno(), count * 8, first * 8)[7::8].translate(_DIRTY)
+
+
+@functools.cache
+def can_see_dirty_pages() -> bool:
+    try:
+        with tempfile.NamedTemporaryFile(buffering=0) as file:
+            file.write(bytes(2 * mmap.PAGESIZE))
+            region = MappedFile(file.name, 0, 2 * mmap.PAGESIZE, writable=True, shared=False).region()
+            region.view()[-1] = region.view()[0] + 1
+            return dirty_pages(region) == b"\0\1"
+    except OSError:
+        return False
+
+
+class FileMaps:
+    """Which of this process's memory is a file on disk, or is shared with other processes."""
+
+    def __init__(self) -> None:
+        self._maps: list[tuple[int, int, str, int, str, int]] = []
+        try:
+            with open("/proc/self/maps", errors="surrogateescape") as maps:
+                rows = [line.rstrip("\n").split(None, 5) for line in maps]
+        except OSError:
+            return
+        for row in rows:
+            if len(row) == 6 and row[5].startswith("/"):
+                start, end = (int(bound, 16) for bound in row[0].split("-"))
+                self._maps.append((start, end, row[1], int(row[2], 16), row[5], int(row[4])))
+
+    def _around(self, region: Region) -> tuple[int, int, str, int, str, int] | None:
+        index = bisect.bisect_right(self._maps, region.address, key=lambda row: row[0]) - 1
+        return (
+            self._maps[index] if index >= 0 and region.address + region.size <= self._maps[index][1] else None
+        )
+
+    def shared_file(self, region: Region) -> str | None:
+        """The path of the mapping that it lies in, if other processes may write to that."""
+        row = self._around(region)
+        return row[4] if row and row[2] == "rw-s" else None
+
+    def locate(self, region: Region) -> tuple[str, int, str] | None:
+        """(path, offset, access), if mapping that file again gives the same bytes."""
+        if (row := self._around(region)) is None:
+            return None
+        start, _, permissions, offset, path, inode = row
+        offset += region.address - start
+        try:
+            found = os.stat(path)
+        except OSError:
+            return None
+        if found.st_ino != inode or not os.path.isfile(path):
+            return None
+        if "w" not in permissions:
+            return path, offset, "read"
+        if "s" in permissions:
+            return path, offset, "write"
+        return (path, offset, "private") if can_see_dirty_pages() and 1 not in dirty_pages(region) else None

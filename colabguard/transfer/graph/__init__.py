@@ -1,0 +1,1 @@
+"""Both processes: walk the objects that cross, name them, and see which have changed."""

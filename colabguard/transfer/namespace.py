@@ -1,0 +1,61 @@
+"""One side of a transfer: the notebook or the child."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import gc
+import re
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+# Made by IPython, Python or Dynamo in each process for itself.
+_OWN = re.compile(
+    r"__(name|doc|package|loader|spec|builtins?|warningregistry|session|file)__"
+    r"|__(builtins_dict|compiled_fn|resume_at|import_|comprehension)\w*|___[a-z]\w*|_\d+_c\d+"
+)
+SHELL_NAMES = {"get_ipython", "exit", "quit", "open"}
+DEEPEST = 10_000
+
+
+@dataclass
+class Namespace:
+    """The global variables of one process."""
+
+    globals: dict[str, Any]
+    hidden: dict[str, Any] = field(default_factory=dict)  # what the shell put in the namespace
+    kept: dict[str, object] = field(default_factory=dict)  # in the child: what could not go back
+
+    def is_own(self, name: object) -> bool:
+        """Does this name belong to the process, so that it never crosses?"""
+        if not isinstance(name, str) or _OWN.fullmatch(name):
+            return True
+        return name in SHELL_NAMES and self.globals.get(name) is self.hidden.get(name)
+
+    def variables(self) -> dict[str, Any]:
+        """The user's own names, without `Out`, `_` and the like."""
+        return {
+            name: value
+            for name, value in list(self.globals.items())
+            if not self.is_own(name) and not (name in self.hidden and self.hidden[name] is value)
+        }
+
+    def fixtures(self) -> list[Any]:
+        """Dicts that stand for their counterparts on the other side, and are never copied."""
+        return [self.globals, vars(builtins), sys.modules]
+
+
+@contextlib.contextmanager
+def bulk_work() -> Iterator[None]:
+    """Collections during a transfer would rescan everything that it has built so far."""
+    collecting, limit = gc.isenabled(), sys.getrecursionlimit()
+    gc.disable()
+    sys.setrecursionlimit(max(limit, DEEPEST))
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(limit)
+        if collecting:
+            gc.enable()

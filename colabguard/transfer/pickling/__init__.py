@@ -1,0 +1,1 @@
+"""Both processes: the pickler and the unpickler, and what a type adapter is."""

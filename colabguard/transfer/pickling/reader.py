@@ -1,0 +1,107 @@
+"""The unpickler. Rebuilding functions reach it through `current_reader`."""
+
+from __future__ import annotations
+
+import contextvars
+import io
+import pickle
+from collections.abc import Callable
+from typing import IO, Any
+
+from colabguard.model.errors import describe
+from colabguard.transfer.buffers.mailboxes import Inbox
+from colabguard.transfer.namespace import Namespace
+from colabguard.transfer.pickling.old_names import present_name
+from colabguard.transfer.pickling.placeholder import Placeholder
+
+_current: contextvars.ContextVar[Reader] = contextvars.ContextVar("reader")
+_UNBOUND = object()
+
+
+def current_reader() -> Reader:
+    return _current.get()
+
+
+class _Unpickler(pickle.Unpickler):
+    resolve: Callable[[int], Any]
+
+    def find_class(self, module: str, name: str) -> Any:
+        return super().find_class(*present_name(module, name))
+
+    def persistent_load(self, number: Any) -> Any:
+        return load_placeholder(*number) if isinstance(number, tuple) else self.resolve(int(number))
+
+
+class Reader:
+    """Reads the pickles that a `Writer` has written to one file."""
+
+    def __init__(
+        self, file: IO[bytes], namespace: Namespace, inbox: Inbox, resolve: Callable[[int], Any] | None = None
+    ) -> None:
+        self.namespace, self.inbox = namespace, inbox
+        self.unwatched: set[int] = set()  # objects that were looked up here, not copied
+        self.placeholders: list[Placeholder] = []
+        self.failures: list[str] = []
+        self.keep_alive: list[object] = []
+        self.bound: dict[str, Any] = {}  # names that loading has bound, with their earlier values
+        self._unpickler = _Unpickler(file)
+        self._unpickler.resolve = namespace.fixtures().__getitem__
+        self._unpickler.load()  # see Writer.PREFACE
+        if resolve:
+            self._unpickler.resolve = resolve
+
+    def read(self) -> Any:
+        token = _current.set(self)
+        try:
+            return self._unpickler.load()
+        finally:
+            _current.reset(token)
+
+    def finish(self) -> list[Any]:
+        """Everything that was read, numbered as the writer's memo numbers it."""
+        objects = list(self._unpickler.memo.copy().values())
+        self._unpickler = _Unpickler(io.BytesIO())
+        return objects
+
+    def bind(self, scope: dict[str, Any], names: dict[str, Any]) -> None:
+        if scope is self.namespace.globals:
+            for name in names:
+                self.bound.setdefault(name, scope.get(name, _UNBOUND))
+        scope.update(names)
+
+    def unbind(self) -> None:
+        for name, value in self.bound.items():
+            if value is _UNBOUND:
+                self.namespace.globals.pop(name, None)
+            else:
+                self.namespace.globals[name] = value
+
+
+def load_placeholder(what: str, token: str | None, left_in: str) -> Any:
+    reader = current_reader()
+    found = (
+        reader.namespace.kept[token] if token in reader.namespace.kept else Placeholder(what, token, left_in)
+    )
+    reader.unwatched.add(id(found))
+    if type(found) is Placeholder:
+        reader.placeholders.append(found)
+    return found
+
+
+def try_to_build(what: str, function: Any, args: tuple[Any, ...]) -> Any:
+    """One object that cannot be rebuilt must not cost the cell's other results."""
+    try:
+        return function(*args)
+    except Exception as error:
+        current_reader().failures.append(f"{what.capitalize()} could not be rebuilt ({describe(error)}).")
+        return Placeholder(what)
+
+
+def try_to_set(obj: Any, state: tuple[Any, Any]) -> None:
+    setter, value = state
+    try:
+        if type(obj) is not Placeholder:
+            (setter or type(obj).__setstate__)(obj, value)
+    except Exception as error:
+        name = type(obj).__name__
+        current_reader().failures.append(f"The state of a {name} could not be set ({describe(error)}).")

@@ -1,0 +1,111 @@
+"""The pickler. It never fails on an object that cannot cross: it notes it and writes a placeholder."""
+
+from __future__ import annotations
+
+import pickle
+import types
+import uuid
+from collections.abc import Callable, Mapping
+from typing import IO, Any, Literal
+
+from colabguard.log import note_fault
+from colabguard.transfer.buffers.mailboxes import Outbox
+from colabguard.transfer.namespace import Namespace
+from colabguard.transfer.pickling.components import Originals
+from colabguard.transfer.pickling.placeholder import Placeholder, kind_of
+from colabguard.transfer.pickling.reader import load_placeholder, try_to_build, try_to_set
+from colabguard.transfer.pickling.type_adapter import TypeAdapter, Unpicklable
+from colabguard.transfer.source.names import Uses
+
+Direction = Literal["in", "back", "snapshot", "trial"]
+# What a dump raises for a value that cannot be pickled at all.
+DUMP_ERRORS = (RecursionError, pickle.PicklingError, TypeError, AttributeError, ValueError, RuntimeError)
+
+
+class Writer(pickle.Pickler):
+    """A pickler that asks each type's adapter, and leaves a placeholder for what cannot cross."""
+
+    # Loads the namespace's three fixtures into the first slots of the memo: PERSID, MEMOIZE, ..., STOP.
+    PREFACE = b"\x80\x05P0\n\x94P1\n\x94P2\n\x94."
+    FIXTURES = 3
+
+    def __init__(
+        self,
+        file: IO[bytes],
+        namespace: Namespace,
+        direction: Direction,
+        adapters: Mapping[type, TypeAdapter],
+        *,
+        baseline: Originals | None = None,
+        attach: Callable[[str], bool] = lambda name: False,
+    ) -> None:
+        super().__init__(file, protocol=5)
+        file.write(self.PREFACE)
+        self.memo = {id(obj): (index, obj) for index, obj in enumerate(namespace.fixtures())}
+        self.namespace, self.direction, self.baseline, self._attach = namespace, direction, baseline, attach
+        self.adapters = adapters
+        self.outbox: Outbox = Outbox()
+        self.blocked: dict[int, tuple[object, str | None]] = {}  # id -> the object and its token
+        self.excused: set[int] = set()  # blocked, but no reason to refuse: their owner does without them
+        self.attached: set[str] = set()
+        self.uses: list[Uses] = []
+        self.modules: list[types.ModuleType] = []
+        self.classes: list[type] = []
+        self.files: list[Any] = []
+        self.notes: list[str] = []  # for the user
+        self.scopes: dict[int, dict[str, Any]] = {}
+        self.has_bytecode = False
+        self.searched_for_sentinels = False
+
+    def globals_for(self, uses: Uses) -> dict[str, Any]:
+        """The globals that must travel with a function, less those that already do."""
+        self.uses.append(uses)
+        scope = self.namespace.globals
+        wanted = (uses.read | uses.mentioned) - self.attached
+        names = sorted(name for name in wanted if name in scope and self._attach(name))
+        self.attached.update(names)
+        return {name: scope[name] for name in names}
+
+    def take_name_along(self, obj: Any) -> None:
+        """For a class or function of the notebook: `torch.save` of an instance looks it up by name."""
+        if obj.__module__ == "__main__":
+            self.uses.append(Uses(mentioned={obj.__qualname__.partition(".")[0]}))
+
+    def reducer_override(self, obj: Any) -> Any:
+        adapter = self.adapters[type(obj)]
+        if adapter.reduce is None:
+            return NotImplemented
+        try:
+            reduced = adapter.reduce(self, obj)
+        except (RecursionError, MemoryError):
+            raise
+        except Exception as error:
+            if not isinstance(error, Unpicklable):
+                note_fault(f"{kind_of(obj).capitalize()} could not be copied", error)
+            return load_placeholder, self.leave(obj)
+        if adapter.fragile and self.direction != "in" and isinstance(reduced, tuple):
+            function, args, state, items, entries, setter, *_ = (*reduced, None, None, None, None)
+            if state is not None and (setter or hasattr(type(obj), "__setstate__")):
+                state, setter = (setter, state), try_to_set
+            return try_to_build, (kind_of(obj), function, args), state, items, entries, setter
+        return reduced
+
+    def leave(self, obj: object) -> tuple[str, str | None, str]:
+        """Leave an object behind. Returns the arguments of its placeholder."""
+        fresh = uuid.uuid4().hex if self.direction == "back" else None
+        _, token = self.blocked.setdefault(id(obj), (obj, fresh))
+        return kind_of(obj), token, {"in": "notebook", "back": "child"}.get(self.direction, "")
+
+    def numbered(self) -> list[Any]:
+        """Everything that was written, each at its number."""
+        memo = self.memo.copy()
+        objects = [None] * len(memo)
+        for number, obj in memo.values():
+            objects[number] = obj
+        return objects
+
+
+def reduce_placeholder(writer: Writer, placeholder: Placeholder) -> Any:
+    writer.uses.append(Uses(mentioned=set(placeholder._names)))
+    token = placeholder._token if writer.direction != "snapshot" else None
+    return load_placeholder, (placeholder._what, token, placeholder._left_in if token else "")

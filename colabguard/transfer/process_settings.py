@@ -1,0 +1,197 @@
+"""Settings of the process that a cell reads without naming them: generators, flags, the environment.
+
+Each setting is a dict of plain values. Only the keys that differ are ever set.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import os
+import re
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from colabguard.log import log
+from colabguard.model.errors import describe
+from colabguard.plugins import ExtensionPoint
+
+Values = dict[str, dict[Any, Any]]  # by the name of the setting
+
+_UNSET = "\0unset"
+_NOT_FROM_ENVIRONMENT = ("CUDA_LAUNCH_BLOCKING", "PYTEST_CURRENT_TEST")
+
+
+class Stage(enum.Enum):
+    """When a setting is applied."""
+
+    EARLY = enum.auto()  # before anything is unpickled, as imports depend on it
+    LATE = enum.auto()  # after the variables
+    GENERATOR = enum.auto()  # last, as all else may draw from it. Snapshots store these, by their names.
+
+
+EARLY, GENERATORS = (Stage.EARLY,), (Stage.GENERATOR,)
+LATE = (Stage.LATE, Stage.GENERATOR)
+_ALL = tuple(Stage)
+
+
+@dataclass(frozen=True)
+class Setting:
+    """Some state of the process. A library provides a dict of these, by name, as `SETTINGS`."""
+
+    title: str  # begins the sentence "... could not cross"
+    module: str  # the setting exists once this is imported, and each function gets it first
+    read: Callable[[Any], dict[Any, Any]]
+    write: Callable[[Any, Any, Any], object]  # sets one key to a value
+    stage: Stage = Stage.LATE
+    flush: Callable[[Any], None] | None = None  # before the other process takes over
+
+
+def _read_environment(_: object) -> dict[str, str]:
+    return {key: value for key, value in os.environ.items() if key not in _NOT_FROM_ENVIRONMENT}
+
+
+def _write_environment(_: object, key: str, value: str) -> None:
+    if value == _UNSET:
+        os.environ.pop(key, None)
+    else:
+        os.environ[key] = value
+
+
+def _read_process(_: object) -> dict[str, Any]:
+    values = {"path": list(sys.path), "argv": list(sys.argv), "recursion": sys.getrecursionlimit()}
+    with contextlib.suppress(OSError):  # the folder may have been deleted
+        values["cwd"] = os.getcwd()
+    return values
+
+
+def _write_process(_: object, key: str, value: Any) -> None:
+    if key == "cwd":
+        os.chdir(value)
+    elif key == "recursion":
+        sys.setrecursionlimit(value)
+    else:
+        getattr(sys, key)[:] = value
+
+
+_OWN = {
+    "environment": Setting("The environment", "os", _read_environment, _write_environment, Stage.EARLY),
+    "process": Setting("The path or the working folder", "sys", _read_process, _write_process, Stage.EARLY),
+}
+_provided = ExtensionPoint[dict[str, Setting]]("settings", without_it="The settings of {} do not cross")
+
+
+def in_use(stages: Sequence[Stage] = _ALL) -> dict[str, Setting]:
+    """The settings whose modules this process has imported, in the order in which they are applied."""
+    tables = [_OWN] if stages == EARLY else [_OWN, *_provided()]
+    return {
+        name: setting
+        for stage in stages
+        for table in tables
+        for name, setting in table.items()
+        if setting.stage is stage and setting.module in sys.modules
+    }
+
+
+@dataclass
+class _Crossing:
+    """A block that works on one setting. Its error is logged, and added to `problems` for the user."""
+
+    setting: Setting
+    problems: list[str] | None
+
+    def __enter__(self) -> Any:
+        return sys.modules[self.setting.module]
+
+    def __exit__(self, cls: object, error: BaseException | None, traceback: object) -> bool:
+        if not isinstance(error, Exception):
+            return False
+        problem = f"{self.setting.title} could not cross between the notebook and the guarded cell"
+        log.warning("%s", problem, exc_info=error)
+        if self.problems is not None and not any(told.startswith(problem) for told in self.problems):
+            self.problems.append(f"{problem} ({describe(error)}).")
+        return True
+
+
+def capture(stages: Sequence[Stage] = _ALL, problems: list[str] | None = None) -> Values:
+    """The present values. What cannot be read is left out, and added to `problems`."""
+    values = {}
+    for name, setting in in_use(stages).items():
+        with _Crossing(setting, problems) as module:
+            values[name] = setting.read(module)
+    return values
+
+
+def hand_over(problems: list[str]) -> Values:
+    """A capture for the other process, which may then go on logging where this one has left off."""
+    for setting in in_use().values():
+        if setting.flush:
+            with _Crossing(setting, problems) as module:
+                setting.flush(module)
+    return capture(problems=problems)
+
+
+def _differ(old: object, new: object) -> bool:
+    try:
+        return old is not new and bool(old != new)
+    except Exception:  # an array, say; setting it again does no harm
+        return True
+
+
+def difference(before: Values, after: Values) -> Values:
+    changes: Values = {}
+    for name, values in after.items():
+        old = before.get(name, {})
+        changed = {key: value for key, value in values.items() if _differ(old.get(key, _UNSET), value)}
+        if name == "environment":
+            changed |= dict.fromkeys(old.keys() - values.keys(), _UNSET)
+        if changed:
+            changes[name] = changed
+    return changes
+
+
+def apply(values: Values, stages: Sequence[Stage], *, whole: bool = False) -> list[str]:
+    """Set what differs. Returns warnings. `whole`: `values` is a capture, not a difference."""
+    problems: list[str] = []
+    for name, setting in in_use(stages).items():
+        changes = {}
+        if name in values:
+            with _Crossing(setting, problems) as module:
+                current = setting.read(module)
+                wanted = values[name] if whole else current | values[name]
+                changes = difference({name: current}, {name: wanted}).get(name, {})
+        for key, value in changes.items():  # one obsolete option must not stop the rest
+            with _Crossing(setting, problems) as module, _without_warnings(setting):
+                setting.write(module, key, value)
+    return problems
+
+
+@contextlib.contextmanager
+def _without_warnings(setting: Setting) -> Iterator[None]:
+    """Any warning was shown when the user made the setting."""
+    if setting.module == "warnings":  # its own filters are what is being set
+        yield
+    else:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+
+
+_START_ONLY = re.compile(
+    r"(CUDA|NVIDIA|CUBLAS|CUDNN|NCCL|OMP|GOMP|KMP|MKL|OPENBLAS|ATEN|ONEDNN|DNNL|PYTORCH|TORCH|TORCHDYNAMO"
+    r"|HF|TRANSFORMERS|TF|JAX|XLA|KERAS)_.*"
+)
+
+
+def start_environment() -> dict[str, str]:
+    """The variables that libraries read once, as they load. A change needs a new child."""
+    environment = _read_environment(os)
+    set_by_imports = ("KMP_DUPLICATE_LIB_OK", "KMP_INIT_AT_FORK", "CUDA_MODULE_LOADING", "HF_TOKEN")
+    return {
+        name: value
+        for name, value in environment.items()
+        if _START_ONLY.fullmatch(name) and name not in set_by_imports
+    }

@@ -1,0 +1,1 @@
+"""Both processes: what code refers to, and whose code it is."""
