@@ -127,9 +127,7 @@ def large_data(plain, guarded, rounds):
     show("clone() of a 2 GiB tensor", clone)
     show("  the first cell that reads it", first, clone, most=2.5)
     show("  a later cell", later, clone, most=1)
-    probe = (
-        "__import__('colabguard.supervisor.memory').supervisor.memory.memory_of(__import__('os').getpid())"
-    )
+    probe = f"import os; from {memory_of.__module__} import memory_of; print(memory_of(os.getpid()))"
     kinds = {
         "tensor": "torch.ones(1 << 29)",
         "array": "np.ones(1 << 28)",
@@ -137,10 +135,8 @@ def large_data(plain, guarded, rounds):
     }
     for kind, made in kinds.items():
         guarded.ok(f"big = None; big = {made}")
-        before = int(guarded.ok(f"%%guarded\nprint({probe})").stdout) + memory_of(guarded.process.pid)
-        after = int(guarded.ok(f"%%guarded\nbig.sum()\nprint({probe})").stdout) + memory_of(
-            guarded.process.pid
-        )
+        before = int(guarded.ok(f"%%guarded\n{probe}").stdout) + memory_of(guarded.process.pid)
+        after = int(guarded.ok(f"%%guarded\nbig.sum()\n{probe}").stdout) + memory_of(guarded.process.pid)
         show(f"anonymous memory added by reading a 2 GiB {kind}", [(after - before) / MB], unit="MB")
     guarded.ok("del big")
 

@@ -13,6 +13,14 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+_KERNELS = {"shared", "start", "python_without_torch", "libraries"}  # the fixtures that start one
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if _KERNELS.isdisjoint(item.fixturenames) and not item.get_closest_marker("browser"):
+            item.add_marker(pytest.mark.quick)
+
 
 class Shared:
     """One notebook for many tests, as a child takes seconds to import torch."""

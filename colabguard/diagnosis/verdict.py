@@ -55,7 +55,7 @@ def diagnose(evidence: Evidence) -> Report:
         and not innermost_own(stack)
     ):
         draft.observations.append("None of your code was running: this may be a fault of colabguard.")
-    healthy, notes = draft.kind == "ok", list(evidence.notes)
+    healthy, notes = draft.kind == "ok", list(dict.fromkeys(evidence.notes))
     if evidence.runtime.limitation and not healthy:
         notes.append(evidence.runtime.limitation)
     if draft.kind == "nonfinite":

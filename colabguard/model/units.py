@@ -57,3 +57,8 @@ def duration_text(seconds: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def as_sentence(text: str) -> str:
+    """With a capital first. `str.capitalize` would lower the rest, names included."""
+    return text[:1].upper() + text[1:]

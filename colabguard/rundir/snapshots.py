@@ -12,7 +12,7 @@ from colabguard.model.report import Step
 from colabguard.rundir.documents import read_document, write_document
 from colabguard.rundir.drive import delete
 
-SNAPSHOT_VERSION = 2  # version 1 is a subset of it
+SNAPSHOT_VERSION = 3  # earlier ones are read as they are, through transfer/pickling/old_names.py
 STORE = "store"
 _INFO = "snapshot.json"
 

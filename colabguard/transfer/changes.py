@@ -12,6 +12,7 @@ from typing import Any
 
 from colabguard.log import log
 from colabguard.model.errors import describe
+from colabguard.model.units import as_sentence
 from colabguard.transfer import process_settings
 from colabguard.transfer.adapters.memory import MemoryComponent
 from colabguard.transfer.buffers.mailboxes import Inbox, Meter
@@ -58,7 +59,7 @@ class Changes:
             else {}
         )
         reasons = {
-            f"`{found[id(target)]}`" if id(target) in found else kind_of(target).capitalize(): why
+            f"`{found[id(target)]}`" if id(target) in found else as_sentence(kind_of(target)): why
             for target, why in failed
         }
         for name, why in reasons.items():

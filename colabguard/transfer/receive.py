@@ -15,6 +15,7 @@ import cloudpickle
 
 from colabguard.log import BestEffort, OptionalFeature, log
 from colabguard.model.errors import CannotCross
+from colabguard.model.units import as_sentence
 from colabguard.transfer import process_settings
 from colabguard.transfer.adapters.code import new_class
 from colabguard.transfer.adapters.registry import crosses, trial
@@ -223,7 +224,7 @@ class Received:
 
     def _name(self, obj: object) -> str:
         found = paths.find(self.namespace, self.namespace.variables(), {id(obj)})
-        return f"`{found[id(obj)]}`" if found else kind_of(obj).capitalize()
+        return f"`{found[id(obj)]}`" if found else as_sentence(kind_of(obj))
 
     def _keep(self, writer: Writer, notes: list[str]) -> dict[str, str]:
         """Hold on to what stays behind. Returns a description for each token."""
@@ -234,7 +235,7 @@ class Received:
         for key, (obj, token) in writer.blocked.items():
             assert token is not None
             self.namespace.kept[token] = obj
-            left[token] = f"`{found[key]}` ({kind_of(obj)})" if key in found else kind_of(obj).capitalize()
+            left[token] = f"`{found[key]}` ({kind_of(obj)})" if key in found else as_sentence(kind_of(obj))
             # What a tqdm bar has run through is not worth a note under every training cell.
             if key in found and not found[key].endswith(".iterable"):
                 named.append(left[token])

@@ -162,7 +162,7 @@ _BOUND = (
     "concurrent.futures._base.Executor", "concurrent.futures._base.Future",
     "multiprocessing.process.BaseProcess", "multiprocessing.connection._ConnectionBase",
     "multiprocessing.managers.BaseManager", "multiprocessing.managers.BaseProxy",
-    "builtins.traceback", "builtins.frame",
+    "builtins.traceback", "builtins.frame", "_thread.lock", "_thread.RLock",
 )  # fmt: skip
 _BY_TYPE: dict[str, Any] = {
     **FILE_ADAPTERS,

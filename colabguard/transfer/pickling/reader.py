@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import IO, Any
 
 from colabguard.model.errors import describe
+from colabguard.model.units import as_sentence
 from colabguard.transfer.buffers.mailboxes import Inbox
 from colabguard.transfer.namespace import Namespace
 from colabguard.transfer.pickling.old_names import present_name
@@ -93,7 +94,7 @@ def try_to_build(what: str, function: Any, args: tuple[Any, ...]) -> Any:
     try:
         return function(*args)
     except Exception as error:
-        current_reader().failures.append(f"{what.capitalize()} could not be rebuilt ({describe(error)}).")
+        current_reader().failures.append(f"{as_sentence(what)} could not be rebuilt ({describe(error)}).")
         return Placeholder(what)
 
 

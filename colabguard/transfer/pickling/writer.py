@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import IO, Any, Literal
 
 from colabguard.log import note_fault
+from colabguard.model.units import as_sentence
 from colabguard.transfer.buffers.mailboxes import Outbox
 from colabguard.transfer.namespace import Namespace
 from colabguard.transfer.pickling.components import Originals
@@ -81,7 +82,7 @@ class Writer(pickle.Pickler):
             raise
         except Exception as error:
             if not isinstance(error, Unpicklable):
-                note_fault(f"{kind_of(obj).capitalize()} could not be copied", error)
+                note_fault(f"{as_sentence(kind_of(obj))} could not be copied", error)
             return load_placeholder, self.leave(obj)
         if adapter.fragile and self.direction != "in" and isinstance(reduced, tuple):
             function, args, state, items, entries, setter, *_ = (*reduced, None, None, None, None)

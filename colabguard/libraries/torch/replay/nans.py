@@ -20,6 +20,7 @@ from colabguard.libraries.torch.replay.lines import Lines, current_line
 from colabguard.log import BestEffort
 from colabguard.model.findings import Finding
 from colabguard.model.report import Frame
+from colabguard.model.units import as_sentence
 
 _HARMLESS, _MOST_SUSPECTS = 0.5, 8
 Named = list[tuple[str | None, torch.Tensor]]
@@ -238,7 +239,7 @@ class NanTracker(compat.dispatch_mode_class()):  # type: ignore[misc]
         because = f": {birth.culprit}" if birth.culprit else ""
         if not birth.is_data:
             return Finding(
-                f"{birth.what[:1].upper()}{birth.what[1:]}, which reached `{name}`{because}.",
+                f"{as_sentence(birth.what)}, which reached `{name}`{because}.",
                 birth.line,
                 in_backward=birth.in_backward,
             )

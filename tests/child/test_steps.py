@@ -3,7 +3,7 @@ import importlib.util
 import pytest
 
 from tests.cells import SETUP, loop
-from tests.test_differential import scenarios
+from tests.differential import scenarios
 
 STEP = "model(X[0]).sum().backward(); opt.step()"
 

@@ -1,16 +1,13 @@
 """Against a simulated device everywhere, and against a real one where there is one."""
 
-from pathlib import Path
-
 import pytest
 import torch
 
 from tests.cells import SETUP, WEIGHTS, loop, names
+from tests.folders import TESTS
 from tests.simulated_device import ASSERT
 
-SIMULATED = (
-    SETUP + f"import sys; sys.path.append({str(Path(__file__).parent)!r})\nimport simulated_device as gpu\n"
-)
+SIMULATED = SETUP + f"import sys; sys.path.append({str(TESTS)!r})\nimport simulated_device as gpu\n"
 ON_GPU = SETUP + "model.cuda(); X, labels = X.cuda(), labels.cuda()\n"
 
 

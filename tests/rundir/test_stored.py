@@ -1,14 +1,12 @@
 """Runs that earlier releases stored must open, whole. The folders in stored/ are never regenerated."""
 
-import importlib
 import shutil
-from pathlib import Path
 
 import pytest
 
 from tests.cells import WEIGHTS
+from tests.folders import STORED
 
-STORED = Path(__file__).with_name("stored")
 SETUP = """
 import numpy as np, torch
 torch.manual_seed(0)
@@ -42,13 +40,9 @@ def test_a_stored_run_is_shown_restored_and_resumed(start, plain, tmp_path, vers
     plain.run(SETUP + CELL.format("raise ValueError"))
     assert notebook.value(STATE) == plain.value(STATE)
 
+    assert notebook.value("[name for name in __import__('sys').modules if 'colabguard.child' in name]") == []
+
     notebook.ok(SETUP)
     assert notebook.guarded(CELL.format("pass"), f"--resume {crashed}").error is None
     plain.ok(SETUP + CELL.format("pass"))
     assert notebook.value(STATE) == plain.value(STATE)
-
-
-def test_what_snapshots_name_can_still_be_imported():
-    rows = [line.split() for line in (STORED / "names.txt").read_text().splitlines()[1:]]
-    for module, *names in rows:
-        assert set(names) <= vars(importlib.import_module(f"colabguard.{module}")).keys()

@@ -112,3 +112,10 @@ def test_a_functions_secret_is_hidden_in_its_exception(light):
 
 def test_a_secret_at_the_cut_end_of_a_long_line_is_hidden():
     assert redact_text("x " * 200 + SECRET[:9], [SECRET]).endswith("x [hidden]")
+
+
+def test_words_of_a_string_are_not_stored_as_the_cells_variables(start):
+    notebook = start()
+    notebook.ok("%%guarded\npassword = 'correct horse battery staple'")
+    (stored,) = notebook.folder.glob("runs/*/run.json")
+    assert "password" in stored.read_text() and "battery" not in stored.read_text()

@@ -1,4 +1,4 @@
-"""Run each scenario plain, then with its even cells guarded, then its odd ones, and compare."""
+"""Play the cells of a file in scenarios/ plain and guarded, and compare what they show."""
 
 import importlib.util
 import re
@@ -61,8 +61,3 @@ def assert_guarding_changes_nothing(nb, plain, cells):
     assert any(expected), "the scenario shows nothing"
     for guard in (1, 0):
         assert play(nb, cells, guard) == expected, f"with the {('even', 'odd')[guard]} cells guarded"
-
-
-@pytest.mark.parametrize("cells", list(scenarios("arrays", "output", "python", "torch")))
-def test_guarding_changes_nothing(nb, plain, cells):
-    assert_guarding_changes_nothing(nb, plain, cells)

@@ -7,8 +7,8 @@ import pytest
 
 from tests.cells import SEGFAULT
 from tests.conftest import Shared
-from tests.test_class_code import INSTALLED
-from tests.test_differential import assert_guarding_changes_nothing, scenarios
+from tests.differential import assert_guarding_changes_nothing, scenarios
+from tests.folders import INSTALLED
 
 pytestmark = pytest.mark.once
 

@@ -14,7 +14,9 @@ from hypothesis import strategies as st
 from colabguard.diagnosis.asserts import Asserts
 from colabguard.diagnosis.verdict import diagnose
 from colabguard.model.errors import GuardError
+from colabguard.model.events import Warned, encode_event
 from colabguard.model.evidence import Evidence
+from colabguard.model.output import Output
 from colabguard.model.report import Step
 from colabguard.render.html import report_html
 from colabguard.render.markdown import report_markdown
@@ -118,7 +120,7 @@ def test_asserts_are_counted_however_the_pipe_cuts_them(lines, threads, cut):
     data, shown = (rest + "".join(map(ASSERT.format, range(threads))) + rest).encode(), []
     transcript = Transcript(lambda stream, text: shown.append(text))
     for at in range(0, len(data), cut):
-        transcript.add("fd2", data[at : at + cut])
+        transcript.add(Output("fd2", data[at : at + cut]))
     transcript.flush()
     assert ("".join(shown), transcript.asserts.counts()) == (rest * 2, {ASSERT.format(0).strip(): threads})
 
@@ -171,8 +173,8 @@ def test_the_channel_keeps_order_however_it_is_read(items, cut):
     reader, writer = os.pipe()
     sender, expected, got, decoder = channel.Sender(writer), b"", b"", channel.Decoder()
     for is_event, size in items:
-        sender.event("e", "y" * size) if is_event else sender.text(channel.STDOUT, b"x" * size)
-        expected += json.dumps(["e", "y" * size]).encode() if is_event else b"x" * size
+        sender.event(Warned("y" * size)) if is_event else sender.text(channel.STDOUT, b"x" * size)
+        expected += encode_event(Warned("y" * size)) if is_event else b"x" * size
     os.close(writer)
     while data := os.read(reader, cut):
         got += b"".join(payload for _, payload in decoder.feed(data))

@@ -1,9 +1,10 @@
 """A simulated Colab."""
 
 import os
-from pathlib import Path
 
 import pytest
+
+from tests.folders import TESTS
 
 
 @pytest.fixture
@@ -17,9 +18,7 @@ def start_colab(start, tmp_path):
         "c.InteractiveShellApp.reraise_ipython_extension_failures = True\n"
         "c.IPKernelApp.capture_fd_output = False\n"
     )
-    path = os.pathsep.join(
-        filter(None, [str(Path(__file__).with_name("simulated_colab")), os.environ.get("PYTHONPATH")])
-    )
+    path = os.pathsep.join(filter(None, [str(TESTS / "simulated_colab"), os.environ.get("PYTHONPATH")]))
     return lambda: start(env={"IPYTHONDIR": str(profile.parent), "PYTHONPATH": path})
 
 

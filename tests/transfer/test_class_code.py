@@ -1,12 +1,10 @@
 """A class with other code in the child is refused. The library that patches it is a stand-in."""
 
-from pathlib import Path
-
 import pytest
 
-pytestmark = pytest.mark.once
+from tests.folders import INSTALLED
 
-INSTALLED = Path(__file__).with_name("stand_ins") / "site-packages"
+pytestmark = pytest.mark.once
 
 
 @pytest.mark.parametrize("patch", ["replace", "override", "wrap"])

@@ -12,6 +12,8 @@ from pathlib import Path
 import nbformat
 import pytest
 
+from tests.folders import ROOT
+
 sync_api = pytest.importorskip("playwright.sync_api")
 pytest.importorskip("jupyterlab")
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
@@ -55,7 +57,7 @@ while not os.path.exists("go"):
 
 @pytest.fixture
 def lab(tmp_path):
-    root, wheel = Path(__file__).parents[1], tmp_path / "wheel"
+    root, wheel = ROOT, tmp_path / "wheel"
     install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-build-isolation", "--target"]
     subprocess.run([*install, wheel, root], check=True, timeout=120)
     notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, CELLS)))

@@ -5,7 +5,7 @@ import pytest
 from colabguard.diagnosis.rules import RULES
 from colabguard.diagnosis.verdict import diagnose
 from colabguard.model.evidence import Evidence, Memory, Stall, Subprocess, Thread
-from colabguard.model.findings import Ending, Raised
+from colabguard.model.findings import Ending, Raised, Runtime
 from colabguard.model.options import Options
 from colabguard.model.report import Frame, Op, Report, Step
 from colabguard.render.html import report_html
@@ -82,7 +82,7 @@ def test_shared_memory_is_blamed_only_when_it_was_short(free, cause):
 def test_a_simulated_data_parallel_deadlock_points_to_no_blocking(blocking):
     stack = [CELL, Frame("torch/nn/parallel/comm.py", 1, "broadcast_coalesced", library=True)]
     evidence = Evidence(
-        options=Options(timeout=9, blocking=blocking), stop="timeout",
+        options=Options(timeout=9), runtime=Runtime(blocks_launches=blocking), stop="timeout",
         threads=[Thread("main", stack, main=True)], stall=Stall(9, 9, cpu=1.0),
     )  # fmt: skip
     assert ("--no-blocking" in report_text(diagnose(evidence))) == blocking
@@ -139,7 +139,7 @@ def test_the_text_of_a_report():
         run="r", returncode=-11, good_steps=5, last_step=Step(5, 1.0, {"step": 4}, {"loss": 1.6082}),
         threads=[Thread("main", [CELL, *library], main=True, current=True)], snapshot=Step(5), resumable=True,
         running=[Op("PdistBackward0", role="node"), Op("aten::_pdist_backward", [[0, 4]], ["f32"], ["cpu"])],
-        versions={"torch": "2.13.0"},
+        runtime=Runtime({"torch": "2.13.0"}),
     )  # fmt: skip
     assert report_text(diagnose(evidence)).split("\n") == [
         "Crashed with SIGSEGV after 5 good steps (last good: step = 4, loss 1.608)",

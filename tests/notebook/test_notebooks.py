@@ -1,11 +1,12 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
+from tests.folders import ROOT
+
+NOTEBOOKS = ROOT / "notebooks"
 SHOWS = {
     "quick-start": ["Crashed with SIGSEGV after 12 good steps", "aten::matmul", "30 steps after"],
     "empty-batch": ["an input is empty", "It reproduces"],

@@ -1,0 +1,79 @@
+"""Every command and event arrives as the value that was sent."""
+
+import dataclasses
+import json
+import typing
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from colabguard.model.cell import Cell, Source
+from colabguard.model.codec import decode
+from colabguard.model.commands import Copies, Replay, RunCell
+from colabguard.model.events import (
+    Accepted,
+    Done,
+    Ended,
+    Event,
+    Faulted,
+    Found,
+    Logged,
+    NodesTraced,
+    Preloading,
+    Refused,
+    ResultsWritten,
+    Running,
+    SecretsSeen,
+    Surveyed,
+    TracebackHeld,
+    WarmedUp,
+    Warned,
+    WentNonFinite,
+    decode_event,
+    encode_event,
+)
+from colabguard.model.findings import Ending, Finding, Holder, NodeRange, NonFinite, Raised, Runtime
+from colabguard.model.options import Cadence, Options
+from colabguard.model.report import Frame, Op
+
+FRAME = Frame("cell", 3, "<module>", "f(x)")
+RAISED = Raised(
+    "ValueError", "builtins", "no", ["line"], [FRAME], [Op("aten::mm", [[2, 3]], ["f32"], ["cpu"])]
+)
+RUNTIME = Runtime({"torch": "2"}, "python", "no compiler", 2, False)
+EVENTS = [
+    Preloading("torch"), Preloading(None), WarmedUp(RUNTIME), Accepted(), Running(RUNTIME), Warned("w"),
+    SecretsSeen(["s"]), WentNonFinite(NonFinite("w", "NaN", "update", "i = 1", 1, [FRAME])), TracebackHeld(),
+    NodesTraced([NodeRange(0, None), NodeRange(4, FRAME)]), Found(Finding("f", FRAME)), Found(None),
+    Surveyed([Holder("losses", 9, 3, "graphs")]), Ended(Ending(RAISED), RUNTIME, ["n"], [{"source": "page"}]),
+    ResultsWritten("out", True), Refused("r", True), Faulted("s", "t"), Logged("l"), Done(),
+]  # fmt: skip
+
+
+def test_each_kind_of_event_survives():
+    assert set(map(type, EVENTS)) == set(typing.get_args(Event))
+    assert [decode_event(encode_event(event)) for event in EVENTS] == EVENTS
+
+
+@given(st.text(st.characters(exclude_categories=())))
+def test_any_text_survives(text):
+    assert decode_event(encode_event(Warned(text + "."))).text.encode("utf-16", "surrogatepass") == (
+        text + "."
+    ).encode("utf-16", "surrogatepass")
+
+
+def test_a_command_survives():
+    command = RunCell(
+        Cell("cell", 3, "x", "x"),
+        Options(timeout=1.5, snapshots=Cadence(steps=4)),
+        Copies("in", "out", "ram"),
+        replay=Replay(7, "capture", at=[FRAME]),
+        sources={"cell": Source("x", 3)},
+    )
+    assert decode(RunCell, json.loads(json.dumps(dataclasses.asdict(command)))) == command
+
+
+def test_a_field_of_the_wrong_type_is_refused():
+    with pytest.raises(ValueError, match="expected str"):
+        decode_event(b'["Warned", {"text": 1}]')
