@@ -77,7 +77,7 @@ def test_a_moved_name_of_torchs_is_not_called_a_missing_torch(start, tmp_path):
         torch=True, env={"PYTHONPATH": f"{tmp_path / 'site'}:{os.environ.get('PYTHONPATH', '')}"}
     )
     notebook.ok(SETUP)
-    said = notebook.ok("%%guarded" + loop()).stderr
+    said = notebook.ok("%%guarded" + loop()).text
     assert "Steps, ops and NaNs of torch are not watched" in said and OURS in said
     status = notebook.ok("%guard status").stdout
     assert "could not attach to torch" in status and "not installed" not in status

@@ -18,7 +18,7 @@ from colabguard.child.steps.framework import Training
 from colabguard.child.steps.health import Health
 from colabguard.child.steps.loops import Loops
 from colabguard.child.steps.snapshots import Snapshots
-from colabguard.child.variables import Variables
+from colabguard.child.variables.interface import Variables
 from colabguard.model.commands import RunCell
 from colabguard.model.errors import GuardError, describe
 from colabguard.model.events import Event, Warned

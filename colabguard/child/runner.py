@@ -14,7 +14,6 @@ from typing import Any
 from colabguard.child import frames
 from colabguard.child.cell import WatchedCell
 from colabguard.child.kernel import crash_handlers, output
-from colabguard.child.kernel.freshness import ImportFreshness
 from colabguard.child.kernel.memory_holders import survey
 from colabguard.child.kernel.raised import summarise
 from colabguard.child.kernel.secrets import SecretSpotter
@@ -22,7 +21,8 @@ from colabguard.child.kernel.shell import Execution, Halt, Shell
 from colabguard.child.kernel.signals import Signals, wait_to_be_killed
 from colabguard.child.preload import Preloader
 from colabguard.child.steps.loop_variables import forget_sources
-from colabguard.child.variables import CopiedVariables, Variables
+from colabguard.child.variables.copied import CopiedVariables
+from colabguard.child.variables.interface import Variables
 from colabguard.log import BestEffort, log, log_to, take_fault_notes
 from colabguard.model.commands import Command, RunCell, WarmUp
 from colabguard.model.errors import CannotCross, GuardError, describe
@@ -46,8 +46,7 @@ from colabguard.rundir.channel import Sender
 from colabguard.rundir.childdir import ChildDir, map_file
 from colabguard.rundir.scoreboard import Scoreboard
 from colabguard.transfer import process_settings
-from colabguard.transfer.buffers.devices import device_failure, device_support, devices_in_use
-from colabguard.transfer.graph import locations
+from colabguard.transfer.buffers.devices import device_failure
 from colabguard.transfer.namespace import bulk_work
 from colabguard.transfer.receive import import_quietly
 
@@ -59,11 +58,10 @@ class Runner:
         self._kernel, self._send, self._pid = kernel, sender.event, os.getpid()
         self._ring, self._board = map_file(folder.ring), Scoreboard(map_file(folder.board))
         self._shell = Shell(kernel, on_traceback=lambda: sender.event(TracebackHeld()))
-        self._variables: Variables = CopiedVariables(kernel.shell.user_ns, self._board)
         self._preloader = Preloader(self._ring, folder.path, sender.event)
+        self._variables: Variables = CopiedVariables(kernel.shell.user_ns, self._board)
         self._signals = Signals(self._board, self._survey)
         self._secrets = SecretSpotter(sender, self._variables.namespace.globals)
-        self._freshness = ImportFreshness()
         self._own_threads: set[threading.Thread] = set()
 
     def warm_up(self, command: WarmUp, early: bytes) -> None:
@@ -82,35 +80,33 @@ class Runner:
     async def run(self, command: RunCell, early: bytes, data: bytes) -> None:
         self._begin(command)
         try:
-            problems = process_settings.apply(pickle.loads(early), process_settings.EARLY, whole=True)
-            # After a failed import, a package that has been installed since may be the repair.
-            any_install = bool(self._preloader.unloadable)
-            if not self._freshness.is_stale(command.module_versions, any_install=any_install):
-                await self._run(command, data, problems)
+            if self._variables.catch_up(command, early, has_failed_imports=bool(self._preloader.unloadable)):
+                await self._run(command, data)
         except GuardError as error:
             self._send(Refused(str(error), isinstance(error, CannotCross)))
         except BaseException as error:
             log.exception("the cell could not be run")
             self._send(Faulted(describe(error), traceback.format_exc()[-4000:]))
-        self._release()
+        self._shell.forget()
+        self._variables.release()
         self._send(Done())
-        self._freshness.note_imports()
-        gc.collect()
+        self._variables.rest()
 
     def _begin(self, command: Command) -> None:
         self._signals.ignore_interrupts()
         log_to((lambda text: self._send(Logged(text))) if command.logs else None)
 
-    async def _run(self, command: RunCell, data: bytes, problems: list[str]) -> None:
+    async def _run(self, command: RunCell, data: bytes) -> None:
         self._accept(command)
+        with output.muted():
+            self._preloader.load(command.options.blocking)
+            import_quietly(command.imports)
         self._board.phase = "send"
-        edited = bool(self._freshness.notes(command.module_versions))
-        for problem in problems + self._variables.prepare(command, data, modules_were_edited=edited):
+        for problem in self._variables.prepare(command, data):
             self._send(Warned(problem))
         training = self._preloader.framework.training(self._variables.namespace)
         cell = WatchedCell(command, self._variables, training, self._board, self._send)
 
-        threads = set(threading.enumerate())
         self._send(Running(self._preloader.runtime()))
         with cell.watching(), self._signals.interruptible():
             self._board.phase = "run"
@@ -121,9 +117,7 @@ class Runner:
             cell.finish()
 
         ending = self._ending(execution)
-        notes = (
-            self._freshness.notes(command.module_versions) + _notes_on_threads(threads) + take_fault_notes()
-        )
+        notes = self._variables.notes(command) + take_fault_notes()
         self._send(Ended(ending, self._preloader.runtime(), notes, execution.payloads))
         if ending.device_error:  # freeing a tensor of a dead context may abort
             wait_to_be_killed()
@@ -134,8 +128,6 @@ class Runner:
 
     def _accept(self, command: RunCell) -> None:
         """Forget the last cell's evidence, and catch up with what the notebook has run since."""
-        for registry in locations.registries():
-            registry.start_cell()
         self._secrets.start_cell()
         self._board.clear()
         ring.forget_history(self._ring)
@@ -143,9 +135,6 @@ class Runner:
         self._send(Accepted())
         frames.register(command.sources, self._kernel.shell)
         forget_sources()
-        with output.muted():
-            self._preloader.load(command.options.blocking)
-            import_quietly(command.imports)
 
     def _ending(self, execution: Execution) -> Ending:
         error, device_error = execution.error, device_failure()
@@ -159,24 +148,5 @@ class Runner:
         summary = summarise(error, execution.traceback, running, can_read_values=device_error is None)
         return Ending(summary, device_error)
 
-    def _release(self) -> None:
-        self._shell.forget()
-        threads = set(threading.enumerate()) - self._own_threads
-        self._variables.release(threads_run_on=any(map(frames.runs_users_code, threads)))
-        if devices_in_use():
-            gc.collect()
-            for devices in device_support():
-                devices.release()
-
     def _survey(self, frame: FrameType | None) -> None:
         self._send(Surveyed(survey(frame, self._variables.buffers_from_before())))
-
-
-def _notes_on_threads(before: set[threading.Thread]) -> list[str]:
-    started = [
-        thread.name for thread in set(threading.enumerate()) - before if frames.runs_users_code(thread)
-    ]
-    return [
-        f"Thread {name!r} still runs in the child; what it changes now does not come back."
-        for name in started[:1]
-    ]

@@ -4,6 +4,7 @@ import importlib
 import pickle
 import pkgutil
 import shutil
+from typing import ClassVar
 
 import pytest
 
@@ -27,23 +28,23 @@ def names_in(path):
     """What the pickles in a file name of ours."""
     found = set()
 
-    class Anything(dict):
-        def __init__(self, *args, **kwargs): ...
-        def __setstate__(self, state): ...
-        def __call__(self, *args):
-            return Anything()
+    class Lister(pickle._Unpickler):
+        """Calls nothing: each call and each change of an object just leaves something on the stack."""
 
-        def extend(self, items): ...
-
-        __hash__ = object.__hash__
-
-    class Lister(pickle.Unpickler):
         def find_class(self, module, name):
             found.add((module, name))
-            return Anything
 
-        def persistent_load(self, number):
-            return Anything()
+        def persistent_load(self, number): ...
+
+        def drop(count):
+            return lambda self: self.stack.__delitem__(slice(-count, None))
+
+        dispatch: ClassVar = pickle._Unpickler.dispatch | {
+            **dict.fromkeys(pickle.REDUCE + pickle.NEWOBJ + pickle.BUILD + pickle.APPEND, drop(1)),
+            **dict.fromkeys(pickle.NEWOBJ_EX + pickle.SETITEM, drop(2)),
+            **dict.fromkeys(pickle.APPENDS + pickle.SETITEMS + pickle.ADDITEMS, pickle._Unpickler.pop_mark),
+            pickle.FROZENSET[0]: pickle._Unpickler.load_tuple,
+        }
 
     with path.open("rb") as file:
         lister = Lister(file)

@@ -20,7 +20,7 @@ from colabguard.child.steps.framework import Training
 from colabguard.child.steps.health import Health
 from colabguard.child.steps.loops import Loops
 from colabguard.child.steps.observers import StepObserver
-from colabguard.child.variables import Variables
+from colabguard.child.variables.interface import Variables
 from colabguard.log import log
 from colabguard.model.commands import RunCell
 from colabguard.model.errors import describe

@@ -1,6 +1,6 @@
 """Notebook process: where variables live, as the code that runs a cell sees it.
 
-The child's half is in child/variables.py.
+The child's half is in child/variables/.
 """
 
 from __future__ import annotations

@@ -50,7 +50,9 @@ class MemoryComponent(StateComponent):
 
 def locate(writer: Writer, region: Region) -> Any:
     """What a rebuilding function needs to find the region: see `find`."""
-    if region.foreign and region.size and writer.baseline and (home := writer.baseline.enclosing(region)):
+    # A fingerprint is a trial, and must come out the same before the baseline is complete as after.
+    baseline = writer.baseline if writer.direction != "trial" else None
+    if region.foreign and region.size and baseline and (home := baseline.enclosing(region)):
         return (*home, region.size)
     return writer.outbox.add(region)
 

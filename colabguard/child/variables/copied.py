@@ -1,28 +1,34 @@
-"""Child process: its half of where variables live. The notebook's half is supervisor/variables/."""
+"""Child process: variables that live in the notebook, and are copied for each cell."""
 
 from __future__ import annotations
 
 import contextlib
+import gc
 import pickle
 import shutil
 import sys
-from abc import ABC, abstractmethod
+import threading
 from pathlib import Path
 from typing import Any
 
 import psutil
 
+from colabguard.child import frames
 from colabguard.child.kernel import output
+from colabguard.child.kernel.freshness import ImportFreshness
 from colabguard.child.kernel.shell import Execution
+from colabguard.child.variables.interface import Variables
 from colabguard.model.commands import Copies, RunCell
 from colabguard.model.errors import GuardError, describe
 from colabguard.model.events import ResultsWritten
 from colabguard.model.units import MIB
 from colabguard.rundir.scoreboard import MOVED, TO_MOVE, Scoreboard
-from colabguard.transfer.buffers.devices import devices_in_use
+from colabguard.transfer import process_settings
+from colabguard.transfer.buffers.devices import device_support, devices_in_use
 from colabguard.transfer.buffers.mailboxes import Meter
 from colabguard.transfer.buffers.store import Store
 from colabguard.transfer.changes import Changes
+from colabguard.transfer.graph import locations
 from colabguard.transfer.namespace import Namespace
 from colabguard.transfer.receive import Received
 from colabguard.transfer.snapshot import Snapshotter, Written, read_snapshot
@@ -31,45 +37,14 @@ from colabguard.transfer.source.names import assigned_attributes, imports_in, pa
 _LARGE_RESULTS = 64 * MIB
 
 
-class Variables(ABC):
-    """The variables of the cells that this child runs."""
-
-    namespace: Namespace
-
-    @abstractmethod
-    def prepare(self, command: RunCell, data: bytes, *, modules_were_edited: bool) -> list[str]:
-        """Put in place what a cell needs. Returns warnings, and raises GuardError if the cell cannot run."""
-
-    @abstractmethod
-    def commit(self, command: RunCell, execution: Execution) -> ResultsWritten:
-        """Make the cell's work last. Without this call, it is rolled back."""
-
-    @abstractmethod
-    def release(self, *, threads_run_on: bool) -> None:
-        """After each cell, whether or not it was prepared or committed."""
-
-    @abstractmethod
-    def write_snapshot(self, folder: Path, store: Store, extra: Any, local: dict[str, Any]) -> Written:
-        """Save what the cell has changed so far. `local` has objects that no variable leads to, by name."""
-
-    @abstractmethod
-    def load_snapshot(self, folder: Path, *, after_undo: bool) -> Changes:
-        """Apply a snapshot. `after_undo` first takes back what the run that took it had sent back."""
-
-    @abstractmethod
-    def snapshot_cost(self) -> float:
-        """A guess, in seconds, before the first has been measured."""
-
-    @abstractmethod
-    def buffers_from_before(self) -> set[int]:
-        """The ids of the variables' tensors and arrays that the cell did not make."""
-
-
 class CopiedVariables(Variables):
     """Copies of the notebook's variables. Each cell begins and ends with an empty namespace."""
 
     def __init__(self, user_ns: dict[str, Any], board: Scoreboard) -> None:
         self._empty, self._board = dict(user_ns), board
+        self._freshness = ImportFreshness()
+        self._problems: list[str] = []
+        self._threads: set[threading.Thread] = set()  # those from before the cell
         # Not the shell's own list of hidden names, which lacks `_` until there is a result.
         self.namespace = Namespace(user_ns, hidden=self._empty)
         self._copies: tuple[Received, Snapshotter] | None = None
@@ -79,8 +54,15 @@ class CopiedVariables(Variables):
         assert self._copies is not None
         return self._copies[0]
 
-    def prepare(self, command: RunCell, data: bytes, *, modules_were_edited: bool) -> list[str]:
+    def catch_up(self, command: RunCell, early: bytes, *, has_failed_imports: bool) -> bool:
+        self._problems = process_settings.apply(pickle.loads(early), process_settings.EARLY, whole=True)
+        # After a failed import, a package that has been installed since may be the repair.
+        return not self._freshness.is_stale(command.module_versions, any_install=has_failed_imports)
+
+    def prepare(self, command: RunCell, data: bytes) -> list[str]:
         self._clear()
+        for registry in locations.registries():
+            registry.start_cell()
         for token in self.namespace.kept.keys() - set(command.variables.live_tokens):
             del self.namespace.kept[token]
         with output.muted():
@@ -88,8 +70,17 @@ class CopiedVariables(Variables):
                 self.namespace, Path(command.variables.inputs), pickle.loads(data), self._meter()
             )
         self._copies = received, Snapshotter(received)
-        received.refuse_other_code(modules_were_edited=modules_were_edited)
-        return received.problems
+        received.refuse_other_code(modules_were_edited=bool(self._freshness.notes(command.module_versions)))
+        self._threads = set(threading.enumerate())
+        return self._problems + received.problems
+
+    def notes(self, command: RunCell) -> list[str]:
+        notes = self._freshness.notes(command.module_versions)
+        if thread := next(filter(frames.runs_users_code, set(threading.enumerate()) - self._threads), None):
+            notes.append(
+                f"Thread {thread.name!r} still runs in the child; what it changes now does not come back."
+            )
+        return notes
 
     def commit(self, command: RunCell, execution: Execution) -> ResultsWritten:
         tree = parse(command.cell.program)
@@ -117,13 +108,21 @@ class CopiedVariables(Variables):
             "Your variables are as they were before it."
         )
 
-    def release(self, *, threads_run_on: bool) -> None:
+    def release(self) -> None:
         """An idle child holds no copies."""
         if self._copies:
             received, self._copies = self._received, None
             received.release()
-        if not threads_run_on:
+        if not any(map(frames.runs_users_code, threading.enumerate())):
             self._clear()
+        if devices_in_use():
+            gc.collect()
+            for devices in device_support():
+                devices.release()
+
+    def rest(self) -> None:
+        self._freshness.note_imports()
+        gc.collect()
 
     def write_snapshot(self, folder: Path, store: Store, extra: Any, local: dict[str, Any]) -> Written:
         assert self._copies is not None

@@ -1,0 +1,1 @@
+"""Child process: its half of where variables live. The notebook's half is supervisor/variables/."""

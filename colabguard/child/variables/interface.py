@@ -1,0 +1,60 @@
+"""Child process: where variables live, as the code that runs a cell sees it."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any
+
+from colabguard.child.kernel.shell import Execution
+from colabguard.model.commands import RunCell
+from colabguard.model.events import ResultsWritten
+from colabguard.transfer.buffers.store import Store
+from colabguard.transfer.changes import Changes
+from colabguard.transfer.namespace import Namespace
+from colabguard.transfer.snapshot import Written
+
+
+class Variables(ABC):
+    """The variables of the cells that this child runs."""
+
+    namespace: Namespace
+
+    @abstractmethod
+    def catch_up(self, command: RunCell, early: bytes, *, has_failed_imports: bool) -> bool:
+        """With the notebook's process. False if only a new child can run the cell."""
+
+    @abstractmethod
+    def prepare(self, command: RunCell, data: bytes) -> list[str]:
+        """Put in place what a cell needs. Returns warnings, and raises GuardError if the cell cannot run."""
+
+    @abstractmethod
+    def notes(self, command: RunCell) -> list[str]:
+        """What to tell the user once the cell's code has ended."""
+
+    @abstractmethod
+    def commit(self, command: RunCell, execution: Execution) -> ResultsWritten:
+        """Make the cell's work last. Without this call, it is rolled back."""
+
+    @abstractmethod
+    def release(self) -> None:
+        """After each cell, whether or not it was prepared or committed."""
+
+    def rest(self) -> None:  # noqa: B027
+        """After `release`: work that the notebook need not wait for."""
+
+    @abstractmethod
+    def write_snapshot(self, folder: Path, store: Store, extra: Any, local: dict[str, Any]) -> Written:
+        """Save what the cell has changed so far. `local` has objects that no variable leads to, by name."""
+
+    @abstractmethod
+    def load_snapshot(self, folder: Path, *, after_undo: bool) -> Changes:
+        """Apply a snapshot. `after_undo` first takes back what the run that took it had sent back."""
+
+    @abstractmethod
+    def snapshot_cost(self) -> float:
+        """A guess, in seconds, before the first has been measured."""
+
+    @abstractmethod
+    def buffers_from_before(self) -> set[int]:
+        """The ids of the variables' tensors and arrays that the cell did not make."""
