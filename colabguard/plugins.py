@@ -71,7 +71,12 @@ class ExtensionPoint(Generic[T]):
 
     def named_in(self, text: str) -> list[T]:
         """What the libraries provide whose packages some code mentions, imported or not."""
-        folders = (library for library in self._candidates if library.parts is not None)
+        # A single file would be loaded whole, and may import its package.
+        folders = (
+            library
+            for library in self._candidates
+            if library.parts is not None or library.packages[0] in sys.modules
+        )
         return self._provided_by(
             library for library in folders if any(package in text for package in library.packages)
         )

@@ -81,3 +81,19 @@ def test_a_moved_name_of_torchs_is_not_called_a_missing_torch(start, tmp_path):
     assert "Steps, ops and NaNs of torch are not watched" in said and OURS in said
     status = notebook.ok("%guard status").stdout
     assert "could not attach to torch" in status and "not installed" not in status
+
+
+def test_the_log_is_private_and_hides_a_key_from_a_file(start, tmp_path):
+    (tmp_path / "key.txt").write_text(key := "q7Lw2Zr9Tk4Xv8Bn3Mc6Hd1Fs5Gj0Pa")
+    notebook = start()
+    notebook.ok("""
+        %config ColabGuard.log_file = 'guard.log'
+        def connect(text): raise ValueError('refused ' + text)
+        class Client:
+            def __reduce__(self): return connect, ('x ' * 132 + open('key.txt').read(),)
+        client = Client()
+    """)
+    assert notebook.guarded("client").error == "GuardError"
+    logged = (tmp_path / "guard.log").read_text()
+    assert "refused" in logged and key[:8] not in logged
+    assert (tmp_path / "guard.log").stat().st_mode & 0o077 == 0

@@ -23,6 +23,7 @@ from colabguard.model.commands import RunCell
 from colabguard.model.errors import GuardError, describe
 from colabguard.model.events import Event, Warned
 from colabguard.model.process import this_process
+from colabguard.rundir.childdir import ChildDir
 from colabguard.rundir.scoreboard import LINE, Scoreboard
 from colabguard.rundir.snapshots import read_info
 from colabguard.transfer.source.names import parse
@@ -37,6 +38,7 @@ class WatchedCell:
         variables: Variables,
         training: Training,
         board: Scoreboard,
+        folder: ChildDir,
         send: Callable[[Event], None],
     ) -> None:
         """If there is a snapshot to resume from, this applies it."""
@@ -47,13 +49,12 @@ class WatchedCell:
         self.health = health = Health(training, command.options.nan, board, send)
         self._steps = steps = StepCounter(board, health.examine)
         self._loops = loops = Loops(
-            sites, variables.namespace.globals, steps, self._line, remember=command.snapshots is not None
+            sites, variables.namespace.globals, steps, self._line, remember=command.options.snapshots.enabled
         )
 
-        if command.snapshots:
-            folder = Path(command.snapshots)
+        if command.options.snapshots.enabled:
             steps.add_observer(
-                Snapshots(folder, command, variables, steps, loops, training, health, board, send)
+                Snapshots(folder.current_run, command, variables, steps, loops, training, health, board, send)
             )
         self._replaying: AbstractContextManager[None] = contextlib.nullcontext()
         if command.replay and (tracer := training.tracer(command.replay, send)):

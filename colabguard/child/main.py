@@ -1,21 +1,31 @@
-"""Child process: start the kernel, and have it take our two commands beside Jupyter's own."""
+"""Child process: start the kernel, and have it take our commands beside Jupyter's own."""
 
 from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from colabguard.child.kernel import crash_handlers
 from colabguard.child.kernel.app import ChildApp
+from colabguard.child.kernel.magics import register_stand_ins
 from colabguard.child.kernel.output import unbuffer_c_streams
 from colabguard.child.runner import Runner
+from colabguard.child.variables.resident import ResidentVariables
 from colabguard.model.codec import decode
-from colabguard.model.commands import RunCell, WarmUp
+from colabguard.model.commands import (
+    LoadCheckpoint,
+    RememberReport,
+    RestoreSnapshot,
+    RunCell,
+    SaveCheckpoint,
+    WarmUp,
+)
 from colabguard.model.process import this_process
 from colabguard.rundir.channel import Sender
-from colabguard.rundir.childdir import ChildDir
+from colabguard.rundir.childdir import RESIDENT_FLAG, ChildDir
 
 
 def main() -> None:
@@ -28,7 +38,7 @@ def main() -> None:
     app: Any = ChildApp.instance()
     app.sender = sender = Sender(channel)
     app.initialize(["-f", str(folder.connection), "--HistoryManager.enabled=False"])
-    runner = Runner(app.kernel, folder, sender)
+    runner = Runner(app.kernel, folder, sender, is_resident=bool(os.environ.pop(RESIDENT_FLAG, "")))
 
     def warm_up(stream: Any, ident: Any, message: Any) -> None:
         runner.warm_up(decode(WarmUp, message["content"]), *message["buffers"])
@@ -37,4 +47,30 @@ def main() -> None:
         await runner.run(decode(RunCell, message["content"]), *message["buffers"])
 
     app.kernel.shell_handlers.update({WarmUp.MESSAGE_TYPE: warm_up, RunCell.MESSAGE_TYPE: run_cell})
+    if runner.resident:
+        _serve_resident(app.kernel, runner, runner.resident)
+        register_stand_ins(app.kernel.shell, sender.event)
     app.start()
+
+
+def _serve_resident(kernel: Any, runner: Runner, variables: ResidentVariables) -> None:
+    handlers = kernel.shell_handlers
+
+    def take(cls: Any, work: Callable[[Any], None]) -> None:
+        handlers[cls.MESSAGE_TYPE] = lambda stream, ident, message: runner.serve(
+            decode(cls, message["content"]), work
+        )
+
+    def note_before(kind: str) -> None:
+        def handle(stream: Any, ident: Any, message: Any) -> Any:
+            variables.note_other_code(message["content"]["code"] if kind == "execute_request" else None)
+            return real(stream, ident, message)
+
+        real, handlers[kind] = handlers[kind], handle
+
+    take(LoadCheckpoint, variables.load)
+    take(SaveCheckpoint, variables.save)
+    take(RestoreSnapshot, variables.restore)
+    take(RememberReport, lambda command: setattr(this_process, "last_report", command.report))
+    for kind in ("execute_request", "comm_open", "comm_msg", "comm_close"):
+        note_before(kind)

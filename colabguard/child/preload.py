@@ -9,14 +9,16 @@ import platform
 from collections.abc import Callable
 from pathlib import Path
 
-from colabguard.child.steps.framework import Framework, frameworks
+from colabguard.child.kernel.import_hook import after_import
+from colabguard.child.steps.framework import Framework, LateTraining, Training, frameworks
 from colabguard.log import OptionalFeature, log
 from colabguard.model.errors import describe
-from colabguard.model.events import Event, Preloading
+from colabguard.model.events import Event, Preloading, RuntimeChanged
 from colabguard.model.findings import Runtime
 from colabguard.plugins import preloaded_packages
 from colabguard.transfer import process_settings
 from colabguard.transfer.buffers.devices import devices_in_use
+from colabguard.transfer.namespace import Namespace
 from colabguard.transfer.pickling.type_adapter import type_support
 
 
@@ -29,6 +31,7 @@ class Preloader:
         self.unloadable: dict[str, str] = {}  # by package: why importing it failed
         self._tried: set[str] = set()
         self._limitation: str | None = None
+        self._late: tuple[LateTraining, Namespace] | None = None
         self._blocks_launches = os.environ.get("CUDA_LAUNCH_BLOCKING") == "1"
 
     def load(self, blocking: bool | None) -> None:
@@ -48,6 +51,27 @@ class Preloader:
             else:
                 self._attach(package, blocking)
             self._send(Preloading(None))
+
+    def wait_for_import(self, blocking: bool | None) -> None:
+        """In place of `load`.
+
+        A cell may first install the package, or set variables that it reads as it loads.
+        """
+
+        def imported(package: str) -> None:
+            self._tried.add(package)
+            self._attach(package, blocking)
+            self._send(RuntimeChanged(self.runtime()))
+            if self._late:
+                late, namespace = self._late
+                late.begin(self.framework.training(namespace))
+
+        after_import(preloaded_packages(), imported)
+
+    def training(self, namespace: Namespace) -> Training:
+        """For the next cell."""
+        self._late = None if self._tried else (LateTraining(), namespace)
+        return self._late[0] if self._late else self.framework.training(namespace)
 
     def _attach(self, package: str, blocking: bool | None) -> None:
         self._limitation = f"Ops are not recorded, because colabguard could not attach to {package}."

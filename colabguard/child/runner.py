@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import gc
 import os
 import pickle
 import threading
 import traceback
+from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 from colabguard.child import frames
 from colabguard.child.cell import WatchedCell
@@ -23,24 +25,26 @@ from colabguard.child.preload import Preloader
 from colabguard.child.steps.loop_variables import forget_sources
 from colabguard.child.variables.copied import CopiedVariables
 from colabguard.child.variables.interface import Variables
+from colabguard.child.variables.resident import ResidentVariables
 from colabguard.log import BestEffort, log, log_to, take_fault_notes
 from colabguard.model.commands import Command, RunCell, WarmUp
-from colabguard.model.errors import CannotCross, GuardError, describe
+from colabguard.model.errors import GuardError, describe
 from colabguard.model.events import (
     Accepted,
     Done,
     Ended,
     Faulted,
     Logged,
-    Refused,
     Running,
     Surveyed,
     TracebackHeld,
     WarmedUp,
     Warned,
+    as_refusal,
 )
 from colabguard.model.findings import Ending
 from colabguard.model.report import Op
+from colabguard.plugins import preloaded_packages
 from colabguard.rundir import ring
 from colabguard.rundir.channel import Sender
 from colabguard.rundir.childdir import ChildDir, map_file
@@ -48,20 +52,25 @@ from colabguard.rundir.scoreboard import Scoreboard
 from colabguard.transfer import process_settings
 from colabguard.transfer.buffers.devices import device_failure
 from colabguard.transfer.namespace import bulk_work
-from colabguard.transfer.receive import import_quietly
+from colabguard.transfer.source.origins import import_quietly
+
+CommandT = TypeVar("CommandT", bound=Command)
 
 
 class Runner:
     """The child's side of the protocol in model/commands.py and model/events.py."""
 
-    def __init__(self, kernel: Any, folder: ChildDir, sender: Sender) -> None:
-        self._kernel, self._send, self._pid = kernel, sender.event, os.getpid()
+    def __init__(self, kernel: Any, folder: ChildDir, sender: Sender, *, is_resident: bool) -> None:
+        self._kernel, self._folder, self._send, self._pid = kernel, folder, sender.event, os.getpid()
         self._ring, self._board = map_file(folder.ring), Scoreboard(map_file(folder.board))
-        self._shell = Shell(kernel, on_traceback=lambda: sender.event(TracebackHeld()))
+        self._shell = Shell(kernel, lambda: sender.event(TracebackHeld()), is_resident=is_resident)
         self._preloader = Preloader(self._ring, folder.path, sender.event)
-        self._variables: Variables = CopiedVariables(kernel.shell.user_ns, self._board)
+        self._secrets = SecretSpotter(sender, kernel.shell.user_ns)
+        self.resident = (
+            ResidentVariables(kernel.shell, self._board, self._secrets, sender.event) if is_resident else None
+        )
+        self._variables: Variables = self.resident or CopiedVariables(kernel.shell.user_ns, self._board)
         self._signals = Signals(self._board, self._survey)
-        self._secrets = SecretSpotter(sender, self._variables.namespace.globals)
         self._own_threads: set[threading.Thread] = set()
 
     def warm_up(self, command: WarmUp, early: bytes) -> None:
@@ -70,8 +79,11 @@ class Runner:
         with output.muted():
             process_settings.apply(pickle.loads(early), process_settings.EARLY, whole=True)
             with bulk_work():  # collections would take a sixth of the time
-                self._preloader.load(command.blocking)
-                import_quietly(command.imports)
+                if self.resident:
+                    self._preloader.wait_for_import(command.blocking)
+                else:
+                    self._preloader.load(command.blocking)
+                    import_quietly(command.imports)
         self._own_threads = set(threading.enumerate())
         gc.collect()
         gc.freeze()  # later collections skip all that the imports made
@@ -79,18 +91,30 @@ class Runner:
 
     async def run(self, command: RunCell, early: bytes, data: bytes) -> None:
         self._begin(command)
-        try:
+        with self._answering_errors():
             if self._variables.catch_up(command, early, has_failed_imports=bool(self._preloader.unloadable)):
                 await self._run(command, data)
-        except GuardError as error:
-            self._send(Refused(str(error), isinstance(error, CannotCross)))
-        except BaseException as error:
-            log.exception("the cell could not be run")
-            self._send(Faulted(describe(error), traceback.format_exc()[-4000:]))
         self._shell.forget()
         self._variables.release()
         self._send(Done())
         self._variables.rest()
+
+    def serve(self, command: CommandT, work: Callable[[CommandT], None]) -> None:
+        """For a command between cells. An interrupt gives up on the variable that is being saved."""
+        self._begin(command)
+        with self._answering_errors(), self._signals.interruptible():
+            work(command)
+        self._send(Done())
+
+    @contextlib.contextmanager
+    def _answering_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except GuardError as error:
+            self._send(as_refusal(error))
+        except BaseException as error:
+            log.exception("a command failed")
+            self._send(Faulted(describe(error), traceback.format_exc()[-4000:]))
 
     def _begin(self, command: Command) -> None:
         self._signals.ignore_interrupts()
@@ -98,14 +122,19 @@ class Runner:
 
     async def _run(self, command: RunCell, data: bytes) -> None:
         self._accept(command)
-        with output.muted():
-            self._preloader.load(command.options.blocking)
-            import_quietly(command.imports)
+        if not self.resident:
+            with output.muted():
+                self._preloader.load(command.options.blocking)
+                import_quietly(command.imports)
         self._board.phase = "send"
         for problem in self._variables.prepare(command, data):
             self._send(Warned(problem))
-        training = self._preloader.framework.training(self._variables.namespace)
-        cell = WatchedCell(command, self._variables, training, self._board, self._send)
+        if command.replay:  # its tracer is needed before the cell begins
+            with output.muted():
+                import_quietly(set(preloaded_packages()) - self._preloader.unloadable.keys())
+        training = self._preloader.training(self._variables.namespace)
+        cell = WatchedCell(command, self._variables, training, self._board, self._folder, self._send)
+        self._variables.begin()
 
         self._send(Running(self._preloader.runtime()))
         with cell.watching(), self._signals.interruptible():

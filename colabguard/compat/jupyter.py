@@ -63,3 +63,24 @@ def widget_registry() -> dict[str, Any]:
 def comm_among(attributes: dict[str, Any]) -> Any:
     """The comm in a widget's `__dict__`, or None."""
     return attributes.get("_trait_values", {}).get("comm")
+
+
+def set_output(shell: Any, number: int, value: object) -> None:
+    """As if the cell of this number had shown the value: into `Out`, `_` and the like."""
+    hook, count = shell.displayhook, shell.execution_count
+    shell.execution_count += number - hook.prompt_count  # IPython 9 counts one ahead
+    try:
+        type(hook).update_user_ns(hook, value)
+    finally:
+        shell.execution_count = count
+
+
+def forget_outputs(shell: Any) -> None:
+    """Empty `Out`, `_` and the like."""
+    for number in list(shell.user_ns["_oh"]):
+        for scope in (shell.user_ns, shell.user_ns_hidden):
+            scope.pop(f"_{number}", None)
+    shell.user_ns["_oh"].clear()
+    for name in ("_", "__", "___"):
+        setattr(shell.displayhook, name, "")
+        shell.push({name: ""}, interactive=False)

@@ -144,6 +144,8 @@ def in_variables(variables: Iterable[tuple[str, object]]) -> Iterator[str]:
 def _members(name: str, value: Any) -> Iterable[tuple[str, object]]:
     """Each with the name that it goes under. None of the object's own code runs."""
     cls, entries = type(value), list[tuple[object, object]]()
+    if str(cls.__module__).startswith("colabguard."):  # a placeholder's token is none
+        return ()
     if cls is list or cls is tuple:
         entries = [("", item) for item in value[:_MOST_ITEMS]]
     elif issubclass(cls, dict):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import types
@@ -27,7 +28,10 @@ def _decode(kind: Any, data: Any) -> Any:
     if kind is Any:
         return data
     if origin in (types.UnionType, typing.Union):
-        return None if data is None and type(None) in args else _decode(args[0], data)
+        for alternative in args[:-1]:
+            with contextlib.suppress(ValueError):
+                return _decode(alternative, data)
+        return _decode(args[-1], data)
     if origin is typing.Literal and data in args:
         return data
     if origin is list and isinstance(data, list):

@@ -1,6 +1,7 @@
 """What the notebook asks of the child.
 
-A command travels as the JSON of a Jupyter message. Its first buffer has the settings that imports depend on.
+A command travels as the JSON of a Jupyter message. `WarmUp` and `RunCell` come with a buffer that has the
+settings which imports depend on. The commands on checkpoints are for a child whose variables are resident.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ from typing import ClassVar, Literal
 
 from colabguard.model.cell import Cell, Source
 from colabguard.model.options import Options
-from colabguard.model.report import Frame
+from colabguard.model.report import Frame, Report
 
 Goal = Literal["nonfinite", "nodes", "cpu", "capture"]
 
@@ -56,6 +57,31 @@ class Copies:
 
 
 @dataclass(frozen=True)
+class Checkpointing:
+    """How a resident child keeps its checkpoints."""
+
+    folder: str
+    disk_limit: int
+    salt: str  # for the keys that stand for secrets
+    secrets: list[str]
+    inherited: dict[str, str]  # the environment that the notebook's kernel began with
+    skip: dict[str, str] = field(default_factory=dict)  # what has killed or hung a child, and how
+    keep: list[int] = field(default_factory=list)  # older checkpoints that a replay may need
+
+
+@dataclass(frozen=True)
+class Resident:
+    """The variables live in the child."""
+
+    checkpointing: Checkpointing
+    checkpoint: int  # the one that has them as they are now, from which a replay starts
+    history_from: int = 0
+    history: list[list[str]] = field(default_factory=list)  # the [Python, text] of cells that it lacks
+    environment: dict[str, str] = field(default_factory=dict)  # that the notebook has set since
+    rebuilds: bool = False  # the cell is run only to make again what a checkpoint could not hold
+
+
+@dataclass(frozen=True)
 class RunCell:
     """Run one cell. A second buffer has what the child must know before it takes in the variables."""
 
@@ -63,8 +89,7 @@ class RunCell:
 
     cell: Cell
     options: Options
-    variables: Copies
-    snapshots: str | None = None  # the folder to write them to
+    variables: Copies | Resident
     resume: str | None = None  # the snapshot to start from
     replay: Replay | None = None  # if set, the results are not wanted
     sources: dict[str, Source] = field(default_factory=dict)
@@ -74,4 +99,48 @@ class RunCell:
     logs: bool = False
 
 
-Command = WarmUp | RunCell
+@dataclass(frozen=True)
+class LoadCheckpoint:
+    """Add the variables of the newest sound checkpoint in `folder`, and take a checkpoint of the result."""
+
+    MESSAGE_TYPE: ClassVar[str] = "colabguard_load"
+
+    checkpointing: Checkpointing
+    folder: str
+    logs: bool = False
+
+
+@dataclass(frozen=True)
+class SaveCheckpoint:
+    """Take a checkpoint. It follows each cell that may have changed something."""
+
+    MESSAGE_TYPE: ClassVar[str] = "colabguard_save"
+
+    checkpointing: Checkpointing
+    whole: bool = False  # look at every variable, whatever its size: this child is about to be ended
+    logs: bool = False
+
+
+@dataclass(frozen=True)
+class RestoreSnapshot:
+    """Put a snapshot into the variables, wholly or not at all."""
+
+    MESSAGE_TYPE: ClassVar[str] = "colabguard_restore"
+
+    checkpointing: Checkpointing
+    folder: str
+    partial: bool
+    logs: bool = False
+
+
+@dataclass(frozen=True)
+class RememberReport:
+    """What `colabguard.last_report()` is to return."""
+
+    MESSAGE_TYPE: ClassVar[str] = "colabguard_report"
+
+    report: Report
+    logs: bool = False
+
+
+Command = WarmUp | RunCell | LoadCheckpoint | SaveCheckpoint | RestoreSnapshot | RememberReport

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+_LONGEST = 300
+
 
 class GuardError(Exception):
     """colabguard could not do what was asked. This is never the verdict on a cell."""
@@ -12,6 +14,10 @@ class GuardError(Exception):
 
 class CannotCross(GuardError):
     """Something cannot be moved between the notebook and the child."""
+
+
+class NotApplied(GuardError):
+    """One object is missing, or refused its part of the changes."""
 
 
 class NoRoom(OSError):
@@ -28,4 +34,6 @@ def describe(error: BaseException) -> str:
     """One line for an error of any kind, for use inside a message."""
     if isinstance(error, GuardError | NoRoom):
         return str(error)
-    return f"{type(error).__name__}: {error}".splitlines()[0][:300]
+    line = f"{type(error).__name__}: {error}".splitlines()[0]
+    # Between words, as half of a secret would not be recognised.
+    return line if len(line) <= _LONGEST else line[:_LONGEST].rpartition(" ")[0] + " ..."

@@ -2,6 +2,7 @@
 
 A `WarmUp` is answered by `WarmedUp`. A `RunCell` is answered by `Accepted`, `Running`, `Ended`,
 `ResultsWritten` and `Done`, in that order. Any but the last may be missing, and others come between.
+A resident child says `ResultsKept` in place of `ResultsWritten`. Every other command is answered by `Done`.
 """
 
 from __future__ import annotations
@@ -10,10 +11,16 @@ import dataclasses
 import json
 import typing
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
+from colabguard.model.cell import Source
+from colabguard.model.checkpoint import Lost
 from colabguard.model.codec import decode
+from colabguard.model.errors import CannotCross, GuardError, NotApplied
 from colabguard.model.findings import Ending, Finding, Holder, NodeRange, NonFinite, Runtime
+
+Refusal = Literal["refused", "cannot cross", "not applied"]
+_ERRORS: dict[Refusal, type[GuardError]] = {"cannot cross": CannotCross, "not applied": NotApplied}
 
 
 @dataclass(frozen=True)
@@ -109,11 +116,72 @@ class ResultsWritten:
 
 
 @dataclass(frozen=True)
+class ResultsKept:
+    """The cell's changes stay in the child."""
+
+    variables: list[str] | None  # all their names; None if these are as before
+    needs_checkpoint: bool
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class RuntimeChanged:
+    """The user's code has imported the framework, and the child has attached to it."""
+
+    runtime: Runtime
+
+
+@dataclass(frozen=True)
+class Relocated:
+    """The child has another working folder or environment now."""
+
+    folder: str | None
+    environment: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Handling:
+    """The child is saving or loading these variables or imports, which may kill it.
+
+    Empty: it has got past.
+    """
+
+    names: list[str]
+
+
+@dataclass(frozen=True)
+class Checkpointed:
+    """The child has tried to take a checkpoint."""
+
+    serial: int | None  # of the one that has the variables as they are now; None if there is none
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """A checkpoint or a snapshot has been put into the variables."""
+
+    variables: list[str]  # all their names
+    notes: list[str]
+    serial: int | None = None  # of the checkpoint that could be read
+    lost: list[Lost] = field(default_factory=list)
+    sources: dict[str, Source] = field(default_factory=dict)  # of its functions
+
+
+@dataclass(frozen=True)
+class MagicCalled:
+    """The cell has called one of our line magics, which the notebook runs once the cell has ended."""
+
+    name: str
+    line: str
+
+
+@dataclass(frozen=True)
 class Refused:
     """The child will not or cannot go on, for a reason that is written for the user."""
 
     reason: str
-    cannot_cross: bool = False
+    kind: Refusal = "refused"
 
 
 @dataclass(frozen=True)
@@ -138,7 +206,8 @@ class Done:
 
 Event = (
     Preloading | WarmedUp | Accepted | Running | Warned | SecretsSeen | WentNonFinite | TracebackHeld
-    | NodesTraced | Found | Surveyed | Ended | ResultsWritten | Refused | Faulted | Logged | Done
+    | NodesTraced | Found | Surveyed | Ended | ResultsWritten | ResultsKept | Relocated | RuntimeChanged
+    | Handling | Checkpointed | Loaded | MagicCalled | Refused | Faulted | Logged | Done
 )  # fmt: skip
 _BY_NAME: dict[str, type[Event]] = {cls.__name__: cls for cls in typing.get_args(Event)}
 
@@ -150,3 +219,14 @@ def encode_event(event: Event) -> bytes:
 def decode_event(data: bytes) -> Event:
     name, fields = json.loads(data)
     return decode(_BY_NAME[name], fields)
+
+
+def as_refusal(error: GuardError) -> Refused:
+    for kind, cls in _ERRORS.items():
+        if isinstance(error, cls):
+            return Refused(str(error), kind)
+    return Refused(str(error))
+
+
+def as_error(refusal: Refused) -> GuardError:
+    return _ERRORS.get(refusal.kind, GuardError)(refusal.reason)

@@ -100,6 +100,7 @@ class Progress:
     to_move: int = 0
     notice: str | None = None
     replay: bool = False
+    trains: bool = False
 
 
 @dataclass
@@ -116,6 +117,7 @@ class Evidence:
     lost: bool = False
     variables_kept: bool = False
     good_steps: int = 0
+    trains: bool = False  # its steps are more than the passes of some loop
     last_step: Step | None = None
     curves: dict[str, list[list[float]]] = field(default_factory=dict)
     line: Frame | None = None  # the cell's last statement to start

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 # What Python printed, or what native code and subprocesses wrote to a file descriptor.
-Origin = Literal["stdout", "stderr", "fd1", "fd2"]
+Outlet = Literal["stdout", "stderr", "fd1", "fd2"]
 
 
 @dataclass(frozen=True)
 class Output:
     """Text, which may end in the middle of a character."""
 
-    origin: Origin
+    origin: Outlet
     data: bytes
 
 
@@ -25,6 +25,7 @@ class Message:
     metadata: dict[str, Any]
     content: dict[str, Any]
     buffers: list[bytes]
+    parent_id: str | None = None  # of the request that led to it
 
 
 @dataclass(frozen=True)

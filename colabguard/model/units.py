@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 
 MIB = 1 << 20
 GIB = 1 << 30
@@ -62,3 +63,7 @@ def counted(count: int, noun: str) -> str:
 def as_sentence(text: str) -> str:
     """With a capital first. `str.capitalize` would lower the rest, names included."""
     return text[:1].upper() + text[1:]
+
+
+def listed(items: Sequence[str], most: int = 8) -> str:
+    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")

@@ -1,14 +1,18 @@
-"""Notebook process: from the text under %%guarded to the code that the child runs."""
+"""Notebook process: from a cell's text to the code that the child runs."""
 
 from __future__ import annotations
 
+import ast
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from IPython.core.error import UsageError
+from IPython.core.inputtransformer2 import TransformerManager
 
 from colabguard.model.cell import TIMED, Cell, Source
 from colabguard.supervisor.evidence.sources import Sources
+from colabguard.transfer.source.magics import is_our_magic, line_magic_in
+from colabguard.transfer.source.names import has_code, parse
 
 _MAGIC = re.compile(r"\s*%%guarded(\s|$)")
 
@@ -29,26 +33,81 @@ def _blank_lines(text: str) -> int:
     return text[: len(text) - len(text.lstrip())].count("\n")
 
 
-def prepare(shell: Any, body: str, sources: Sources) -> Cell:
-    lines = body.replace("\r\n", "\n").split("\n")
-    first = next(
-        (at for at, line in enumerate(lines) if line.strip() and not line.lstrip().startswith("#")), None
+def is_marked(text: str) -> bool:
+    return bool(_MAGIC.match(lift_magic(text.splitlines(keepends=True) or [""])[0])) or bool(
+        _MAGIC.match(text)
     )
-    if first is None:
-        raise UsageError("%%guarded is a cell magic, but the cell body is empty.")
-    if _MAGIC.match(lines[first]):
-        raise UsageError("%%guarded cannot be nested: the cell is guarded already. Remove one of the two.")
-    code = "\n".join(lines[first:])
-    # The lines above the code are kept as comments, so that line numbers match the editor's.
-    above = ["# %%guarded", *(line.strip() for line in lines[:first])]
+
+
+class Magic(NamedTuple):
+    """One of our line magics, at the top level of a cell."""
+
+    name: str
+    line: str
+
+
+def split(text: str) -> list[str | Magic]:
+    """A cell as the magics that must run in this process, and the code around them on its own lines.
+
+    One that needs a variable is left to the child, and the code after it becomes a part of its own.
+    """
+    python = transformed(text) if re.search("guard", text, re.IGNORECASE) else ""
+    lines, parts, start = python.split("\n"), list[str | Magic](), 0
+    for node in parse(python).body:
+        magics = [line_magic_in(inner) for inner in ast.walk(node) if isinstance(inner, ast.stmt)]
+        if any(is_our_magic(*magic) for magic in magics if magic):
+            end = node.end_lineno or node.lineno
+            here = Magic(*magics[0]) if magics[0] and _needs_no_variable(*magics[0]) else None
+            code = "\n" * start + "\n".join(lines[start : node.lineno - 1 if here else end])
+            parts += [f"{code}\npass"] if has_code(code) else []  # only a cell's last line shows its value
+            parts += [here] if here else []
+            start = end
+    if not start:
+        return [text]
+    rest = "\n" * start + "\n".join(lines[start:])
+    return [*parts, rest] if has_code(rest) else parts
+
+
+def _needs_no_variable(name: str, line: str) -> bool:
+    if name == "config":
+        return not any(isinstance(node, ast.Name) for node in ast.walk(parse(line.partition("=")[2].strip())))
+    return not re.search(r"[{$]", line)
+
+
+def transformed(text: str) -> str:
+    """Without a shell's help: whether a bare `ls` or `history` is a magic depends on the variables."""
     try:
-        python = program = "\n".join([*above, shell.transform_cell(code)])
+        return str(TransformerManager().transform_cell(text))
+    except SyntaxError:  # the child raises it again, as a plain cell would
+        return text
+
+
+def check_body(body: str) -> None:
+    """Of `%%guarded`."""
+    if not has_code(body):
+        raise UsageError("%%guarded is a cell magic, but the cell body is empty.")
+    if is_marked(body):
+        raise UsageError("%%guarded cannot be nested: the cell is guarded already. Remove one of the two.")
+
+
+def prepare(shell: Any, body: str, sources: Sources, *, is_marked: bool, transforms: bool) -> Cell:
+    """With `transforms`, this shell's own input transformers apply. A resident child has its own."""
+    lines = body.replace("\r\n", "\n").split("\n")
+    transform = shell.transform_cell if transforms else transformed
+    # The lines above the code are kept as comments, so that line numbers match the editor's.
+    first = next((at for at, line in enumerate(lines) if has_code(line)), len(lines) - 1)
+    above = [*["# %%guarded"] * is_marked, *(line.strip() for line in lines[:first])]
+    code = "\n".join(lines[first:])
+    try:
+        python = program = "\n".join([*above, transform(code)])
     except SyntaxError:  # the child raises it again, as a plain cell would
         python = program = "\n".join([*above, code])
+    if above[:1] == [""]:  # or the child's shell would drop the blank lines
+        python = program = f"#{python}"
     number = int(shell.displayhook.prompt_count)
     if lines[first].strip() == "%%time":
         inner = "\n".join(lines[first + 1 :])
-        program = shell.transform_cell(inner)
+        program = transform(inner)
         sources.by_name[TIMED] = Source(program, number, len(above) + 1 + _blank_lines(inner))
     filename = shell.compile.cache(python, number, raw_code=python)
     sources.by_name[filename] = Source(python, number)

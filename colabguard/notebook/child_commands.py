@@ -8,9 +8,11 @@ from dataclasses import dataclass
 from colabguard.model.findings import Runtime
 from colabguard.model.units import counted, size_text
 from colabguard.notebook.config import ColabGuard
+from colabguard.supervisor.listener import Listener
 from colabguard.supervisor.process.machine import MachineMemory
 from colabguard.supervisor.process.pool import ChildPool
 from colabguard.supervisor.process.probes import memory_of
+from colabguard.supervisor.variables.switch import VariablesSwitch
 
 
 @dataclass
@@ -20,9 +22,15 @@ class ChildCommands:
     children: ChildPool
     machine: MachineMemory
     config: ColabGuard
+    variables: VariablesSwitch
 
     def status(self) -> None:
-        child = self.children.current or self.children.get(self.config.blocking)
+        resident = self.variables.resident
+        child = (
+            resident.host.start()
+            if resident
+            else self.children.current or self.children.get(self.config.blocking)
+        )
         deadline = time.monotonic() + 1
         while not (child.process.pid or child.has_died) and time.monotonic() < deadline:
             child.read(0.05)
@@ -33,8 +41,13 @@ class ChildCommands:
         pid, runtime = child.process.pid or 0, child.runtime
         lines = {
             "Child": f"pid {pid}, {state}, {size_text(memory_of(pid))}, {counted(child.cells, 'cell')} run",
+            "Variables": f"in the child (`%guard all`), with checkpoints in {resident.store.local.folder}"
+            if resident
+            else "",
             "Launches": f"CUDA_LAUNCH_BLOCKING={int(runtime.blocks_launches)}",
-            "Recorder": _recorder(runtime) if runtime.versions else "",
+            "Recorder": _recorder(runtime, "imported yet" if resident else "installed")
+            if runtime.versions
+            else "",
             "Versions": ", ".join(f"{name} {version}" for name, version in runtime.versions.items()),
             "Runs": str(self.config.runs_folder()),
             "Limits": self.machine.shortfall(),
@@ -43,11 +56,12 @@ class ChildCommands:
         print("\n".join(f"{label:<10}{text}" for label, text in lines.items() if text))
 
     def reset(self) -> None:
-        self.children.reset(self.config.blocking)
-        print("The child was replaced. Your variables are untouched.")
+        resident = self.variables.resident
+        blocking = resident.host.blocking if resident else self.config.blocking
+        print(*self.variables.current.reset(blocking, Listener()), sep="\n")
 
 
-def _recorder(runtime: Runtime) -> str:
+def _recorder(runtime: Runtime, needed: str) -> str:
     return runtime.limitation or (
-        "native" if runtime.recorder == "native" else "none, as torch is not installed"
+        "native" if runtime.recorder == "native" else f"none, as torch is not {needed}"
     )

@@ -60,7 +60,7 @@ class ColabGuard(Configurable):
             if name in ("directory", "log_file"):
                 value = value and os.path.abspath(os.path.expanduser(value))
                 if value and name == "log_file":
-                    Path(value).open("a").close()
+                    os.close(os.open(value, os.O_WRONLY | os.O_CREAT, 0o600))
             elif value is not None or proposal["trait"].default_value is not None:
                 _READERS[name](value)
         except (OSError, ValueError, TypeError) as error:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +21,7 @@ from colabguard.notebook.guarded_cell import GuardedCells
 from colabguard.notebook.magics import GuardMagics
 from colabguard.notebook.run_commands import RunCommands
 from colabguard.notebook.view import Views
+from colabguard.notebook.whole_notebook import WholeNotebook
 from colabguard.rundir.runs import Runs
 from colabguard.supervisor.cell_observer import CellObserver
 from colabguard.supervisor.dispatch import Dispatcher
@@ -27,6 +29,7 @@ from colabguard.supervisor.evidence.sources import Sources
 from colabguard.supervisor.failure import LastFailure
 from colabguard.supervisor.guard import Guard
 from colabguard.supervisor.history.archive import Archive
+from colabguard.supervisor.history.checkpoint_store import CheckpointStore
 from colabguard.supervisor.history.identity import NotebookIdentity
 from colabguard.supervisor.history.secrets import Secrets
 from colabguard.supervisor.process.machine import MachineMemory
@@ -35,6 +38,8 @@ from colabguard.supervisor.process.scratch import Scratch
 from colabguard.supervisor.replay.replayer import Replayer
 from colabguard.supervisor.replay.repro import Reproducer
 from colabguard.supervisor.variables.copied import CopiedVariables
+from colabguard.supervisor.variables.resident import ResidentVariables
+from colabguard.supervisor.variables.switch import VariablesSwitch
 from colabguard.transfer.namespace import Namespace
 
 
@@ -53,18 +58,37 @@ class Extension:
         self._archive = archive = Archive(
             Runs(config.runs_folder()), scratch.path / "runs", secrets, identity
         )
-        variables = CopiedVariables(namespace, scratch, machine)
+        self._variables = variables = VariablesSwitch(
+            namespace,
+            children,
+            CopiedVariables(namespace, scratch, machine, children),
+            lambda: ResidentVariables(
+                children, CheckpointStore(archive, scratch, identity), secrets, sources, shell.history_manager
+            ),
+            secrets,
+            sources,
+        )
+        identity.names = lambda: variables.current.names()
         dispatcher = Dispatcher(children, sources, machine)
         guard = Guard(variables, dispatcher, children, archive, sources, last_failure)
         replayer = Replayer(dispatcher, archive)
         reproducer = Reproducer(replayer, scratch, secrets)
         self._observer = CellObserver(variables, children, secrets, identity, archive)
 
-        views, clicks = Views(shell, config), Clicks(shell)
-        on_runs = RunCommands(archive, variables, last_failure, replayer, reproducer, views, clicks)
-        on_child = ChildCommands(children, machine, config)
+        views, clicks, self._turn = Views(shell, config), Clicks(shell), threading.RLock()
+        on_runs = RunCommands(
+            archive, variables, last_failure, replayer, reproducer, views, clicks, self._turn
+        )
+        on_child = ChildCommands(children, machine, config, variables)
         self._cells = GuardedCells(shell, guard, self._observer, sources, secrets, on_runs, views)
+        self._whole = whole = WholeNotebook(
+            shell, variables, self._cells, config, archive, identity, secrets, sources, views, self._turn
+        )
         self._commands: dict[str, Callable[..., None]] = {
+            "all": whole.all,
+            "off": whole.off,
+            "recover": whole.recover,
+            "rebuild": whole.rebuild,
             "report": on_runs.report,
             "runs": on_runs.runs,
             "restore": on_runs.restore,
@@ -83,7 +107,9 @@ class Extension:
 
     def attach(self) -> None:
         shell = self._shell
-        shell.register_magics(GuardMagics(shell, self._config, self._run_cell, self._run_command))
+        shell.register_magics(
+            GuardMagics(shell, self._whole.defaults, self._run_cell, self._run_command, self._run_routed_cell)
+        )
         # Below other code, IPython takes `%%guarded` for a line magic of this name.
         shell.magics_manager.magics["line"]["%guarded"] = shell.find_cell_magic("guarded")
         shell.configurables.append(self._config)
@@ -95,6 +121,8 @@ class Extension:
 
     def detach(self) -> None:
         shell = self._shell
+        if self._variables.resident:
+            self._run_command("off", {})
         shell.magics_manager.registry.pop(GuardMagics.__name__, None)
         for kind, name in (("line", "guard"), ("line", "%guarded"), ("cell", "guarded")):
             shell.magics_manager.magics[kind].pop(name, None)
@@ -113,22 +141,34 @@ class Extension:
 
     def _run_cell(self, body: str, options: Options) -> None:
         self._catch_up()
-        self._blocking = options.blocking
-        self._cells.run(body, options)
+        with self._turn:
+            if self._variables.resident:
+                self._whole.run_cell(body, options)
+            else:
+                self._blocking = options.blocking
+                self._cells.run(body, options)
+
+    def _run_routed_cell(self) -> None:
+        self._catch_up()
+        with self._turn:
+            self._whole.run_routed_cell()
 
     def _run_command(self, name: str, arguments: dict[str, Any]) -> None:
         self._catch_up()
-        self._commands[name](**arguments)
+        with self._turn:
+            self._commands[name](**arguments)
 
     def _after_cell(self, *_: object) -> None:
         self._cells.after_cell()
         self._catch_up()
-        self._children.warm(self._blocking)
+        self._whole.after_cell()
+        with self._turn:
+            self._variables.current.warm(self._blocking)
 
     def _catch_up(self) -> None:
         """With the cells and the `%config` since the last call. The running cell is noted again later."""
         history = self._shell.history_manager.input_hist_parsed
-        for python in history[min(self._noted, len(history) - 1) :]:
+        for python in () if self._variables.resident else history[min(self._noted, len(history) - 1) :]:
             self._observer.note_code(python)
             self._observer.note_cell(python, guarded=False)
         self._noted = len(history) - 1
@@ -137,6 +177,8 @@ class Extension:
 
     def _write_log(self, record: str) -> None:
         """The file was found writable when it was set. If it no longer is, no cell should fail for that."""
+        if "\n" in record:  # a traceback may quote anything
+            self._secrets.read_files()
         with contextlib.suppress(OSError), open(self._config.log_file, "a", errors="replace") as file:
             print(self._secrets.hide(record), file=file)
 
@@ -155,5 +197,6 @@ def load(shell: Any) -> None:
 
 
 def unload(shell: Any) -> None:
-    if extension := _loaded.pop(shell, None):
-        extension.detach()
+    if shell in _loaded:
+        _loaded[shell].detach()
+        del _loaded[shell]

@@ -115,10 +115,10 @@ def _argument(convert: Callable[[object], T]) -> Callable[[str], T]:
     return checked
 
 
-def _guarded_parser() -> Parser:
+def _options_parser(prog: str, description: str, *, for_one_cell: bool) -> Parser:
     parser = Parser(
-        "%%guarded",
-        description="Run the cell in a supervised child kernel. If it fails, the notebook says why.",
+        prog,
+        description=description,
         epilog="TIME is seconds, or has a unit: 90s, 10m, 1h30m. `%config ColabGuard` lists the defaults.",
         argument_default=argparse.SUPPRESS,
     )
@@ -144,13 +144,14 @@ def _guarded_parser() -> Parser:
         dest="snapshots",
         help=HELP["snapshot_every"],
     )
-    flag(
-        "--resume",
-        nargs="?",
-        const="",
-        metavar="RUN",
-        help="continue from the last snapshot of this cell, or of the run that you name",
-    )
+    if for_one_cell:
+        flag(
+            "--resume",
+            nargs="?",
+            const="",
+            metavar="RUN",
+            help="continue from the last snapshot of this cell, or of the run that you name",
+        )
     flag("--why", action="store_true", help=HELP["why"])
     flag(
         "--blocking",
@@ -163,20 +164,24 @@ def _guarded_parser() -> Parser:
 def _guard_parser() -> Parser:
     parser = Parser("%guard", description="Look after guarded cells.")
     summaries = {
+        "all": "run every later cell in the child; takes the flags of %%%%guarded as defaults",
+        "off": "bring the variables back to the notebook's process",
+        "recover": "in a new kernel, load this notebook's last checkpoint",
+        "rebuild": "rerun the cells that made what a checkpoint could not hold",
         "report": "show a report again",
         "runs": "list the stored runs",
         "restore": "put the last good snapshot into your variables",
         "why": "replay the last failure, to find where it began",
         "repro": "write a script that fails in the same way",
         "status": "show the child",
-        "reset": "replace the child",
+        "reset": "replace the child, and keep the variables",
     }
     group = parser.add_subparsers(dest="command", required=True, metavar="|".join(summaries))
     commands = {
         name: group.add_parser(name, prog=f"%guard {name}", help=text, description=text)
         for name, text in summaries.items()
     }
-    for name in ("report", "restore"):
+    for name in ("report", "restore", "recover"):
         commands[name].add_argument(
             "name", nargs="?", metavar="RUN", help="a name that `%%guard runs` lists, or its start or end"
         )
@@ -188,7 +193,15 @@ def _guard_parser() -> Parser:
     return parser
 
 
-GUARDED, GUARD = _guarded_parser(), _guard_parser()
+GUARDED = _options_parser(
+    "%%guarded",
+    "Run the cell in a supervised child kernel. If it fails, the notebook says why.",
+    for_one_cell=True,
+)
+_ALL = _options_parser(
+    "%guard all", "Run every later cell in the child, with these flags as defaults.", for_one_cell=False
+)
+GUARD = _guard_parser()
 
 
 def options_from(line: str, defaults: Options) -> Options:
@@ -200,5 +213,7 @@ def command_from(line: str) -> tuple[str, dict[str, Any]]:
     """The command of `%guard LINE`, and its arguments."""
     words = GUARD.words(line)
     command = ["--help" if word == "help" else word for word in map(str.lower, words[:1])]
+    if command == ["all"]:
+        return "all", {"flags": vars(_ALL.parse_args(_join_units(words[1:])))}
     arguments = vars(GUARD.parse_args(command + words[1:]))
     return arguments.pop("command"), arguments

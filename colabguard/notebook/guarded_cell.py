@@ -8,6 +8,7 @@ from typing import Any
 
 from colabguard.compat.jupyter import allows_stdin
 from colabguard.model.errors import CellFailed, GuardError
+from colabguard.model.events import MagicCalled
 from colabguard.model.options import Options
 from colabguard.model.report import Report
 from colabguard.notebook import cells
@@ -36,13 +37,20 @@ class GuardedCells:
     views: Views
     _relay: Relay | None = field(default=None, init=False)
 
-    def run(self, body: str, options: Options) -> None:
-        """Raises what the cell raised, or CellFailed."""
+    def run(
+        self, body: str, options: Options, *, is_marked: bool = True, rebuilds: bool = False
+    ) -> list[MagicCalled]:
+        """Returns the magics of ours that it called. Raises what the cell raised, or CellFailed."""
         shell, kernel = self.shell, getattr(self.shell, "kernel", None)
-        self.sources.update(shell.history_manager.input_hist_parsed)
-        cell, view = cells.prepare(shell, body, self.sources), self.views.new()
-        message_id = shell.parent_header.get("header", {}).get("msg_id") if kernel else None
-        request = CellRequest(cell, options, allows_stdin(kernel), message_id)
+        if is_copied := self.guard.variables.resident is None:
+            self.sources.update(shell.history_manager.input_hist_parsed)
+        cell = cells.prepare(shell, body, self.sources, is_marked=is_marked, transforms=is_copied)
+        self.secrets.note_code(cell.program)
+        view, message_id = (
+            self.views.new(),
+            shell.parent_header.get("header", {}).get("msg_id") if kernel else None,
+        )
+        request = CellRequest(cell, options, allows_stdin(kernel), message_id, is_marked, rebuilds)
         self._relay = relay = Relay(shell, view, request, self.secrets)
         try:
             outcome = self.guard.run(request, relay)
@@ -56,8 +64,8 @@ class GuardedCells:
         finally:
             relay.streams.finish()
         self.observer.note_code(cell.program)
-        if outcome.report.kind == "ok":
-            self.observer.note_cell(cell.program, guarded=True)
+        if outcome.report.kind == "ok" and not rebuilds:
+            self.observer.note_cell(cell.program, guarded=is_copied or outcome.trains)
 
         self._hand_results_to_shell(outcome)
         report = outcome.report
@@ -65,8 +73,9 @@ class GuardedCells:
             view.dismiss()
             view = self.views.new(replay=True)
             report = self._explained(report, view)
-        self._show(report, view, outcome.run, told=relay.warnings)
+        self._show(report, view, outcome.run, relay.warnings, has_summary=is_marked or outcome.trains)
         self._raise_unless_healthy(outcome)
+        return relay.magics
 
     def after_cell(self) -> None:
         """Once the shell has shown the traceback."""
@@ -88,10 +97,12 @@ class GuardedCells:
             print(f"colabguard: no replay. {str(error) or 'It was interrupted.'}", file=sys.stderr)
             return report
 
-    def _show(self, report: Report, view: View, run: Run, told: list[str]) -> None:
-        if report.kind == "ok" and view.was_shown:
+    def _show(
+        self, report: Report, view: View, run: Run | None, told: list[str], *, has_summary: bool
+    ) -> None:
+        if report.kind == "ok" and view.was_shown and has_summary:
             view.report(report)
-        elif report.kind == "ok" or _is_ordinary(report):
+        elif run is None or report.kind == "ok" or _is_ordinary(report):
             view.dismiss()
             for line in report.notes + (report.errors if report.kind == "ok" else []):
                 if line not in told:

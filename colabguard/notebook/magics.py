@@ -10,7 +10,7 @@ from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
 
 from colabguard.model.options import Options
 from colabguard.notebook import flags
-from colabguard.notebook.config import ColabGuard
+from colabguard.notebook.cells import check_body
 
 
 @magics_class
@@ -20,12 +20,14 @@ class GuardMagics(Magics):
     def __init__(
         self,
         shell: Any,
-        config: ColabGuard,
+        defaults: Callable[[], Options],
         run_cell: Callable[[str, Options], None],
         run_command: Callable[[str, dict[str, Any]], None],
+        run_routed_cell: Callable[[], None],
     ) -> None:
         super().__init__(shell)
-        self._defaults, self._run_cell, self._run_command = config.options, run_cell, run_command
+        self._defaults, self._run_cell, self._run_command = defaults, run_cell, run_command
+        self.run_routed_cell = run_routed_cell  # see routing.py
 
     @cell_magic
     def guarded(self, line: str, cell: str | None = None) -> None:
@@ -36,6 +38,7 @@ class GuardMagics(Magics):
         except flags.HelpShown:
             print("\nThe cell was not run. Remove --help to run it.")
             return
+        check_body(cell)
         self._run_cell(cell, options)
 
     @line_magic

@@ -6,10 +6,11 @@ import builtins
 import getpass
 from typing import Any
 
-from colabguard.model.events import Event, SecretsSeen, TracebackHeld, WentNonFinite
+from colabguard.model.events import Event, MagicCalled, SecretsSeen, TracebackHeld, WentNonFinite
 from colabguard.model.evidence import Progress
 from colabguard.model.output import InputRequest, Message
 from colabguard.notebook.front_end import front_ends
+from colabguard.notebook.side_relay import send_as_ours
 from colabguard.notebook.streams import Streams
 from colabguard.notebook.view import View
 from colabguard.supervisor.guard import CellRequest
@@ -29,18 +30,26 @@ class Relay(Listener):
         self._requests = [front_end.requests(self._kernel, secrets.given.add) for front_end in ends]
         self.streams = Streams()
         self.warnings: list[str] = []
+        self.magics: list[MagicCalled] = []
 
     def text(self, stream: str, text: str) -> None:
         self._view.is_last = False
         self.streams.write(stream, text)
 
     def progress(self, progress: Progress) -> None:
-        self._view.progress(progress)
+        """Of a cell that the user has not marked, only training and a long silence are worth showing."""
+        is_silent = progress.notice and (
+            progress.phase == "start" or progress.seconds > self._request.options.notice_after
+        )
+        if self._request.is_marked or progress.trains or is_silent:
+            self._view.progress(progress)
 
     def event(self, event: Event) -> None:
         match event:
             case TracebackHeld():
                 self._held = []
+            case MagicCalled():
+                self.magics.append(event)
             case SecretsSeen(values):
                 self._secrets.given.update(values)
             case WentNonFinite(found) if self._request.options.nan == "warn":
@@ -87,14 +96,7 @@ class Relay(Listener):
             self._view.cleared()
         for requests in self._requests:
             requests.note(message)
-        self._kernel.session.send(
-            self._kernel.iopub_socket,
-            message.type,
-            message.content,
-            parent=self._shell.parent_header,
-            metadata=message.metadata,
-            buffers=message.buffers,
-        )
+        send_as_ours(self._kernel, message, self._shell.parent_header)
 
     def ask(self, request: InputRequest) -> str:
         self.streams.flush()

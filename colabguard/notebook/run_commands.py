@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from colabguard.model.errors import GuardError
 from colabguard.model.report import Report
-from colabguard.model.units import counted
+from colabguard.model.units import counted, listed
 from colabguard.notebook.clicks import Clicks
 from colabguard.notebook.view import View, Views
 from colabguard.render.rows import can_replay
@@ -18,16 +19,18 @@ from colabguard.rundir.runs import Run
 from colabguard.supervisor.failure import LastFailure
 from colabguard.supervisor.history import choosing
 from colabguard.supervisor.history.archive import Archive, notebook_of, read_report
+from colabguard.supervisor.history.earlier_kernels import commands_for, earlier_checkpoints
 from colabguard.supervisor.history.recovery import with_snapshots
 from colabguard.supervisor.listener import Listener, ProgressOnly
 from colabguard.supervisor.replay.replayer import Replayer
 from colabguard.supervisor.replay.repro import Reproducer
-from colabguard.supervisor.variables.interface import Variables
+from colabguard.supervisor.variables.restore import restore_run
+from colabguard.supervisor.variables.switch import VariablesSwitch
 
 if TYPE_CHECKING:
     from colabguard.notebook.widget import Button
 
-_LISTED, _NAMED = 30, 12
+_LISTED = 30
 
 
 @dataclass
@@ -35,12 +38,13 @@ class RunCommands:
     """`report`, `runs`, `restore`, `why` and `repro`."""
 
     archive: Archive
-    variables: Variables
+    variables: VariablesSwitch
     last_failure: LastFailure
     replayer: Replayer
     reproducer: Reproducer
     views: Views
     clicks: Clicks
+    turn: AbstractContextManager[Any]  # at the child, for a click that is handled on another thread
 
     def report(self, name: str | None) -> None:
         run = self.archive.named(name) if name else choosing.to_report(self.archive)
@@ -60,6 +64,10 @@ class RunCommands:
                 print(error)
         if len(runs) > _LISTED:
             print(f"{counted(len(runs) - _LISTED, 'older run')} in {self.archive.runs.folder}")
+        if earlier := [
+            each for each in earlier_checkpoints(self.archive.runs.folder) if each.manifest.variables
+        ]:
+            print(f"Checkpoints of earlier kernels:{commands_for(earlier, _LISTED)}")
 
     def restore(self, name: str | None, partial: bool) -> None:
         run = self.archive.named(name) if name else choosing.to_restore(self.archive)
@@ -117,19 +125,19 @@ class RunCommands:
                     "Nothing was done, because a cell was running when you clicked. "
                     "If you still want this, click again when no cell runs."
                 )
-            return button(say)
+            with self.turn:
+                return button(say)
 
         return checked
 
     def _restore(self, run: Run, *, partial: bool = False) -> str:
         introduction = self.archive.introduce(run)
-        snapshot, notes = self.variables.restore(with_snapshots(run), partial=partial)
+        snapshot, notes = restore_run(self.variables.current, with_snapshots(run), partial=partial)
         step, names = snapshot.info.step, snapshot.info.names
-        listed = ", ".join(names[:_NAMED]) + (
-            f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
-        )
         detail = f" ({step})" if str(step) else ""
-        restored = f"Restored the snapshot of step {step.count}{detail} into {listed or 'no variable'}."
+        restored = (
+            f"Restored the snapshot of step {step.count}{detail} into {listed(names, 12) or 'no variable'}."
+        )
         return "\n".join(filter(None, [introduction, restored, *notes]))
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import time
+from typing import Any
 
 from colabguard.model.units import MIB, size_text
 
@@ -14,7 +15,9 @@ _MOST_SWITCHES = 100  # per tick; each costs a round trip to the kernel's output
 class Streams:
     """The notebook's stdout and stderr, with a cap on a flood of output."""
 
-    def __init__(self) -> None:
+    def __init__(self, files: Any = sys) -> None:
+        """`files` has them as its `stdout` and `stderr`."""
+        self._files = files
         self._began, self._written, self._dropped = time.monotonic(), 0, 0
         self._tail: list[tuple[str, str]] = []
         self._pending: str | None = None
@@ -33,7 +36,7 @@ class Streams:
         if self._pending not in (None, stream) and self._switches < _MOST_SWITCHES:
             self._switches += 1
             self.flush()
-        getattr(sys, stream).write(text)
+        getattr(self._files, stream).write(text)
         self._pending, self._written = stream, self._written + len(text)
 
     def _drop(self, stream: str, text: str) -> None:
@@ -43,7 +46,7 @@ class Streams:
 
     def flush(self) -> None:
         if self._pending:
-            getattr(sys, self._pending).flush()
+            getattr(self._files, self._pending).flush()
         self._pending = None
 
     def tick(self) -> None:

@@ -7,11 +7,13 @@ import signal
 from pathlib import Path
 
 from colabguard.rundir import ring, scoreboard
+from colabguard.rundir.folders import CURRENT_RUN
 
 # Both make a process write its stacks. The second then stops it until SIGCONT: a signal ends a wait
 # in C such as sleep() or pause(), and the process would run on while it is being looked at.
 DUMP_SIGNAL, FREEZE_SIGNAL = signal.SIGURG, signal.SIGTSTP
 SURVEY_SIGNAL = getattr(signal, "SIGRTMIN", signal.SIGUSR2 - 5) + 5
+RESIDENT_FLAG = "COLABGUARD_RESIDENT"  # set for a child whose variables will live in it
 
 
 class ChildDir:
@@ -24,6 +26,7 @@ class ChildDir:
         self.board = path / "board"
         self.native_stack = path / "native"
         self.dumps = path / "dumps"
+        self.current_run = path / CURRENT_RUN
 
     def create(self) -> None:
         self.dumps.mkdir(parents=True, mode=0o700)

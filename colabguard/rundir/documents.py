@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from colabguard.model.codec import decode
 
@@ -13,10 +13,11 @@ T = TypeVar("T")
 LARGEST = 16 << 20
 
 
-def write_document(path: Path, data: dict[str, Any]) -> None:
+def write_document(path: Path, data: object) -> None:
+    """`data` may hold dataclasses."""
     partial = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        partial.write_text(json.dumps(data))
+        partial.write_text(json.dumps(data, default=vars))
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

@@ -24,6 +24,10 @@ def unmounted_drive(path: Path) -> Path | None:
     return None
 
 
+def is_on_drive(path: Path) -> bool:
+    return any(folder in _USUAL_MOUNTS or folder.name in _TOP_FOLDERS for folder in (path, *path.parents))
+
+
 def mount_advice(mount: Path) -> str:
     return f"Drive is not mounted at {mount}. Run `drive.mount({str(mount)!r})` in a plain cell."
 

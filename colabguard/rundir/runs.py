@@ -30,8 +30,8 @@ from colabguard.rundir.snapshots import Snapshot, disk_use, read_snapshots
 
 RUN_VERSION = 1
 HEARTBEAT = 10.0
-MOST_RUNS = 100
-_NAME = "[0-9]" * 8 + "-" + "[0-9]" * 6 + "-*"
+MOST_RUNS = 100  # that failed, and half as many that finished
+RUN_NAME = "[0-9]" * 8 + "-" + "[0-9]" * 6 + "-*"
 
 
 @dataclass(frozen=True)
@@ -160,6 +160,10 @@ class Run:
         delete(self.folder)
 
 
+def new_name(started: float) -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S', time.localtime(started))}-{secrets.token_hex(3)}"
+
+
 class Runs:
     """A folder of runs."""
 
@@ -167,8 +171,7 @@ class Runs:
         self.folder = folder
 
     def create(self, info: RunInfo) -> Run:
-        stamp = time.strftime("%Y%m%d-%H%M%S", time.localtime(info.started))
-        run = Run(self.folder / f"{stamp}-{secrets.token_hex(3)}")
+        run = Run(self.folder / new_name(info.started))
         self.folder.mkdir(parents=True, exist_ok=True, mode=0o700)
         run.folder.mkdir(mode=0o700)
         try:
@@ -180,20 +183,29 @@ class Runs:
 
     def all(self, others: Iterable[Run] = ()) -> list[Run]:
         """Newest first, damaged ones included. `others` are sorted in among them."""
-        runs = [Run(path) for path in self.folder.glob(_NAME) if path.is_dir()]
+        runs = [Run(path) for path in self.folder.glob(RUN_NAME) if path.is_dir()]
         return sorted([*runs, *others], key=_age, reverse=True)
 
     def prune(self, disk_limit: int, spare: Run | None) -> None:
-        """Drop the oldest snapshots over the limit, and the oldest runs, dull ones first."""
-        runs, used = [run for run in self.all() if run.is_available()], 0
-        for run in runs:
-            used += (size := disk_use(run.snapshot_folder))
-            if size and used > disk_limit and run != spare:
+        """Drop the oldest runs, and the oldest snapshots over the limit.
+
+        No finished run displaces a failure.
+        """
+        runs = [run for run in self.all() if run.is_available()]
+        sizes = {run: disk_use(run.snapshot_folder) for run in runs}
+        if sum(sizes.values()) <= disk_limit and len(runs) <= MOST_RUNS // 2:
+            return
+        finished = list(filter(_has_finished, runs))
+        failed, used = [run for run in runs if run not in finished], 0
+        for run in (*failed, *finished):
+            used += sizes[run]
+            if sizes[run] and used > disk_limit and (run != spare or run in finished):
                 delete(run.snapshot_folder)
-                used -= size
-        if len(runs) > MOST_RUNS:
-            for run in sorted(runs[MOST_RUNS // 2 :], key=_is_dull)[MOST_RUNS // 2 :]:
-                run.remove()
+                used -= sizes[run]
+        # Among those that finished, a snapshot is worth more than a later run without one.
+        older = sorted(finished[MOST_RUNS // 4 :], key=lambda run: not sizes[run])
+        for run in (*failed[MOST_RUNS:], *older[MOST_RUNS // 4 :]):
+            run.remove()
 
 
 def _age(run: Run) -> tuple[str, float]:
@@ -203,5 +215,5 @@ def _age(run: Run) -> tuple[str, float]:
         return run.name[:15], 0.0
 
 
-def _is_dull(run: Run) -> bool:
-    return not run.snapshot_folder.exists() and run.outcome is not None and run.outcome.kind == "ok"
+def _has_finished(run: Run) -> bool:
+    return run.outcome is not None and run.outcome.kind == "ok"

@@ -21,6 +21,7 @@ PHASES: tuple[Phase, ...] = typing.get_args(Phase)
 # Indexes of 8-byte words. Word 0 is the magic.
 PHASE, LINE, GOOD_STEPS, ENTRIES, INTERRUPTS, MOVED, TO_MOVE, SNAPSHOT_TIME, DEVICE_MEMORY = range(1, 10)
 FAILED_SNAPSHOTS = 10  # in a row, up to now
+TRAINS = 11  # 1 once a step was more than a pass of some loop
 _WORDS, _SLOTS, _SLOT_SIZE = 16, 256, 1024
 _ENTRY = struct.Struct("<IH")
 # JSON by hand: `json.dumps` would cost a fast training step 3%.

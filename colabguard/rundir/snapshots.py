@@ -41,12 +41,12 @@ class Snapshot:
 
     def is_intact(self) -> bool:
         try:
-            return _checksums(self.folder) == self.info.checksums
+            return checksums_of(self.folder) == self.info.checksums
         except OSError:
             return False
 
 
-def _checksums(folder: Path) -> dict[str, str]:
+def checksums_of(folder: Path) -> dict[str, str]:
     found = {}
     for path in sorted(folder.iterdir()):
         if path.name != _INFO and not path.name.startswith("."):
@@ -59,7 +59,7 @@ def _checksums(folder: Path) -> dict[str, str]:
 
 
 def commit(partial: Path, serial: int, info: SnapshotInfo) -> Snapshot:
-    info = dataclasses.replace(info, checksums=_checksums(partial))
+    info = dataclasses.replace(info, checksums=checksums_of(partial))
     write_document(partial / _INFO, dataclasses.asdict(info))
     return Snapshot(partial.rename(partial.with_name(f"{serial:08d}")), info)
 

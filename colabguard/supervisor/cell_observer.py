@@ -10,7 +10,7 @@ from colabguard.supervisor.history.archive import Archive
 from colabguard.supervisor.history.identity import NotebookIdentity
 from colabguard.supervisor.history.secrets import Secrets
 from colabguard.supervisor.process.pool import ChildPool
-from colabguard.supervisor.variables.interface import Variables
+from colabguard.supervisor.variables.switch import VariablesSwitch
 from colabguard.transfer.source.names import imports_in, parse
 from colabguard.transfer.source.origins import is_local
 
@@ -19,7 +19,7 @@ from colabguard.transfer.source.origins import is_local
 class CellObserver:
     """Tells the parts of the supervisor of the code that has run."""
 
-    variables: Variables
+    variables: VariablesSwitch
     children: ChildPool
     secrets: Secrets
     identity: NotebookIdentity
@@ -28,7 +28,7 @@ class CellObserver:
     def note_code(self, python: str) -> None:
         """After any cell, however it ended: the child must share the effects of its imports."""
         self.secrets.note_code(python)
-        self.variables.note_code(python)
+        self.variables.current.note_code(python)
         for name in imports_in(parse(python)):
             if name in sys.modules and not is_local(sys.modules[name]):
                 self.children.imports[name] = None

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from colabguard.log import is_logging
 from colabguard.model.cell import TIMED
-from colabguard.model.commands import RunCell
-from colabguard.model.errors import CannotCross, GuardError
-from colabguard.model.events import Faulted, Refused
+from colabguard.model.commands import Resident, RunCell
+from colabguard.model.errors import GuardError
+from colabguard.model.events import Faulted, Refused, as_error
 from colabguard.model.evidence import Evidence
-from colabguard.rundir.runs import Run
 from colabguard.supervisor.evidence.collect import Observed, collect
 from colabguard.supervisor.evidence.sources import Sources
+from colabguard.supervisor.history.pending import PendingRun
 from colabguard.supervisor.listener import Listener
 from colabguard.supervisor.monitor.state import RunStage
 from colabguard.supervisor.process.child import Child
@@ -39,14 +40,23 @@ class Dispatcher:
         self._children, self._sources, self._machine = children, sources, machine
 
     def run(
-        self, job: Job, run: Run, listener: Listener, request_id: str | None, meanwhile: Callable[[], None]
+        self,
+        job: Job,
+        run: PendingRun,
+        listener: Listener,
+        request_id: str | None,
+        meanwhile: Callable[[], None],
     ) -> Observed:
         """In the current child. Raises GuardError if that refuses, or if colabguard fails in it."""
         for is_last_try in (False, True):
             child = self._children.ready(job.command.options.blocking, listener)
-            child.link(run.folder)
+            link = functools.partial(_link, child, run)
+            if is_open := run.opened is not None:
+                link()
             try:
-                observed = self._submit(child, job, listener, request_id).follow(meanwhile)
+                observed = self._submit(child, job, listener, request_id).follow(
+                    meanwhile, None if is_open else link
+                )
             except BaseException:
                 self._children.discard()
                 raise
@@ -55,16 +65,19 @@ class Dispatcher:
                 break
             self._children.discard()  # its imports are out of date, or it died while idle
         match observed.state.problem:
-            case Refused(reason, cannot_cross):
-                raise (CannotCross if cannot_cross else GuardError)(reason)
+            case Refused() as refusal:
+                raise as_error(refusal)
             case Faulted() as fault:
                 self._children.discard()
-                raise _as_error(fault, observed.state.stage)
+                raise _error_for(fault, observed.state.stage)
         return observed
 
     def run_in_fresh_child(self, job: Job, listener: Listener) -> Evidence:
         """Nothing comes back but evidence."""
-        with contextlib.closing(self._children.take_unused(job.command.options.blocking)) as child:
+        is_resident = isinstance(job.command.variables, Resident)
+        with contextlib.closing(
+            self._children.take_unused(job.command.options.blocking, is_resident=is_resident)
+        ) as child:
             wait_until_idle(child, listener)
             observed = self._submit(child, job, listener, None).follow()
             evidence = collect(observed, self._sources)
@@ -76,8 +89,11 @@ class Dispatcher:
         return evidence
 
     def _submit(self, child: Child, job: Job, listener: Listener, request_id: str | None) -> Supervision:
-        known = child.sources - {job.command.cell.filename, TIMED}  # these two may have another text by now
-        fresh = {name: source for name, source in self._sources.by_name.items() if name not in known}
+        by_name, reused = (
+            self._sources.by_name,
+            {job.command.cell.filename, TIMED},
+        )  # these may have a new text
+        fresh = {name: by_name[name] for name in (by_name.keys() - child.sources) | (reused & by_name.keys())}
         supervision = Supervision(child, job.command, listener, self._sources, self._machine)
         child.send(
             dataclasses.replace(job.command, sources=fresh, logs=is_logging()), job.buffers, request_id
@@ -85,7 +101,11 @@ class Dispatcher:
         return supervision
 
 
-def _as_error(fault: Faulted, stage: RunStage) -> GuardError:
+def _link(child: Child, run: PendingRun) -> None:
+    child.link(run.open().folder)
+
+
+def _error_for(fault: Faulted, stage: RunStage) -> GuardError:
     if stage is RunStage.ENDED:
         what = "The cell ran, but its results could not be sent back"
     elif stage is RunStage.RUNNING:

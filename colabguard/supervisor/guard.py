@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from dataclasses import dataclass
 from typing import Any
@@ -23,13 +24,15 @@ from colabguard.supervisor.evidence.sources import Sources
 from colabguard.supervisor.failure import Failure, LastFailure
 from colabguard.supervisor.history import choosing, recovery
 from colabguard.supervisor.history.archive import Archive
+from colabguard.supervisor.history.pending import PendingRun
 from colabguard.supervisor.history.recovery import Resumed
 from colabguard.supervisor.interrupts import Interrupts
 from colabguard.supervisor.listener import Listener
 from colabguard.supervisor.process.child import early_settings
 from colabguard.supervisor.process.pool import ChildPool
 from colabguard.supervisor.slow_disks import unless_stalled
-from colabguard.supervisor.variables.interface import Checkout, Committed, Inputs, Variables
+from colabguard.supervisor.variables.interface import Checkout, Committed, Inputs, Task
+from colabguard.supervisor.variables.switch import VariablesSwitch
 from colabguard.transfer.source.names import imports_in, parse
 
 
@@ -41,17 +44,20 @@ class CellRequest:
     options: Options
     allow_stdin: bool
     message_id: str | None  # of the front end's request
+    is_marked: bool = True  # with `%%guarded`, as opposed to one of all the cells under `%guard all`
+    rebuilds: bool = False
 
 
 @dataclass(frozen=True)
 class Outcome:
     """How a guarded cell ended, with what the notebook's shell needs to end it in the same way."""
 
-    run: Run
+    run: Run | None  # None for a healthy cell that was not worth storing
     report: Report
     raised: Raised | None
     committed: Committed
     payloads: list[Any]
+    trains: bool
     unheard_interrupt: bool  # it came when the cell's code had ended
 
 
@@ -59,7 +65,7 @@ class Outcome:
 class Guard:
     """Takes a cell through its stages: begin a run, prepare, dispatch, commit or roll back, report."""
 
-    variables: Variables
+    variables: VariablesSwitch
     dispatcher: Dispatcher
     children: ChildPool
     archive: Archive
@@ -68,49 +74,66 @@ class Guard:
 
     def run(self, request: CellRequest, listener: Listener) -> Outcome:
         """A cell's failure is an outcome. Raises GuardError only if colabguard could not do its part."""
-        cell, options = request.cell, request.options
-        source = self.archive.storable(self.sources.editor_text(cell))
-        uses = self.variables.used_by(cell)
-        resumed = None if options.resume is None else self._to_resume(options.resume, source, uses, listener)
-        run, warnings = self.archive.begin(cell.number, source, uses, resumed.run if resumed else None)
-        log.info("run %s: cell %s, %s", run.name, cell.number, options)
-        for warning in warnings:
-            listener.warning(warning)
+        cell, options, variables = request.cell, request.options, self.variables.current
+        log.info("cell %s: %s", cell.number, options)
+        describe_cell = functools.cache(
+            lambda: (self.archive.storable(self.sources.editor_text(cell)), variables.used_by(cell))
+        )
+        resumed = (
+            None if options.resume is None else self._to_resume(options.resume, *describe_cell(), listener)
+        )
+        run = PendingRun(
+            lambda: self.archive.begin(cell.number, *describe_cell(), resumed.run if resumed else None),
+            listener,
+        )
+        if request.is_marked or options.snapshots.steps or options.snapshots.seconds:
+            run.open()
         try:
-            return self._run(request, run, resumed, warnings, listener)
+            checkout = variables.prepare(Task(cell, options, resumed, request.rebuilds), listener)
+            return self._run(request, run, resumed, checkout, listener)
         except BaseException as error:
-            log.warning("run %s is abandoned", run.name, exc_info=True)
-            self.archive.abandon(run, error)
+            log.warning("cell %s is abandoned", cell.number, exc_info=True)
+            if run.opened:
+                self.archive.abandon(run.opened, error)
             raise
         finally:
             failure = self.last_failure.failure
-            self.variables.tidy(keep=failure.inputs if failure else None)
+            variables.tidy(keep=failure.inputs if failure else None)
 
     def _run(
-        self, request: CellRequest, run: Run, resumed: Resumed | None, warnings: list[str], listener: Listener
+        self,
+        request: CellRequest,
+        pending: PendingRun,
+        resumed: Resumed | None,
+        checkout: Checkout,
+        listener: Listener,
     ) -> Outcome:
-        runtime = self.children.get(request.options.blocking).runtime
-        checkout = self.variables.prepare(request.cell, run, resumed, runtime, listener)
-        job = self._job(request, run, resumed, checkout.inputs)
-        observed = self.dispatcher.run(job, run, listener, request.message_id, checkout.while_child_loads)
+        job = self._job(request, resumed, checkout.inputs)
+        observed = self.dispatcher.run(job, pending, listener, request.message_id, checkout.while_child_loads)
 
         # A user who keeps pressing Stop must not lose the work that the first press saved.
         with (interrupts := Interrupts()).held():
             evidence = collect(observed, self.sources)
-            evidence.run, evidence.notes = run.name, warnings + checkout.notes + evidence.notes
-            snapshots = _snapshots_of(run, evidence)
+            has_failed = not observed.has_finished or evidence.raised or evidence.nonfinite
+            run = pending.open() if has_failed or evidence.trains or request.is_marked else None
+            evidence.notes = pending.warnings + checkout.notes + evidence.notes
+            evidence.run, snapshots = (run.name, _snapshots_of(run, evidence)) if run else ("", [])
             add_snapshot(evidence, snapshots or ([resumed.snapshot] if resumed else []))
-            committed = self._settle(checkout, observed, evidence, snapshots)
+            committed = self._settle(checkout, observed, evidence, run, snapshots)
             evidence.notes += committed.notes + take_fault_notes()
-
-            report = self.archive.file(run, diagnose(evidence))
-            if report.kind != "ok" or evidence.nonfinite:
-                self.last_failure.failure = Failure(run, job, checkout.inputs, Attempt(evidence, report))
-            if not observed.has_finished:
-                self.children.discard()
-            self.archive.end(run, request.options.disk_limit)
+            if run is None:
+                report = self.archive.pass_over(pending.opened, diagnose(evidence))
+            else:
+                report = self.archive.file(run, diagnose(evidence))
+                if has_failed:
+                    self.last_failure.failure = Failure(run, job, checkout.inputs, Attempt(evidence, report))
+                if not observed.has_finished:
+                    self.children.discard()
+                self.archive.end(run, request.options.disk_limit)
         unheard = interrupts.count > 0 or observed.interrupted_late
-        return Outcome(run, report, evidence.raised, committed, observed.state.payloads, unheard)
+        return Outcome(
+            run, report, evidence.raised, committed, observed.state.payloads, evidence.trains, unheard
+        )
 
     def _to_resume(self, name: str, source: str, uses: set[str], listener: Listener) -> Resumed:
         chosen = self.archive.named(name) if name else choosing.to_resume(self.archive, source, uses)
@@ -120,13 +143,12 @@ class Guard:
             listener.text("stdout", f"{introduction}\n")
         return Resumed(run, snapshot)
 
-    def _job(self, request: CellRequest, run: Run, resumed: Resumed | None, inputs: Inputs) -> Job:
+    def _job(self, request: CellRequest, resumed: Resumed | None, inputs: Inputs) -> Job:
         imported = [name for name in imports_in(parse(request.cell.program)) if name in sys.modules]
         command = RunCell(
             request.cell,
             request.options,
             inputs.location,
-            snapshots=str(run.snapshot_folder) if request.options.snapshots.enabled else None,
             resume=str(resumed.snapshot.folder) if resumed else None,
             imports=[*self.children.imports, *imported],
             module_versions=inputs.module_versions,
@@ -135,15 +157,20 @@ class Guard:
         return Job(command, (early_settings(), inputs.data))
 
     def _settle(
-        self, checkout: Checkout, observed: Observed, evidence: Evidence, snapshots: list[Snapshot]
+        self,
+        checkout: Checkout,
+        observed: Observed,
+        evidence: Evidence,
+        run: Run | None,
+        snapshots: list[Snapshot],
     ) -> Committed:
-        written = observed.state.results
-        if written is None or not observed.has_finished or evidence.stopped_nonfinite:
-            checkout.roll_back()
-            return Committed()
-        committed = checkout.commit(written, evidence, snapshots)
+        results = observed.state.results
+        if results is None or not observed.has_finished or evidence.stopped_nonfinite:
+            return Committed(notes=checkout.roll_back())
+        committed = checkout.commit(results, evidence, run, snapshots)
         evidence.variables_kept = True
-        self.archive.note_results(committed.changed)
+        if run:
+            self.archive.note_results(committed.changed)
         return committed
 
 

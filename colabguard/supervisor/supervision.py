@@ -43,7 +43,7 @@ class Supervision:
     ) -> None:
         self._child, self._command, self._listener = child, command, listener
         self._sources, self._machine = sources, machine
-        self._monitor = Monitor(command.options, AwakeClock(time.monotonic))
+        self._monitor = Monitor(command.options, AwakeClock(time.monotonic), spares_child=child.is_resident)
         self._state = self._monitor.state
         self._probe = Probe(child, machine, command.options.max_memory)
         self._transcript, self._curves = Transcript(listener.text), Curves(child.board)
@@ -53,7 +53,9 @@ class Supervision:
         self._started = time.monotonic()
         self._next_tick, self._next_refresh = self._started + _TIGHT_TICK, self._started + _TICK
 
-    def follow(self, meanwhile: Callable[[], None] | None = None) -> Observed:
+    def follow(
+        self, meanwhile: Callable[[], None] | None = None, if_it_lasts: Callable[[], None] | None = None
+    ) -> Observed:
         """To the cell's end. `meanwhile` is work for this process while the child takes in the variables."""
         state, monitor = self._state, self._monitor
         with self._interrupts.held():
@@ -67,6 +69,9 @@ class Supervision:
                     self._do(monitor.on_interrupt(self._probe.sample(monitor), self._interrupts.count))
                 elif time.monotonic() >= self._next_tick:
                     self._tick()
+                if if_it_lasts and time.monotonic() > self._started + _REFRESH:
+                    if_it_lasts()
+                    if_it_lasts = None
             self._wind_up()
         return Observed(
             self._child,
@@ -76,7 +81,7 @@ class Supervision:
             seconds=time.monotonic() - self._started,
             longest_step=monitor.stalls.longest,
             was_interrupted=self._interrupts.count > 0,
-            interrupted_late=monitor.interrupted_late,
+            interrupted_late=monitor.interrupted_late or monitor.owes_interrupt,
             inspection=self._inspection,
             transcript=self._transcript,
             curves=self._curves,

@@ -22,8 +22,8 @@ from colabguard.transfer.namespace import Namespace, bulk_work
 from colabguard.transfer.pickling.components import Patch
 from colabguard.transfer.pickling.placeholder import kind_of
 from colabguard.transfer.pickling.reader import Reader
-from colabguard.transfer.receive import import_quietly
 from colabguard.transfer.send import OBJECTS, Sent
+from colabguard.transfer.source.origins import import_quietly
 
 
 @dataclass

@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from colabguard.transfer.vault import Vault
+
 # Made by IPython, Python or Dynamo in each process for itself.
 _OWN = re.compile(
     r"__(name|doc|package|loader|spec|builtins?|warningregistry|session|file)__"
@@ -26,7 +28,10 @@ class Namespace:
 
     globals: dict[str, Any]
     hidden: dict[str, Any] = field(default_factory=dict)  # what the shell put in the namespace
-    kept: dict[str, object] = field(default_factory=dict)  # in the child: what could not go back
+    kept: dict[str, object] = field(
+        default_factory=dict
+    )  # what could not move to the other process, by token
+    secrets: Vault = field(default_factory=Vault)
 
     def is_own(self, name: object) -> bool:
         """Does this name belong to the process, so that it never crosses?"""
@@ -36,10 +41,11 @@ class Namespace:
 
     def variables(self) -> dict[str, Any]:
         """The user's own names, without `Out`, `_` and the like."""
+        hidden = {"_": "", "__": "", "___": "", **self.hidden}  # the shell lists these only after a result
         return {
             name: value
             for name, value in list(self.globals.items())
-            if not self.is_own(name) and not (name in self.hidden and self.hidden[name] is value)
+            if not self.is_own(name) and hidden.get(name, hidden) is not value
         }
 
     def fixtures(self) -> list[Any]:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import importlib
 import pickle
 import sys
 import types
@@ -13,35 +11,27 @@ from typing import Any
 
 import cloudpickle
 
-from colabguard.log import BestEffort, OptionalFeature, log
+from colabguard.log import log
 from colabguard.model.errors import CannotCross
-from colabguard.model.units import as_sentence
+from colabguard.model.units import as_sentence, listed
 from colabguard.transfer import process_settings
-from colabguard.transfer.adapters.code import new_class
 from colabguard.transfer.adapters.registry import crosses, trial
 from colabguard.transfer.buffers.mailboxes import Inbox, Meter
 from colabguard.transfer.buffers.store import Store
 from colabguard.transfer.graph import class_code, locations, paths
 from colabguard.transfer.graph.baseline import Baseline
+from colabguard.transfer.graph.finalizers import disarm, has_finalizer
 from colabguard.transfer.namespace import Namespace, bulk_work
 from colabguard.transfer.pickling.components import Patch
 from colabguard.transfer.pickling.placeholder import kind_of
 from colabguard.transfer.pickling.reader import Reader
 from colabguard.transfer.pickling.writer import DUMP_ERRORS, Writer
 from colabguard.transfer.send import OBJECTS, Header
-from colabguard.transfer.source.origins import local_modules
+from colabguard.transfer.source.origins import import_quietly, local_modules
 
 _MOST_NAMED = 4
 _VALUES = (int, float, bool, type(None))
 CODE = (types.ModuleType, types.FunctionType, type)
-
-
-def import_quietly(names: Iterable[str]) -> None:
-    """Replay imports. One that fails here fails again, with its reason, if the cell needs it."""
-    for name in names:
-        if name not in sys.modules:
-            with contextlib.suppress(SystemExit), BestEffort(f"importing {name}"):
-                importlib.import_module(name)
 
 
 class Received:
@@ -85,7 +75,8 @@ class Received:
                 f"  In the guarded process: {found.here}\n"
                 "A library has patched the class at run time, as Unsloth and `mlflow.autolog` do, or was "
                 "upgraded after its import. Load the model and use it within one guarded cell, or run "
-                "the cell without %%guarded. `%guard reset` takes back a patch that a guarded cell made."
+                "the cell without %%guarded, or load it after `%guard all`. `%guard reset` takes back a "
+                "patch that a guarded cell made."
             )
 
     def bindings(self) -> tuple[dict[str, Any], list[str]]:
@@ -163,6 +154,7 @@ class Received:
                     patches.append(Patch(obj, component, component.difference(obj, self.baseline)))
                 except Exception:
                     log.warning("a change could not be read", exc_info=True)
+                    self.baseline.unreadable.pop(id(obj), None)  # one note is enough
                     notes.append(f"{self._name(obj)} changed in a way that cannot cross, and is as it was.")
             for obj, why in list(self.baseline.unreadable.values())[:_MOST_NAMED]:
                 notes.append(f"{self._name(obj)} cannot be read ({why}), so no change to it comes back.")
@@ -186,7 +178,7 @@ class Received:
             code = class_code.fingerprint(
                 [*writer.classes, *(cls for cls, _ in class_code.classes_in(self._class_code))]
             )
-            if any(map(_has_finalizer, self.baseline.adapters)):
+            if any(map(has_finalizer, self.baseline.adapters)):
                 self._handled = writer.numbered()
         early = {
             name: settings.pop(name)
@@ -236,21 +228,17 @@ class Received:
             assert token is not None
             self.namespace.kept[token] = obj
             left[token] = f"`{found[key]}` ({kind_of(obj)})" if key in found else as_sentence(kind_of(obj))
-            # What a tqdm bar has run through is not worth a note under every training cell.
-            if key in found and not found[key].endswith(".iterable"):
+            if key in found and paths.is_worth_naming(found[key]):
                 named.append(left[token])
         if named:
-            more = f" and {len(named) - _MOST_NAMED} more" if len(named) > _MOST_NAMED else ""
-            notes.append(
-                f"Stayed behind, for later guarded cells only: {', '.join(named[:_MOST_NAMED])}{more}."
-            )
+            notes.append(f"Stayed behind, for later guarded cells only: {listed(named, _MOST_NAMED)}.")
         return left
 
     def release(self) -> None:
         """Let go of the copies, without their `__del__` closing or deleting what the notebook's use."""
-        copies = [obj for cls, group in self.baseline.by_type.items() if _has_finalizer(cls) for obj in group]
+        copies = [obj for cls, group in self.baseline.by_type.items() if has_finalizer(cls) for obj in group]
         kept = set(map(id, self.namespace.kept.values()))
-        _disarm(copies + [obj for obj in self._handled if _has_finalizer(type(obj)) and id(obj) not in kept])
+        disarm(copies + [obj for obj in self._handled if has_finalizer(type(obj)) and id(obj) not in kept])
         locations.forget_comms({location[1] for location in self._comms})
         for location, value in self._displaced.items():
             if not isinstance(location, str):
@@ -268,18 +256,3 @@ class _ChangeWriter(Writer):
         if id(obj) in self.faulty:
             return self.leave(obj)
         return self.numbers.get(id(obj))
-
-
-def _has_finalizer(cls: type) -> bool:
-    return isinstance(getattr(cls, "__del__", None), types.FunctionType)
-
-
-def _disarm(objects: Iterable[object]) -> None:
-    harmless: dict[type, type] = {}
-    for obj in objects:
-        cls = type(obj)
-        with OptionalFeature(f"The `__del__` of a copy of {kind_of(obj)} may run in the child"):
-            if cls not in harmless:
-                body = {"__del__": lambda self: None, "__slots__": (), "__module__": cls.__module__}
-                harmless[cls] = new_class(type(cls), cls.__name__, (cls,), body)
-            object.__setattr__(obj, "__class__", harmless[cls])

@@ -6,14 +6,13 @@ import contextlib
 import os
 import sys
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from colabguard.model.errors import CannotCross, describe
 from colabguard.model.units import size_text
-from colabguard.plugins import ExtensionPoint
 from colabguard.transfer import process_settings
 from colabguard.transfer.adapters.registry import AdapterCache, crosses, trial
 from colabguard.transfer.buffers.devices import device_support
@@ -25,14 +24,12 @@ from colabguard.transfer.namespace import Namespace, bulk_work
 from colabguard.transfer.pickling.components import own_dict
 from colabguard.transfer.pickling.placeholder import kind_of
 from colabguard.transfer.pickling.writer import DUMP_ERRORS, Writer
+from colabguard.transfer.services import start_services
 from colabguard.transfer.source.names import Needs
 from colabguard.transfer.source.origins import is_local, local_modules
 
 OBJECTS = "objects"
 _RESIZERS = {"resize", "resize_", "resize_as_"}
-
-# Starts a helper process of a library that the cell may use. One that the child started would end with it.
-_services = ExtensionPoint[Callable[[], None]]("service", without_it="What {} starts ends with the child")
 
 
 @dataclass
@@ -112,12 +109,8 @@ def send(namespace: Namespace, plan: SendPlan, folder: Path, store: Store, meter
             namespace, writer, needs, {n: namespace.globals[n] for n in sorted(needs.required & names)}
         )
         words = set().union(*(uses.words for uses in writer.uses))
-        mentioned = " ".join([plan.source.lower(), *(module.__name__ for module in writer.modules)])
-        for start in _services.named_in(mentioned):
-            start()
-            values |= process_settings.capture(
-                process_settings.EARLY
-            )  # its address may be in the environment
+        if start_services(" ".join([plan.source, *(module.__name__ for module in writer.modules)])):
+            values |= process_settings.capture(process_settings.EARLY)
         header = Header(
             settings=values,
             modules_with_settings=[setting.module for setting in process_settings.in_use().values()],
@@ -181,7 +174,8 @@ def _dump(writer: Writer, value: object, batch: dict[locations.Location, Any]) -
         why = "it is nested too deeply" if isinstance(error, RecursionError) else describe(error)
         raise CannotCross(
             f"{subject} cannot cross into a guarded cell: {why}. "
-            "Make it inside the cell, or run the cell without %%guarded."
+            "Make it inside the cell, run the cell without %%guarded, or use `%guard all`, "
+            "which copies nothing."
         ) from None
 
 
@@ -194,7 +188,8 @@ def _refuse_if_blocked(namespace: Namespace, writer: Writer, needs: Needs, roots
         more = f" (and {len(listed) - 5} more)" if len(listed) > 5 else ""
         raise CannotCross(
             f"{'; '.join(listed[:5])}{more}, which cannot cross into a guarded cell. Make it inside the "
-            "cell, remove it from the object first, or run the cell without %%guarded."
+            "cell, remove it from the object first, or run the cell without %%guarded. "
+            "After `%guard all`, such things work from one cell to the next."
         )
 
 
@@ -220,5 +215,5 @@ def _check_room(writer: Writer, plan: SendPlan, pickled: int, lazy: bool) -> Non
         raise CannotCross(
             f"The child's copy of the variables needs at least {size_text(copied + pickled)} of RAM, and "
             f"{size_text(plan.free_memory)} is free. Load the data inside the guarded cell, or hold it in "
-            "a few large arrays or tensors, which are not copied."
+            "a few large arrays or tensors, which are not copied. After `%guard all`, nothing is."
         )

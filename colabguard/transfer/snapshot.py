@@ -15,7 +15,8 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from colabguard.model.errors import GuardError
+from colabguard.log import log
+from colabguard.model.errors import GuardError, NotApplied
 from colabguard.transfer import process_settings
 from colabguard.transfer.adapters.memory import MemoryComponent
 from colabguard.transfer.adapters.registry import AdapterCache
@@ -24,6 +25,7 @@ from colabguard.transfer.buffers.store import Store, digest
 from colabguard.transfer.changes import Changes
 from colabguard.transfer.graph import locations, paths
 from colabguard.transfer.graph.baseline import Baseline
+from colabguard.transfer.graph.live_parts import LiveParts
 from colabguard.transfer.namespace import Namespace, bulk_work
 from colabguard.transfer.pickling.components import Link, Patch
 from colabguard.transfer.pickling.placeholder import Placeholder
@@ -32,11 +34,12 @@ from colabguard.transfer.pickling.type_adapter import TypeAdapter
 from colabguard.transfer.pickling.writer import Writer
 from colabguard.transfer.receive import CODE, Received
 from colabguard.transfer.send import OBJECTS
-from colabguard.transfer.transaction import NotApplied
+from colabguard.transfer.transaction import Transaction
 
 ANCHORS = "anchors"
 PYTHON = "{}.{}".format(*sys.version_info)
 _SPARE_BYTES, _SPARE_OBJECTS = 4096, 64
+_never_dropped: list[Any] = []
 
 
 class Anchor(NamedTuple):
@@ -189,7 +192,7 @@ class Snapshotter:
         memory = [
             baseline.numbers[id(obj)] for obj, component in changes if isinstance(component, MemoryComponent)
         ]
-        python = PYTHON if writer.has_bytecode else ""
+        python = PYTHON if writer.code_files else ""
         return Written(python, list(dict.fromkeys(roots + data)), sorted(writer.outbox.stored), memory)
 
     def _spares(self, holders: set[int]) -> set[int]:
@@ -218,6 +221,14 @@ def read_anchors(folder: Path) -> list[Anchor]:
     return list(map(Anchor._make, marshal.loads((folder / ANCHORS).read_bytes())))
 
 
+def variables_needed(folder: Path) -> set[str]:
+    """Those that a snapshot's anchors start from."""
+    names = set()
+    for how, key in (anchor.link for anchor in read_anchors(folder)):
+        names |= {key} if how == "global" else set(key[0]) if how in ("bytes", "unsaved") else set()
+    return names
+
+
 def _spell(anchors: list[Anchor], index: int) -> str:
     links = []
     while index >= 0:
@@ -229,10 +240,15 @@ def _spell(anchors: list[Anchor], index: int) -> str:
 def _resolve(namespace: Namespace, anchors: list[Anchor]) -> list[Any]:
     """Each anchor's object, or None."""
     found: list[Any] = []
-    adapters = AdapterCache()
+    adapters, live_parts = AdapterCache(), functools.cache(functools.partial(LiveParts, namespace))
     for index, (parent, link, kind, size) in enumerate(anchors):
         obj = None
-        if link[0] == "module data":
+        if link[0] == "bytes":
+            obj = live_parts(link[1][0]).take_buffer(*link[1][1:3])
+        elif link[0] == "unsaved":
+            found.append(live_parts(link[1][0]).at(link[1][1]))
+            continue
+        elif link[0] == "module data":
             obj = locations.at_address(link[1])
         elif parent < 0:
             if link[1] not in namespace.globals:
@@ -242,6 +258,7 @@ def _resolve(namespace: Namespace, anchors: list[Anchor]) -> list[Any]:
             try:
                 obj = paths.follow(found[parent], link)
             except Exception:  # it is not there yet, as after a restart
+                log.debug("an anchor leads nowhere", exc_info=True)
                 obj = None
             if obj is not None and size >= 0 and _size(obj, adapters) not in (size, 0, -1):
                 raise GuardError(f"`{_spell(anchors, index)}` has another size than it had in the snapshot.")
@@ -301,4 +318,18 @@ def read_snapshot(namespace: Namespace, folder: Path, *, partial: bool = False) 
     lost = [name for name, value in bound.items() if type(value) is Placeholder]
     bound = {name: value for name, value in bound.items() if name not in lost}
     lost = list(map(locations.name_of, lost))
-    return Changes(bound, deleted, needed, {**extra, "lost": lost}, generators, reader.failures)
+    if replaced := extra.get("rebinds"):  # its copies have taken over what these would clean up
+        _never_dropped.extend(LiveParts(namespace, replaced).with_finalizers())
+    notes = [*reader.failures, *(f"A snapshot cannot hold `{path}`." for path in extra.get("unsaved", ()))]
+    return Changes(bound, deleted, needed, {**extra, "lost": lost}, generators, notes)
+
+
+def restore_snapshot(namespace: Namespace, folder: Path, undo: Changes | None, *, partial: bool) -> Changes:
+    """Apply `undo`, then the snapshot. If this raises, nothing has changed."""
+    with Transaction(namespace, partial=partial) as transaction:
+        if undo:
+            transaction.apply(undo)
+        changes = read_snapshot(namespace, folder, partial=partial)
+        transaction.apply(changes)
+    changes.notes += [f"A snapshot cannot hold `{name}`." for name in changes.extra["lost"]]
+    return changes

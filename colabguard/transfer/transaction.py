@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-from colabguard.model.errors import GuardError, describe
+from colabguard.model.errors import NotApplied, describe
 from colabguard.transfer import process_settings
 from colabguard.transfer.changes import Changes
 from colabguard.transfer.namespace import Namespace
-
-
-class NotApplied(GuardError):
-    """One object is missing, or refused its part of the changes."""
 
 
 class Transaction:
@@ -42,9 +38,14 @@ class Transaction:
     def __exit__(self, cls: object, error: BaseException | None, traceback: object) -> None:
         if error is None:
             return
-        damaged = [name for inverse in reversed(self._inverses) for name in inverse.apply(self._namespace)]
-        new = list(self._namespace.variables().keys() - self._variables.keys())
-        Changes(self._variables, new, settings=self._generators).apply(self._namespace)
+        damaged = self.take_back()
         if isinstance(error, NotApplied):
             but = f", except perhaps within {', '.join(dict.fromkeys(damaged))}" if damaged else ""
             error.args = (f"{error} Nothing was changed{but}.",)
+
+    def take_back(self) -> list[str]:
+        """Returns the names of the objects that could not be put back."""
+        damaged = [name for inverse in reversed(self._inverses) for name in inverse.apply(self._namespace)]
+        new = list(self._namespace.variables().keys() - self._variables.keys())
+        Changes(self._variables, new, settings=self._generators).apply(self._namespace)
+        return damaged

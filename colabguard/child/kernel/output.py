@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import io
 import sys
+import threading
 from collections.abc import Iterator
 
 from colabguard.rundir.channel import STDOUT, Sender
@@ -15,7 +16,7 @@ class Stream(io.TextIOBase):
     """The child's `sys.stdout` or `sys.stderr`, which writes straight to the channel."""
 
     encoding = "UTF-8"
-    muted = False
+    muted: int | None = None  # the id of a thread
 
     def __init__(self, name: str, kind: int, sender: Sender) -> None:
         self.name, self._kind, self._send = name, kind, sender.text
@@ -23,7 +24,7 @@ class Stream(io.TextIOBase):
     def write(self, text: str) -> int:
         if not isinstance(text, str):
             raise TypeError(f"write() argument must be str, not {type(text)}")
-        if text and not Stream.muted:
+        if text and not (Stream.muted and Stream.muted == threading.get_ident()):
             self._send(self._kind, text.encode(errors="backslashreplace"))
         return len(text)
 
@@ -42,12 +43,15 @@ class Stream(io.TextIOBase):
 
 @contextlib.contextmanager
 def muted() -> Iterator[None]:
-    """What a module prints on import has been seen in the notebook."""
-    Stream.muted = True
+    """Around our own work: what a module prints on import has been seen once.
+
+    Other threads go on printing.
+    """
+    before, Stream.muted = Stream.muted, threading.get_ident()
     try:
         yield
     finally:
-        Stream.muted = False
+        Stream.muted = before
 
 
 def unbuffer_c_streams() -> None:

@@ -23,6 +23,7 @@ class SecretSpotter:
         # The instrumented cell calls this with the names that it has just bound.
         vars(builtins)[BOUND] = lambda *names: self.look_at((name, scope.get(name)) for name in names)
         self._sender, self._told = sender, set[str]()
+        self.seen: set[str] = set()  # in all cells
         real = os.putenv
 
         @functools.wraps(real)
@@ -40,6 +41,7 @@ class SecretSpotter:
         with contextlib.suppress(RuntimeError, AttributeError):  # a thread changed a dict, or it is a proxy
             if fresh := set(secrets.in_variables(variables)) - self._told:
                 self._told |= fresh
+                self.seen |= fresh
                 self._sender.event(SecretsSeen(sorted(fresh)))
 
     def look_at_traceback(self, error: BaseException) -> None:

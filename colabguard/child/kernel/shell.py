@@ -12,7 +12,7 @@ from typing import Any
 from IPython.core import interactiveshell
 
 from colabguard.child import frames
-from colabguard.compat.jupyter import keep_no_output_history, replace_traceback_sender
+from colabguard.compat.jupyter import keep_no_output_history, replace_traceback_sender, set_output
 from colabguard.model.cell import Cell
 from colabguard.transfer.source.names import parse
 
@@ -40,8 +40,10 @@ def _warn(message: Any, *args: Any, **kwargs: Any) -> None:
 class Shell:
     """The child's IPython shell, changed to run a cell as the notebook's would have."""
 
-    def __init__(self, kernel: Any, on_traceback: Callable[[], None]) -> None:
-        self._on_traceback = on_traceback
+    def __init__(self, kernel: Any, on_traceback: Callable[[], None], *, is_resident: bool) -> None:
+        """A resident shell keeps `Out`, `In` and the last traceback from cell to cell."""
+        self._on_traceback, self._is_resident = on_traceback, is_resident
+        self._is_executing = False
         self._kernel, self._shell = kernel, kernel.shell
         self._cell = Cell("", 0, "", "")
         self._execution = Execution()
@@ -53,7 +55,7 @@ class Shell:
         self._send = replace_traceback_sender(shell, self._send_traceback)
         self._code_name = shell.compile.get_code_name
         shell.compile.get_code_name = self._get_code_name
-        shell.displayhook.update_user_ns = lambda result: self._execution.results.append(result)
+        shell.displayhook.update_user_ns = self._note_result
         shell.displayhook.log_output = lambda data: None
         keep_no_output_history(shell)
         shell.ask_exit = sys.exit
@@ -72,8 +74,9 @@ class Shell:
         self._cell, self._execution = cell, Execution()
         self._program, self._rewrite = ast.dump(parse(cell.program)), lambda: rewritten
         shell.execution_count = cell.number
-        shell.history_manager.input_hist_parsed[1:] = [cell.python]  # where it looks for a closing `;`
-        execution = self._execution
+        if not self._is_resident:
+            shell.history_manager.input_hist_parsed[1:] = [cell.python]  # where it looks for a closing `;`
+        execution, self._is_executing = self._execution, True
         try:
             reply = await self._kernel.do_execute(cell.python, False, False, {}, allow_stdin)
             result = shell.last_execution_result
@@ -84,12 +87,22 @@ class Shell:
         except KeyboardInterrupt as error:  # just before or after the cell's code
             execution.error, execution.traceback = error, ["KeyboardInterrupt"]
         frames.hide_ours(execution.error)
-        sys.stdout, sys.stderr = self._streams
+        self._is_executing = False
+        if not self._is_resident:
+            sys.stdout, sys.stderr = self._streams
         return execution
 
+    def _note_result(self, result: object) -> None:
+        if self._is_resident:
+            set_output(self._shell, self._cell.number, result)
+        else:
+            self._execution.results.append(result)
+
     def forget(self) -> None:
-        """Drop every reference that IPython keeps to the cell's objects."""
+        """Drop the references that we and IPython keep to the cell's objects."""
         self._execution, self._rewrite = Execution(), None
+        if self._is_resident:
+            return
         shell = self._shell
         shell.last_execution_result = shell.InteractiveTB.tb = shell.SyntaxTB.last_syntax_error = None
         for name in ("last_type", "last_value", "last_traceback", "last_exc"):
@@ -116,8 +129,14 @@ class Shell:
             frame = frame.f_back
         result = self._shell.displayhook.exec_result
         ends_cell = result is None or result.error_in_exec is not None or result.error_before_exec is not None
-        if frame is None and (ends_cell or issubclass(cls, SyntaxError)):
+        if self._is_executing and frame is None and (ends_cell or issubclass(cls, SyntaxError)):
             self._execution.traceback = list(getattr(lines, "stb", lines))  # Colab wraps the list
             self._on_traceback()
         else:
             self._send(cls, error, lines)
+
+
+def add_to_history(shell: Any, start: int, cells: list[list[str]]) -> None:
+    """For `In`, `_i` and `%history`. `cells` has the Python and the text of each, from number `start` on."""
+    for number, (python, text) in enumerate(cells, start):
+        shell.history_manager.store_inputs(number, python, text)

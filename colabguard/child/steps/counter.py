@@ -17,7 +17,7 @@ from colabguard.child import frames
 from colabguard.child.steps.loop_variables import loop_variables
 from colabguard.child.steps.observers import Loop, StepObserver
 from colabguard.model.report import Step
-from colabguard.rundir.scoreboard import GOOD_STEPS, Scoreboard
+from colabguard.rundir.scoreboard import GOOD_STEPS, TRAINS, Scoreboard
 
 PASS, MARK, OPTIMIZER = range(3)  # the kinds of step, from worst to best. Snapshots store the number.
 
@@ -153,6 +153,7 @@ class StepCounter:
         self._board.post(self.last)
         self._words[GOOD_STEPS] = self.count
         if self.kind != PASS or self._trains:
+            self._words[TRAINS] = 1
             for loop in self.loops:
                 loop.watched = loop.site.trains = True
         for observer in self._observers:

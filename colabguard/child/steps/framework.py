@@ -6,7 +6,7 @@ import ast
 import contextlib
 import mmap
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -103,3 +103,44 @@ class Framework:
 frameworks = ExtensionPoint[Callable[[mmap.mmap, Path], Framework]](
     "framework", without_it="Steps, ops and NaNs of {} are not watched"
 )
+
+
+class LateTraining(Training):
+    """For a cell that may import the framework itself.
+
+    It sees nothing until `begin` gives it the real one.
+    """
+
+    def __init__(self) -> None:
+        self._real = Training()
+        self._steps: StepCounter | None = None
+        self._watch = contextlib.ExitStack()
+
+    def begin(self, real: Training) -> None:
+        self._real = real
+        if self._steps:
+            self._watch.enter_context(real.watching(self._steps))
+
+    @contextlib.contextmanager
+    def watching(self, steps: StepCounter) -> Iterator[None]:
+        self._steps = steps
+        try:
+            with self._watch:
+                yield
+        finally:
+            self._steps = None
+
+    def unrecorded(self) -> AbstractContextManager[None]:
+        return self._real.unrecorded()
+
+    def take_loss(self) -> float | None:
+        return self._real.take_loss()
+
+    def find_nonfinite(self, loss: float | None, batch: Iterable[Any]) -> Hit | None:
+        return self._real.find_nonfinite(loss, batch)
+
+    def give_up_on_nonfinite(self) -> None:
+        self._real.give_up_on_nonfinite()
+
+    def optimizers_are_finite(self) -> bool:
+        return self._real.optimizers_are_finite()

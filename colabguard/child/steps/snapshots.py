@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import threading
 import time
@@ -30,6 +31,7 @@ from colabguard.model.position import Route
 from colabguard.model.report import Step
 from colabguard.model.units import size_text
 from colabguard.rundir import snapshots
+from colabguard.rundir.runs import Run
 from colabguard.rundir.scoreboard import FAILED_SNAPSHOTS, SNAPSHOT_TIME, Scoreboard
 from colabguard.transfer.buffers.store import Store
 
@@ -62,18 +64,27 @@ class Snapshots(StepObserver):
     """Takes a cell's snapshots when they are due, and keeps the last two."""
 
     def __init__(
-        self, folder: Path, command: RunCell, variables: Variables, steps: StepCounter, loops: Loops,
+        self, run_link: Path, command: RunCell, variables: Variables, steps: StepCounter, loops: Loops,
         training: Training, health: Health, board: Scoreboard, send: Callable[[Event], None],
     ) -> None:  # fmt: skip
-        self._folder, self._options, self._program = folder, command.options, command.cell.program
+        self._link, self._options, self._program = run_link, command.options, command.cell.program
         self._variables, self._steps, self._loops = variables, steps, loops
         self._training, self._health, self._board, self._send = training, health, board, send
-        self._store, self._serials = Store(folder / snapshots.STORE), itertools.count(1)
+        self._serials = itertools.count(1)
         self._taking = threading.Lock()
         self._kept: list[snapshots.Snapshot] = []
         guess = variables.snapshot_cost()
         self._any, self._resumable = _Schedule(self._options, guess), _Schedule(self._options, guess)
         self._steps_in_pass, self._long_passes = 0, False
+
+    @functools.cached_property
+    def _folder(self) -> Path:
+        """A cell under `%guard all` gets its run only once it has lasted a while."""
+        return Run(self._link.resolve(strict=True)).snapshot_folder
+
+    @functools.cached_property
+    def _store(self) -> Store:
+        return Store(self._folder / snapshots.STORE)
 
     def after_step(self) -> None:
         """Wait for the end of the cell's pass if one is near: only there can the cell be resumed."""

@@ -17,15 +17,14 @@ from colabguard.child import frames
 from colabguard.child.kernel import output
 from colabguard.child.kernel.freshness import ImportFreshness
 from colabguard.child.kernel.shell import Execution
-from colabguard.child.variables.interface import Variables
+from colabguard.child.variables.interface import Variables, meter_on
 from colabguard.model.commands import Copies, RunCell
 from colabguard.model.errors import GuardError, describe
 from colabguard.model.events import ResultsWritten
 from colabguard.model.units import MIB
-from colabguard.rundir.scoreboard import MOVED, TO_MOVE, Scoreboard
+from colabguard.rundir.scoreboard import Scoreboard
 from colabguard.transfer import process_settings
 from colabguard.transfer.buffers.devices import device_support, devices_in_use
-from colabguard.transfer.buffers.mailboxes import Meter
 from colabguard.transfer.buffers.store import Store
 from colabguard.transfer.changes import Changes
 from colabguard.transfer.graph import locations
@@ -60,14 +59,15 @@ class CopiedVariables(Variables):
         return not self._freshness.is_stale(command.module_versions, any_install=has_failed_imports)
 
     def prepare(self, command: RunCell, data: bytes) -> list[str]:
+        copies = _copies_of(command)
         self._clear()
         for registry in locations.registries():
             registry.start_cell()
-        for token in self.namespace.kept.keys() - set(command.variables.live_tokens):
+        for token in self.namespace.kept.keys() - set(copies.live_tokens):
             del self.namespace.kept[token]
         with output.muted():
             received = Received(
-                self.namespace, Path(command.variables.inputs), pickle.loads(data), self._meter()
+                self.namespace, Path(copies.inputs), pickle.loads(data), meter_on(self._board)
             )
         self._copies = received, Snapshotter(received)
         received.refuse_other_code(modules_were_edited=bool(self._freshness.notes(command.module_versions)))
@@ -86,14 +86,14 @@ class CopiedVariables(Variables):
         tree = parse(command.cell.program)
         imports = [name for name in imports_in(tree) if "." in name and name in sys.modules]
         extra = {"error": execution.error, "results": execution.results or None, "imports": imports or None}
-        folder, size = self._write_changes(command.variables, assigned_attributes(tree), extra)
+        folder, size = self._write_changes(_copies_of(command), assigned_attributes(tree), extra)
         return ResultsWritten(str(folder), await_done=size >= _LARGE_RESULTS or devices_in_use() > 0)
 
     def _write_changes(
         self, copies: Copies, assignments: set[tuple[str, ...]], extra: Any
     ) -> tuple[Path, int]:
         """To disk, or else to RAM: the results may have taken hours. Returns where, and their size."""
-        folder, meter = Path(copies.changes), self._meter()
+        folder, meter = Path(copies.changes), meter_on(self._board)
         try:
             return folder, self._received.write_changes(folder, assignments, extra, meter)
         except OSError as error:
@@ -102,7 +102,7 @@ class CopiedVariables(Variables):
         if meter.total < psutil.virtual_memory().available // 2:
             with contextlib.suppress(OSError):
                 (folder := Path(copies.overflow)).mkdir(mode=0o700)
-                return folder, self._received.write_changes(folder, assignments, extra, self._meter())
+                return folder, self._received.write_changes(folder, assignments, extra, meter_on(self._board))
         raise GuardError(
             f"The cell ran, but its results could not be sent back ({problem}), and are lost. "
             "Your variables are as they were before it."
@@ -130,7 +130,7 @@ class CopiedVariables(Variables):
         made_here = {
             name: value for name, value in local.items() if id(value) not in received.baseline.numbers
         }
-        return snapshotter.write(folder, store, extra, made_here, self._meter())
+        return snapshotter.write(folder, store, extra, made_here, meter_on(self._board))
 
     def load_snapshot(self, folder: Path, *, after_undo: bool) -> Changes:
         if after_undo and self._received.extra:
@@ -155,8 +155,7 @@ class CopiedVariables(Variables):
             del scope[name]
         scope.update(self._empty)
 
-    def _meter(self) -> Meter:
-        def show(moved: int, total: int) -> None:
-            self._board.words[MOVED], self._board.words[TO_MOVE] = moved, total
 
-        return Meter(show)
+def _copies_of(command: RunCell) -> Copies:
+    assert isinstance(command.variables, Copies)
+    return command.variables

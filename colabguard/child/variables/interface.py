@@ -8,7 +8,9 @@ from typing import Any
 
 from colabguard.child.kernel.shell import Execution
 from colabguard.model.commands import RunCell
-from colabguard.model.events import ResultsWritten
+from colabguard.model.events import ResultsKept, ResultsWritten
+from colabguard.rundir.scoreboard import MOVED, TO_MOVE, Scoreboard
+from colabguard.transfer.buffers.mailboxes import Meter
 from colabguard.transfer.buffers.store import Store
 from colabguard.transfer.changes import Changes
 from colabguard.transfer.namespace import Namespace
@@ -28,12 +30,15 @@ class Variables(ABC):
     def prepare(self, command: RunCell, data: bytes) -> list[str]:
         """Put in place what a cell needs. Returns warnings, and raises GuardError if the cell cannot run."""
 
+    def begin(self) -> None:  # noqa: B027
+        """Nothing has refused the cell, and its code is about to run."""
+
     @abstractmethod
     def notes(self, command: RunCell) -> list[str]:
         """What to tell the user once the cell's code has ended."""
 
     @abstractmethod
-    def commit(self, command: RunCell, execution: Execution) -> ResultsWritten:
+    def commit(self, command: RunCell, execution: Execution) -> ResultsWritten | ResultsKept:
         """Make the cell's work last. Without this call, it is rolled back."""
 
     @abstractmethod
@@ -58,3 +63,12 @@ class Variables(ABC):
     @abstractmethod
     def buffers_from_before(self) -> set[int]:
         """The ids of the variables' tensors and arrays that the cell did not make."""
+
+
+def meter_on(board: Scoreboard) -> Meter:
+    """One that the notebook can see."""
+
+    def show(moved: int, total: int) -> None:
+        board.words[MOVED], board.words[TO_MOVE] = moved, total
+
+    return Meter(show)

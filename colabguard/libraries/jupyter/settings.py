@@ -19,7 +19,7 @@ def _read_shell(_: Any) -> dict[Any, Any]:
         "interactivity": shell.ast_node_interactivity,
         "xmode": shell.InteractiveTB.mode,
         "future": shell.compile.flags & __future__.annotations.compiler_flag,
-        "precision": shell.display_formatter.formatters["text/plain"].float_precision,
+        "precision": getattr(shell.display_formatter.formatters["text/plain"], "float_precision", ""),
         **{("extension", name): True for name in extensions},
     }
 

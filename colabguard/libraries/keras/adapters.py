@@ -37,7 +37,7 @@ class SavedLayer(State):
 
 
 def _reduce_layer(writer: Writer, layer: Any) -> Any:
-    if writer.direction in ("in", "back"):
+    if writer.direction in ("in", "back", "checkpoint"):
         _note_shared_parts(writer, layer)
     return _recipe(layer)
 

@@ -17,13 +17,20 @@ def _write_options(numpy: Any, key: str, value: dict[str, Any]) -> None:
     (numpy.seterr if key == "errors" else numpy.set_printoptions)(**value)
 
 
+def _write_state(module: Any, _: str, pickled: bytes) -> None:
+    state = pickle.loads(pickled)
+    if state["bit_generator"] != module.get_state(legacy=False)["bit_generator"]:
+        module.set_bit_generator(getattr(module, state["bit_generator"])())
+    module.set_state(state)
+
+
 SETTINGS = {
     "numpy": Setting("The options of NumPy", "numpy", _read_options, _write_options),
     "numpy.random": Setting(
         "The random state of NumPy",
         "numpy.random",
         lambda module: {"": pickle.dumps(module.get_state(legacy=False))},  # as bytes, it can be compared
-        lambda module, key, state: module.set_state(pickle.loads(state)),
+        _write_state,
         Stage.GENERATOR,
     ),
 }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import functools
 import gc
 import itertools
 import logging
@@ -21,7 +22,9 @@ from colabguard.transfer.pickling.type_adapter import (
     PROCESS_BOUND,
     TypeAdapter,
     TypeSupport,
+    Unpicklable,
     object_may_refuse,
+    only_in_checkpoints,
 )
 from colabguard.transfer.pickling.writer import Writer
 from colabguard.transfer.source.origins import qualified_name
@@ -95,6 +98,8 @@ def _reduce_finalizer(writer: Writer, finalizer: Any) -> Any:
     """The notebook's copy does the cleaning up: a temporary folder must outlive the child's."""
     if writer.direction == "back" and (duty := finalizer.detach()):
         return new_finalizer, duty
+    if writer.direction == "checkpoint" and (duty := finalizer.peek()):
+        return new_finalizer, duty
     return object.__new__, (weakref.finalize,)
 
 
@@ -121,6 +126,12 @@ def new_exception(cls: Any, args: tuple[Any, ...], fields: dict[str, Any]) -> Ba
     for name, value in fields.items():
         object.__setattr__(error, name, value)
     return error
+
+
+def _reduce_lock(make: Any, writer: Writer, lock: object) -> Any:
+    if not repr(lock).startswith("<unlocked"):  # an RLock has no other way to ask
+        raise Unpicklable("it is held")
+    return make, ()
 
 
 class _FreshLock:
@@ -157,17 +168,26 @@ def new_csv_writer(file: Any, dialect: dict[str, Any]) -> Any:
 
 # Written in Python, so they would pickle, but a copy is cut off from what it controls.
 _BOUND = (
-    "threading.Thread", "threading.Event", "threading.Condition", "threading.Semaphore", "threading.Barrier",
-    "queue.Queue", "subprocess.Popen", "socket.socket", "asyncio.events.AbstractEventLoop",
+    "threading.Thread", "subprocess.Popen", "socket.socket", "asyncio.events.AbstractEventLoop",
     "concurrent.futures._base.Executor", "concurrent.futures._base.Future",
     "multiprocessing.process.BaseProcess", "multiprocessing.connection._ConnectionBase",
     "multiprocessing.managers.BaseManager", "multiprocessing.managers.BaseProxy",
-    "builtins.traceback", "builtins.frame", "_thread.lock", "_thread.RLock",
+    "builtins.traceback", "builtins.frame",
 )  # fmt: skip
+_OVER_LOCKS = (
+    "threading.Event",
+    "threading.Condition",
+    "threading.Semaphore",
+    "threading.Barrier",
+    "queue.Queue",
+)
 _BY_TYPE: dict[str, Any] = {
     **FILE_ADAPTERS,
     **GETSTATE_ADAPTERS,
     **dict.fromkeys(_BOUND, PROCESS_BOUND),
+    **dict.fromkeys(_OVER_LOCKS, only_in_checkpoints(lambda writer, obj: NotImplemented)),
+    "_thread.lock": only_in_checkpoints(functools.partial(_reduce_lock, threading.Lock)),
+    "_thread.RLock": only_in_checkpoints(functools.partial(_reduce_lock, threading.RLock)),
     qualified_name(_FreshLock): TypeAdapter(),
     "builtins.BaseException": _exception,
     "random.Random": shared_or_copied("random", "_inst"),

@@ -63,7 +63,7 @@ def _reduce_file(writer: Writer, file: Any) -> Any:
     # Its descriptor still finds a file that was deleted, while the sender lives.
     link = f"/proc/{os.getpid()}/fd/{fd}"
     path = os.readlink(link) if os.path.islink(link) else os.path.abspath(file.name)
-    path = path if os.path.exists(path) or writer.direction == "snapshot" else link
+    path = path if os.path.exists(path) or writer.direction in ("snapshot", "checkpoint") else link
     flags = fcntl.fcntl(fd, fcntl.F_GETFL) & (os.O_ACCMODE | os.O_APPEND)
     return new_raw, (file.name, file.mode, path, flags, file.tell())
 

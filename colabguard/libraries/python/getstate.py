@@ -94,11 +94,15 @@ def _reduce_pending(writer: Writer, pending: _Pending) -> Any:
     return Content, (attributes, left, pending.state if left and pending.sends_state else None)
 
 
+def _owns_a_resource(cls: type) -> bool:
+    return hasattr(cls, "__setstate__") and (hasattr(cls, "__del__") or hasattr(cls, "close"))
+
+
 def _must_stay(writer: Writer, cls: type, value: object) -> bool:
     """Of an attribute that the class does not pass on as it is."""
     remakes = hasattr(cls, "__setstate__")
     if type(value) is int:  # in a class that owns a resource, it may be a descriptor or an address
-        return remakes and (hasattr(cls, "__del__") or hasattr(cls, "close"))
+        return _owns_a_resource(cls)
     if writer.direction == "trial":  # a trial within a trial would never end for objects that hold each other
         return True
     if (attempt := trial(writer.namespace, value)) is None:
@@ -173,7 +177,11 @@ class OwnState(State):
 
 
 def _reduce(writer: Writer, obj: Any) -> Any:
-    pending = _Pending(type(obj), _attributes(obj), _declared_state(obj))
+    cls, attributes = type(obj), _attributes(obj)
+    # A checkpoint is taken after any cell, so it runs the user's `__getstate__` only if it must.
+    if writer.direction == "checkpoint" and not _owns_a_resource(cls) and _can_cross(attributes):
+        return new, (cls,), Content(attributes, [], None), None, None, fill_copy
+    pending = _Pending(cls, attributes, _declared_state(obj))
     return new, (type(obj),), pending, None, None, fill_copy
 
 

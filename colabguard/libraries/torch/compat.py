@@ -273,3 +273,6 @@ def cudnn_version() -> str | None:
     """`backends.cudnn.version()` would load the library."""
     cudnn = getattr(_torch._C, "_cudnn", None)
     return ".".join(map(str, cudnn.getCompileVersion())) if cudnn else None
+
+
+is_tracing = torch._C._is_tracing  # as `torch.jit.is_tracing`, at a fraction of its cost

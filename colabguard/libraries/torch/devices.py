@@ -87,7 +87,8 @@ class Cuda(Devices):
             if size > (free := torch.cuda.mem_get_info(device)[0]):
                 raise CannotCross(
                     f"The child's copy needs {size_text(size)} on {device}, and {size_text(free)} is free. "
-                    "Move these variables to the CPU first, and to the GPU inside the guarded cell."
+                    "Move these variables to the CPU first, and to the GPU inside the guarded cell. "
+                    "After `%guard all`, a model exists only once."
                 )
 
     def failure(self) -> str | None:

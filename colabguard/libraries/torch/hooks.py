@@ -123,10 +123,11 @@ class TorchHooks:
 
     def _wrap_modules(self, original: Any) -> Any:
         compiling, set_eval_frame = torch.compiler.is_compiling, self._set_compiler
+        tracing = compat.is_tracing  # a trace would record our look at the buffers
 
         @functools.wraps(original)
         def _call_impl(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if compiling() or (listener := self._listener) is None:
+            if compiling() or tracing() or (listener := self._listener) is None:
                 return original(module, *args, **kwargs)
             compiler = set_eval_frame(None)
             try:

@@ -152,9 +152,9 @@ def _stump(name: str) -> Any:
         @staticmethod
         def backward(context: Any, *gradients: Any) -> Any:
             raise CannotCross(
-                f"backward() reached a tensor ({name}) that was computed on the other side of %%guarded. "
-                "An autograd graph cannot cross: compute the tensor in the cell that calls backward(), "
-                "or detach() it."
+                f"backward() reached a tensor ({name}) that was computed in another process. "
+                "An autograd graph cannot cross, and no checkpoint holds it: compute the tensor in the cell "
+                "that calls backward(), or detach() it. Under `%guard all`, graphs last from cell to cell."
             )
 
     compat.name_backward_node(Stump, name)
@@ -269,6 +269,7 @@ def _reduce_tensor(writer: Writer, tensor: torch.Tensor) -> Any:
     if state:
         paged.note(tensor)
     autograd = AUTOGRAD.content(tensor)
+    writer.hides_references |= autograd[1] is not None  # its graph leads to the parameters
     if autograd[0] or autograd[2] is not None:
         state.append((AUTOGRAD, autograd))
     reduced = new_tensor, (type(tensor), GEOMETRY.content(tensor))

@@ -25,7 +25,7 @@ def _graph(tensor: Any) -> tuple[int, int]:
         for name in (
             name for name in dir(node) if name.startswith(compat.SAVED_BY_NODE) or name == "variable"
         ):
-            with contextlib.suppress(Exception):  # freed by backward, or not a tensor
+            with contextlib.suppress(RuntimeError, AttributeError):  # freed by backward, or not a tensor
                 saved = getattr(node, name)
                 if type(saved).__name__ != "Parameter":
                     sizes[saved.data_ptr()] = saved.nbytes

@@ -34,4 +34,5 @@ def progress_of(board: Scoreboard, curves: Curves, monitor: Monitor, probe: Prob
         moved=words[scoreboard.MOVED],
         to_move=words[scoreboard.TO_MOVE],
         notice=waiting,
+        trains=bool(words[scoreboard.TRAINS]),
     )

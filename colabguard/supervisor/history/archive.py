@@ -18,7 +18,7 @@ from colabguard.rundir.runs import Run, RunInfo, Runs, this_notebook
 from colabguard.supervisor.evidence.collect import collect_lost
 from colabguard.supervisor.history.identity import NotebookIdentity
 from colabguard.supervisor.history.secrets import Secrets
-from colabguard.supervisor.slow_disks import unless_stalled
+from colabguard.supervisor.slow_disks import in_background, unless_stalled
 
 _PRUNE_EVERY = 25  # runs without a snapshot; pruning reads every run, which is slow on Drive
 
@@ -89,6 +89,13 @@ class Archive:
         this_process.last_report = shown = _as_shown(report)
         return shown
 
+    def pass_over(self, run: Run | None, report: Report) -> Report:
+        """In place of `file`, for a healthy cell that has not trained. Its run, if it got one, is removed."""
+        if run:
+            self._made = [folder for folder in self._made if folder != run.folder]
+            in_background(run.remove)
+        return _as_shown(redact(report, self._secrets.known()) if report.notes or report.errors else report)
+
     def end(self, run: Run, disk_limit: int) -> None:
         runs = self._fallback if run.folder.parent == self._fallback.folder else self.runs
         is_due = self._ended % _PRUNE_EVERY == 0
@@ -148,7 +155,7 @@ class Archive:
         """Enough to recognise a run by: its time, its notebook, its cell and the cell's first line."""
         lines = (line.strip() for line in self.source_of(run).splitlines())
         first = next((line for line in lines if line and not line.startswith("#")), "")
-        return f"{_when(run.info.started)}, {notebook_of(run)}, cell [{run.info.cell}]: {first[:80]}"
+        return f"{when(run.info.started)}, {notebook_of(run)}, cell [{run.info.cell}]: {first[:80]}"
 
     def introduce(self, run: Run) -> str | None:
         """Says which run is being used, unless it is the one that has just failed."""
@@ -160,7 +167,7 @@ class Archive:
         return f"Using run {run.name}{origin}, from {self.describe(run)}"
 
 
-def _when(seconds: float) -> str:
+def when(seconds: float) -> str:
     try:
         return time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds))
     except (OverflowError, OSError, ValueError):

@@ -12,19 +12,22 @@ import os
 import re
 import time
 import zlib
-from collections.abc import Iterator
-from typing import Literal
+from collections.abc import Callable, Container, Iterator
+from typing import Literal, TypeVar
 
 from IPython.core.inputtransformer2 import TransformerManager
 
+from colabguard.rundir.checkpoints import Origin
 from colabguard.rundir.runs import Run, RunInfo, this_notebook
 from colabguard.transfer.namespace import Namespace
 from colabguard.transfer.source.names import changed_by, loop_temporaries, needs_of, parse
 
+T = TypeVar("T")
 # "so far": nothing speaks against it, but the set-up cells that would prove it have not run yet.
 Match = Literal["yes", "so far", "unsure", "no"]
 
 _SHARED_FOLDERS = ("/content", "/kaggle/working")
+_MOST_CELLS, _SAME_NOTEBOOK = 200, 0.8  # the share of its cells that another kernel of a notebook has run too
 _OUR_MAGICS = re.compile(r"get_ipython\(\)\.run_line_magic\('(guard|config|(re)?load_ext)'")
 
 
@@ -37,15 +40,21 @@ class NotebookIdentity:
 
     def __init__(self, namespace: Namespace, *, is_hosted: bool) -> None:
         self._namespace, self.folder = namespace, os.getcwd()
+        self.names: Callable[[], Container[str]] = lambda: namespace.globals  # of the variables that exist
+        self.cells: dict[str, None] = {}  # checksums of the first cells that made variables
+        self._name = ""
         self._shares_folder = is_hosted or self.folder in _SHARED_FOLDERS
         self._made_by: dict[str, set[str]] = {}  # for each variable, checksums of cells
 
     @property
     def name(self) -> str:
-        """As Jupyter or VS Code gives it, else empty."""
-        return str(
-            os.environ.get("JPY_SESSION_NAME") or self._namespace.globals.get("__vsc_ipynb_file__", "")
-        )
+        """As Jupyter or VS Code gives it, else empty.
+
+        VS Code's is a variable, which may move to the child.
+        """
+        given = os.environ.get("JPY_SESSION_NAME") or self._namespace.globals.get("__vsc_ipynb_file__")
+        self._name = str(given or self._name)
+        return self._name
 
     def note_cell(self, python: str) -> set[str]:
         """After a cell has run. Returns the variables that it has made anew."""
@@ -56,6 +65,8 @@ class NotebookIdentity:
             return set()
         statements = (text for text in map(ast.unparse, tree.body) if not _OUR_MAGICS.match(text))
         cell, read = _checksum("\n".join(statements)), needs_of(python).required
+        if len(self.cells) < _MOST_CELLS:
+            self.cells[cell] = None
         for name in names:  # after `model = model.to(device)`, the cell that built it still counts
             self._made_by[name] = {cell, *self._made_by.get(name, ())} if name in read else {cell}
         return names - read
@@ -81,13 +92,28 @@ class NotebookIdentity:
             [run for run, match in matches.items() if match not in (*accepted, "no")],
         )
 
+    def origin(self) -> Origin:
+        """For this kernel's checkpoints."""
+        return Origin(this_notebook(), self.name, self.folder, list(self.cells))
+
+    def sort_origins(self, origins: dict[T, Origin]) -> tuple[list[T], list[T]]:
+        """As `sort` does, for checkpoints, newest first.
+
+        Those must be known before any set-up cell has run.
+        """
+        named = [key for key, origin in origins.items() if self.name and origin.name]
+        if own := [key for key in named if is_same_notebook(origins[key], self.origin())]:
+            return own, []
+        nearby = [key for key, origin in origins.items() if key not in named and origin.folder == self.folder]
+        fitting = [key for key in nearby if self.cells.keys() <= set(origins[key].cells)]
+        has_proof = bool(self.cells) or not self._shares_folder
+        if has_proof and all(is_same_notebook(origins[key], origins[fitting[0]]) for key in fitting):
+            return fitting, [key for key in nearby if key not in fitting]
+        return [], nearby
+
     def _variables(self) -> dict[str, str]:
-        made_by = self._made_by.items()
-        return {
-            name: _checksum(" ".join(sorted(cells)))
-            for name, cells in made_by
-            if name in self._namespace.globals
-        }
+        made_by, names = self._made_by.items(), self.names()
+        return {name: _checksum(" ".join(sorted(cells))) for name, cells in made_by if name in names}
 
     def _match(self, run: RunInfo, ours: dict[str, str]) -> Match:
         if run.owner == this_notebook():
@@ -109,6 +135,13 @@ class NotebookIdentity:
         if len(ours.keys() & theirs.keys()) > len(only_ours) and not only_theirs & used:
             return "yes"
         return "unsure" if only_ours else "so far"
+
+
+def is_same_notebook(first: Origin, second: Origin) -> bool:
+    if first.name and second.name:
+        return os.path.join(first.folder, first.name) == os.path.join(second.folder, second.name)
+    fewest, shared = min(len(first.cells), len(second.cells)), len(set(first.cells) & set(second.cells))
+    return first.folder == second.folder and shared >= _SAME_NOTEBOOK * fewest
 
 
 def _timed_code(tree: ast.Module) -> Iterator[str]:

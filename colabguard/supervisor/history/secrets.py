@@ -48,17 +48,22 @@ class Secrets:
                 if is_secret and len(text.split()) == 1:
                     self.given.update(secrets.named("secret", text))
 
-    def known(self) -> list[str]:
-        """What was given as one, what is named like one, and the environment's values, longest first.
-
-        Paths and short plain words are let through: hiding `/usr` or `xterm` would shred a stack.
-        """
+    def recognised(self) -> set[str]:
+        """What was given as one, and what is named like one."""
         environment = dict(os.environ)
         found = {value for value in self.given if len(value) >= 4}
         with contextlib.suppress(RuntimeError, AttributeError):  # a thread changed a dict, or it is a proxy
             found.update(secrets.in_variables([*environment.items(), *self._namespace.variables().items()]))
         asked = [("secret", self._namespace.globals.get(name)) for name in self._variables]
         found.update(secrets.in_variables(asked))
+        return found
+
+    def known(self) -> list[str]:
+        """For a report: those, and the environment's values, longest first.
+
+        Paths and short plain words are let through: hiding `/usr` or `xterm` would shred a stack.
+        """
+        found, environment = self.recognised(), dict(os.environ)
         found |= {quote(secret, safe="", errors="replace") for secret in found}  # as a URL holds it
         settings = process_settings.start_environment()  # which CUDA's own messages quote
         for name, value in environment.items():

@@ -16,13 +16,14 @@ from colabguard.supervisor.monitor.stalls import StallTracker
 from colabguard.supervisor.monitor.state import RunStage, RunState
 
 _STUCK_AFTER = 2.0  # seconds without a step, after which an interrupt is worth the stacks
-_ACTIVE_WITHIN = 2.0  # seconds since an op or output, for a cell that has caught an interrupt
 
 
 class Monitor:
     """Follows one cell. Its `on_` methods take what has happened, and return what to do about it."""
 
-    def __init__(self, options: Options, clock: AwakeClock) -> None:
+    def __init__(self, options: Options, clock: AwakeClock, *, spares_child: bool = False) -> None:
+        """With `spares_child`, an interrupt that comes before the cell waits for it, rather than kill."""
+        self._spares_child, self.owes_interrupt = spares_child, False
         self._options, self._clock = options, clock
         self.state = RunState()
         self._stage_began = self._last_sampled = self._asked_at = clock.now()
@@ -73,6 +74,8 @@ class Monitor:
         self.stalls.restart(self._asked_at)
 
     def on_sample(self, sample: Sample) -> list[Action]:
+        if self.owes_interrupt and self.state.stage >= RunStage.RUNNING:
+            return self.on_interrupt(sample, self.interrupts)
         # One that stays stopped after an interrupt is killed all the same.
         self.is_suspended = sample.is_suspended and not self.interrupts
         if self.is_suspended:
@@ -97,9 +100,12 @@ class Monitor:
         now, self.interrupts = self._clock.now(), count
         self.stalls.add(sample, now)
         self.interrupted_late |= self.state.stage is RunStage.ENDED
-        if self.state.stage < RunStage.RUNNING:
+        if self.state.stage < RunStage.RUNNING and not self._spares_child:
             return [self._inspect(now), Kill("interrupt")]
         self._kill_at = min(self._kill_at, now + time_limits.GRACE)
+        self.owes_interrupt = self.state.stage < RunStage.RUNNING
+        if self.owes_interrupt:
+            return []
         self._steps_at_interrupt = sample.steps
         stall = self.stalls.summary(now)
         if stall.seconds > _STUCK_AFTER and not stall.stepping:
@@ -109,7 +115,7 @@ class Monitor:
     def _is_winding_up(self, sample: Sample, now: float) -> bool:
         """A cell that caught its one interrupt and left its loop may be saving or evaluating."""
         left_its_loop = sample.interrupts > 0 and sample.steps <= self._steps_at_interrupt + 1
-        is_active = now - max(self.stalls.last_op, self.stalls.last_output) < _ACTIVE_WITHIN
+        is_active = now - max(self.stalls.last_op, self.stalls.last_output) < time_limits.WINDING_UP
         return self.interrupts == 1 and left_its_loop and is_active
 
     def _inspect(self, now: float, *, is_stuck: bool = True) -> Inspect:

@@ -15,6 +15,7 @@ from colabguard.model.events import (
     Found,
     NodesTraced,
     Refused,
+    ResultsKept,
     ResultsWritten,
     Running,
     Surveyed,
@@ -41,7 +42,7 @@ class RunState:
 
     stage: RunStage = RunStage.SUBMITTED
     ending: Ending | None = None
-    results: ResultsWritten | None = None
+    results: ResultsWritten | ResultsKept | None = None
     problem: Refused | Faulted | None = None
     is_done: bool = False
     nonfinite: NonFinite | None = None
@@ -55,7 +56,8 @@ class RunState:
     @property
     def has_finished(self) -> bool:
         """The notebook need not wait while the child tidies up, unless it needs the memory."""
-        return self.is_done or (self.results is not None and not self.results.await_done)
+        awaits_done = isinstance(self.results, ResultsWritten) and self.results.await_done
+        return self.is_done or (self.results is not None and not awaits_done)
 
     @property
     def device_is_dead(self) -> bool:
@@ -70,7 +72,7 @@ class RunState:
             case Ended():
                 self.stage, self.ending, self.payloads = RunStage.ENDED, event.ending, event.payloads
                 self.notes += event.notes
-            case ResultsWritten():
+            case ResultsWritten() | ResultsKept():
                 self.results = event
                 self.notes += event.notes
             case Refused() | Faulted():

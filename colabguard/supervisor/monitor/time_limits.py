@@ -1,4 +1,7 @@
-"""Every time limit that a child is held to. All are in seconds of an `AwakeClock`."""
+"""The time limits that a child is held to, in seconds.
+
+Time spent suspended counts against no limit of the user's.
+"""
 
 from __future__ import annotations
 
@@ -10,8 +13,10 @@ from colabguard.supervisor.monitor.stalls import StallTracker
 from colabguard.supervisor.monitor.state import RunStage
 
 GRACE = 7.0  # from an interrupt to the kill
+WINDING_UP = 2.0  # without an op or output, for a cell that has caught an interrupt and is past its grace
 LONGEST_START = 300.0  # the first builds the recorder
 LONGEST_TIDYING = 60.0  # between two cells
+LONGEST_SAVING = 60.0  # of one variable into a checkpoint, with no byte moved
 LONGEST_SURVEY = 3.0
 LONGEST_SCRIPT_START = 60.0  # for the imports of a script of `%guard repro`
 
@@ -59,3 +64,12 @@ def for_script(first: Evidence) -> float:
         return 60 + 3 * first.seconds
     until_the_freeze = first.seconds - first.stall.seconds
     return until_the_freeze + min(first.stall.seconds, _LONGEST_FREEZE) + 3
+
+
+def for_saving(options: Options) -> float:
+    """How long a checkpoint may stand still at one variable.
+
+    A cell's own limits shorten that, up to a point.
+    """
+    shortest = min(filter(None, (options.timeout, options.step_timeout)), default=LONGEST_SAVING)
+    return min(max(shortest, GRACE), LONGEST_SAVING)

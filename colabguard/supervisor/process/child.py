@@ -7,27 +7,34 @@ loop, and on 7.4 they patch the notebook's.
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import json
 import os
 import pickle
 import secrets
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import zmq
 from jupyter_client.connect import write_connection_file
 from jupyter_client.session import Session
 
-from colabguard.model.commands import Command, RunCell
-from colabguard.model.events import Done, Ended, Event, Preloading, Running, WarmedUp, decode_event
+from colabguard.model.commands import Command, RunCell, WarmUp
+from colabguard.model.events import (
+    Done,
+    Ended,
+    Event,
+    Preloading,
+    Running,
+    RuntimeChanged,
+    WarmedUp,
+    decode_event,
+)
 from colabguard.model.findings import Runtime
 from colabguard.model.output import InputRequest, Message, Output
 from colabguard.rundir.channel import EVENT, MESSAGE, STDOUT, Decoder, split_message
-from colabguard.rundir.childdir import ChildDir, map_file
-from colabguard.rundir.folders import CURRENT_RUN
+from colabguard.rundir.childdir import RESIDENT_FLAG, ChildDir, map_file
 from colabguard.rundir.scoreboard import Scoreboard
 from colabguard.supervisor.process.scratch import Scratch
 from colabguard.supervisor.process.supervised import SupervisedProcess, open_pipe, read_pipe
@@ -44,7 +51,9 @@ News = Output | Message | InputRequest | Event
 class Child:
     """A child kernel that has been started. It keeps what the child has said of itself."""
 
-    def __init__(self, scratch: Scratch, blocking: bool | None) -> None:
+    def __init__(self, scratch: Scratch, blocking: bool | None, *, is_resident: bool) -> None:
+        self.is_resident = is_resident
+        self.on_event: Callable[[Event], None] | None = None  # whoever happens to be reading
         self.blocking, self.environment = blocking, process_settings.start_environment()
         self.runtime = Runtime(blocks_launches=blocking is not False)  # until it has counted the GPUs
         self.preloading: str | None = None  # the package that it is importing
@@ -69,6 +78,7 @@ class Child:
             undo.callback(os.close, self._channel)
             command = [sys.executable, "-c", _LAUNCH, str(self.folder.path), str(theirs)]
             environment = os.environ | {"CUDA_LAUNCH_BLOCKING": str(int(self.runtime.blocks_launches))}
+            environment |= {RESIDENT_FLAG: "1"} if is_resident else {}
             try:
                 self.process = SupervisedProcess(command, environment, scratch.path, pass_fds=[theirs])
             finally:
@@ -93,30 +103,42 @@ class Child:
     def has_died(self) -> bool:
         return self.process.returncode is not None
 
-    def send(self, command: Command, buffers: Sequence[bytes], message_id: str | None = None) -> None:
+    def send(self, command: Command, buffers: Sequence[bytes] = (), message_id: str | None = None) -> None:
         """A cell takes the id of the notebook's own request, which Output widgets go by."""
         message = self._session.msg(command.MESSAGE_TYPE)
         if message_id:
             message["msg_id"] = message["header"]["msg_id"] = message_id
         # ASCII JSON, because a path may hold lone surrogates.
-        message["content"] = json.dumps(dataclasses.asdict(command)).encode()
+        message["content"] = json.dumps(command, default=vars).encode()
         self._session.send(self._shell, message, buffers=list(buffers))
         self._owed += 1
         if isinstance(command, RunCell):
             self.cells += 1
             self.sources.update(command.sources)
-        else:
+        elif isinstance(command, WarmUp):
             self.imports.update(command.imports)
+
+    def forward(self, request: Message, message_id: str) -> None:
+        """A request of the front end's own. It has been dealt with once the child's status for it is idle."""
+        message = self._session.msg(request.type, request.content, metadata=request.metadata)
+        message["msg_id"] = message["header"]["msg_id"] = message_id
+        self._session.send(self._shell, message, buffers=list(request.buffers))
+
+    def reply_to(self, message_id: str, timeout: float) -> Message | None:
+        while self._shell.poll(int(timeout * 1000)):
+            if (reply := _unpack(self._shell.recv_multipart())).parent_id == message_id:
+                return reply
+        return None
 
     def answer(self, value: object) -> None:
         self._session.send(self._stdin, "input_reply", {"value": value})
 
     def link(self, run: Path | None) -> None:
-        """Tell the keeper where the evidence goes if the notebook dies."""
+        """Tell the child where snapshots go, and the keeper where the evidence goes if the notebook dies."""
         with contextlib.suppress(OSError):
-            (self.folder.path / CURRENT_RUN).unlink(missing_ok=True)
+            self.folder.current_run.unlink(missing_ok=True)
             if run:
-                (self.folder.path / CURRENT_RUN).symlink_to(run)
+                self.folder.current_run.symlink_to(run)
 
     def read(self, timeout: float) -> list[News]:
         """Wait for news or for death, and return all that has come."""
@@ -143,10 +165,12 @@ class Child:
     def _note(self, event: Event) -> None:
         if isinstance(event, WarmedUp | Done):
             self._owed -= 1
-        if isinstance(event, WarmedUp | Running | Ended):
+        if isinstance(event, WarmedUp | Running | Ended | RuntimeChanged):
             self.runtime = event.runtime
         elif isinstance(event, Preloading):
             self.preloading = event.package
+        if self.on_event:
+            self.on_event(event)
 
 
 def early_settings() -> bytes:
@@ -155,10 +179,11 @@ def early_settings() -> bytes:
 
 
 def _unpack(parts: list[bytes]) -> Message:
-    header, _, metadata, content, *buffers = parts[parts.index(b"<IDS|MSG>") + 2 :]
+    header, parent, metadata, content, *buffers = parts[parts.index(b"<IDS|MSG>") + 2 :]
     return Message(
         json.loads(header)["msg_type"],
         json.loads(metadata),
         json.loads(content.decode(errors="replace")),
         buffers,
+        json.loads(parent).get("msg_id"),
     )

@@ -27,19 +27,25 @@ class ChildPool:
     def __init__(self, scratch: Scratch) -> None:
         self._scratch = scratch
         self.current: Child | None = None
+        self.are_resident = False  # of those that it starts from now on
         self.imports: dict[str, None] = {}  # installed modules that the notebook has imported
         self._unloadable: dict[str, str] = {}  # packages whose import has killed a child, and how
 
     def get(self, blocking: bool | None) -> Child:
         """The current child, which may still be starting."""
-        if child := self.current:
-            is_out_of_date = (
-                child.blocking != blocking or child.environment != process_settings.start_environment()
-            )
-            if child.has_died or is_out_of_date:
-                self.discard()
-        self.current = self.current or self._start(blocking)
+        if (child := self.current) and (child.has_died or self._is_out_of_date(child, blocking)):
+            self.discard()
+        self.current = self.current or self._start(blocking, self.are_resident)
         return self.current
+
+    def _is_out_of_date(self, child: Child, blocking: bool | None) -> bool:
+        if child.is_resident != self.are_resident:
+            return True
+        # One that holds the variables is replaced only on request.
+        return not child.is_resident and (child.blocking, child.environment) != (
+            blocking,
+            process_settings.start_environment(),
+        )
 
     def warm(self, blocking: bool | None) -> None:
         """In the background. If the child cannot start, the next guarded cell says why."""
@@ -63,11 +69,13 @@ class ChildPool:
             raise
         return child
 
-    def take_unused(self, blocking: bool | None) -> Child:
-        """A child that has run no cell. The caller closes it."""
+    def take_unused(self, blocking: bool | None, *, is_resident: bool) -> Child:
+        """A child that has run no cell, and holds no variables. The caller closes it."""
+        if is_resident or self.are_resident:
+            return self._start(blocking, is_resident)
         child = self.get(blocking)
         if child.cells:
-            return self._start(blocking)
+            return self._start(blocking, is_resident)
         self.current = None
         return child
 
@@ -88,14 +96,14 @@ class ChildPool:
         self._unloadable.clear()
         self.get(blocking)
 
-    def _start(self, blocking: bool | None) -> Child:
+    def _start(self, blocking: bool | None, is_resident: bool) -> Child:
         try:
-            child = Child(self._scratch, blocking)
+            child = Child(self._scratch, blocking, is_resident=is_resident)
         except OSError as error:
             raise GuardError(
                 f"The child could not be started ({describe(error)}). The cell did not run."
             ) from None
-        self._warm_up(child, list(self.imports))
+        self._warm_up(child, [] if is_resident else list(self.imports))
         return child
 
     def _warm_up(self, child: Child, imports: list[str]) -> None:

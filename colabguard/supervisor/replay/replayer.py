@@ -55,7 +55,6 @@ class Replayer:
         command = dataclasses.replace(
             command,
             options=options,
-            snapshots=None,
             resume=str(nearest.folder) if nearest else command.resume,
             replay=dataclasses.replace(replay, own_snapshot=nearest is not None),
             allow_stdin=False,

@@ -2,36 +2,42 @@
 
 from __future__ import annotations
 
-import functools
 import shutil
-from collections.abc import Callable
+import sys
+from collections.abc import Container
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import cloudpickle
 
 from colabguard.log import log
 from colabguard.model.cell import Cell
+from colabguard.model.checkpoint import Lost
 from colabguard.model.commands import Copies
 from colabguard.model.errors import CannotCross, describe
-from colabguard.model.events import ResultsWritten
+from colabguard.model.events import Loaded, ResultsKept, ResultsWritten
 from colabguard.model.evidence import Evidence
-from colabguard.model.findings import Runtime
+from colabguard.rundir.checkpoints import Checkpoints
 from colabguard.rundir.folders import overflow_folder
 from colabguard.rundir.runs import Run
 from colabguard.rundir.snapshots import Snapshot
 from colabguard.supervisor.history.recovery import Resumed
+from colabguard.supervisor.interrupts import Interrupts
 from colabguard.supervisor.listener import Listener
 from colabguard.supervisor.process.machine import MachineMemory
+from colabguard.supervisor.process.pool import ChildPool
 from colabguard.supervisor.process.scratch import Scratch
-from colabguard.supervisor.variables.interface import Checkout, Committed, Inputs, Variables
-from colabguard.supervisor.variables.restore import Undo, restore_into
+from colabguard.supervisor.variables.interface import Checkout, Committed, Inputs, Task, Variables
 from colabguard.supervisor.variables.transit import in_transit
 from colabguard.transfer.buffers.store import Store
 from colabguard.transfer.changes import Changes, read_changes
+from colabguard.transfer.checkpoint.loading import load_checkpoint
+from colabguard.transfer.checkpoint.preamble import Preamble
 from colabguard.transfer.namespace import Namespace
 from colabguard.transfer.pickling.placeholder import live_tokens
 from colabguard.transfer.send import SendPlan, Sent, send
-from colabguard.transfer.snapshot import read_anchors
+from colabguard.transfer.snapshot import restore_snapshot, variables_needed
 from colabguard.transfer.source.module_versions import ModuleVersions
 from colabguard.transfer.source.names import (
     Needs,
@@ -41,14 +47,30 @@ from colabguard.transfer.source.names import (
     parse,
     variables_used,
 )
+from colabguard.transfer.source.origins import is_local
 
 _MOST_UNDOS = 4
+
+
+@dataclass
+class Undo:
+    """What takes back a cell that raised. A snapshot holds only what had changed when it was taken."""
+
+    changes: Changes
+    roots: dict[str, Any]
+
+    def is_current(self, namespace: Namespace) -> bool:
+        return all(namespace.globals.get(name) is value for name, value in self.roots.items())
 
 
 class CopiedVariables(Variables):
     """The variables of `%%guarded`."""
 
-    def __init__(self, namespace: Namespace, scratch: Scratch, machine: MachineMemory) -> None:
+    def __init__(
+        self, namespace: Namespace, scratch: Scratch, machine: MachineMemory, children: ChildPool
+    ) -> None:
+        self._children = children
+        self.lost: list[Lost] = []  # what the placeholders from a checkpoint stand for
         self._namespace, self._scratch, self._machine = namespace, scratch, machine
         self._store, self._modules = Store(scratch.path / "store"), ModuleVersions()
         self._assignments: set[tuple[str, ...]] = set()  # `a.b = ...` anywhere in the notebook
@@ -65,9 +87,14 @@ class CopiedVariables(Variables):
     def used_by(self, cell: Cell) -> set[str]:
         return variables_used(cell.program, self._namespace.globals)
 
-    def prepare(
-        self, cell: Cell, run: Run, resumed: Resumed | None, runtime: Runtime, listener: Listener
-    ) -> Checkout:
+    def names(self) -> Container[str]:
+        return self._namespace.globals
+
+    def warm(self, blocking: bool | None) -> None:
+        self._children.warm(blocking)
+
+    def prepare(self, task: Task, listener: Listener) -> Checkout:
+        cell, resumed = task.cell, task.resumed
         undo = self._undos.get(resumed.run) if resumed else None
         plan = SendPlan(
             _needs(cell, resumed),
@@ -75,7 +102,7 @@ class CopiedVariables(Variables):
             assignments=self._assignments,
             extra=undo.changes if undo else None,
             free_memory=self._machine.room().free,
-            first_device_use=not runtime.gpus,
+            first_device_use=not self._children.get(task.options.blocking).runtime.gpus,
             source=cell.python,
         )
         try:
@@ -84,26 +111,48 @@ class CopiedVariables(Variables):
                 sent = send(self._namespace, plan, folder, self._store, meter)
         except OSError as error:
             raise CannotCross(
-                f"The variables could not be written ({describe(error)}). The cell did not run."
+                f"The variables could not be written ({describe(error)}). The cell did not run. "
+                "After `%guard all`, no cell needs a copy."
             ) from None
         copies = Copies(str(folder), str(changes), overflow_folder(str(self._scratch.path)), live_tokens())
         inputs = Inputs(
             copies, cloudpickle.dumps(sent.header), self._modules.update(), frozenset(sent.stored)
         )
-        return _Copy(
-            inputs, sent, self._namespace, self._modules, listener, functools.partial(self._keep_undo, run)
+        return _Copy(inputs, sent, self._namespace, self._modules, listener, self._undos)
+
+    def restore(self, run: Run, snapshot: Snapshot, *, partial: bool) -> list[str]:
+        undo = self._undos.get(run)
+        with Interrupts().held():
+            return restore_snapshot(
+                self._namespace, snapshot.folder, undo.changes if undo else None, partial=partial
+            ).notes
+
+    def recover(self, checkpoints: Checkpoints, listener: Listener) -> Loaded:
+        preamble = Preamble()
+        with Interrupts().held(), in_transit(listener, "return"):
+            restored = load_checkpoint(self._namespace, checkpoints, preamble)
+        self._assignments |= preamble.assignments
+        self._children.imports.update(
+            dict.fromkeys(name for name in preamble.imports if not is_local(sys.modules.get(name)))
+        )
+        self._modules.update()
+        self.lost = restored.lost
+        return Loaded(
+            restored.manifest.variables,
+            restored.notes,
+            restored.manifest.serial,
+            restored.lost,
+            restored.sources,
         )
 
-    def _keep_undo(self, run: Run, undo: Undo) -> None:
-        self._undos[run] = undo
-
-    def restore(self, run: Run, *, partial: bool) -> tuple[Snapshot, list[str]]:
-        return restore_into(self._namespace, run, self._undos.get(run), partial=partial)
+    def reset(self, blocking: bool | None, listener: Listener) -> list[str]:
+        self._children.reset(blocking)
+        return ["The child was replaced. Your variables are untouched."]
 
     def tidy(self, keep: Inputs | None) -> None:
         scratch = self._scratch.path
         for path in (*scratch.glob("in-*"), *scratch.glob("out-*"), Path(overflow_folder(str(scratch)))):
-            if not (keep and str(path) == keep.location.inputs):
+            if not (keep and isinstance(keep.location, Copies) and str(path) == keep.location.inputs):
                 shutil.rmtree(path, ignore_errors=True)
         self._store.prune(self._store.current().union(keep.stored if keep else ()))
 
@@ -115,8 +164,7 @@ def _needs(cell: Cell, resumed: Resumed | None) -> Needs:
         needs.required |= inner.required
         needs.optional |= inner.optional
     if resumed:
-        links = (anchor.link for anchor in read_anchors(resumed.snapshot.folder))
-        needs.optional |= {name for kind, name in links if kind == "global"}
+        needs.optional |= variables_needed(resumed.snapshot.folder)
     return needs
 
 
@@ -128,26 +176,34 @@ class _Copy(Checkout):
         namespace: Namespace,
         modules: ModuleVersions,
         listener: Listener,
-        keep_undo: Callable[[Undo], None],
+        undos: dict[Run, Undo],
     ) -> None:
         self.inputs, self.notes = inputs, sent.notes
         self._sent, self._namespace, self._modules = sent, namespace, modules
-        self._listener, self._keep_undo = listener, keep_undo
+        self._listener, self._undos = listener, undos
 
     def while_child_loads(self) -> None:
         self._sent.index()
 
-    def roll_back(self) -> None:
+    def roll_back(self) -> list[str]:
         self._sent.skip_what_the_child_wrote()
+        return []
 
-    def commit(self, written: ResultsWritten, evidence: Evidence, snapshots: list[Snapshot]) -> Committed:
+    def commit(
+        self,
+        results: ResultsWritten | ResultsKept,
+        evidence: Evidence,
+        run: Run | None,
+        snapshots: list[Snapshot],
+    ) -> Committed:
+        assert isinstance(results, ResultsWritten)
         namespace, sent = self._namespace, self._sent
-        changes = self._read(Path(written.folder))
+        changes = self._read(Path(results.folder))
         inverse = self._inverse(changes, snapshots) if evidence.raised and snapshots else None
         changes.apply(namespace)
-        if inverse:
+        if inverse and run:
             names = sent.names & (namespace.globals.keys() - changes.bound.keys())
-            self._keep_undo(Undo(inverse, {name: namespace.globals[name] for name in names}))
+            self._undos[run] = Undo(inverse, {name: namespace.globals[name] for name in names})
 
         bound = {name for name in changes.bound if isinstance(name, str)}
         changed = bound if evidence.good_steps else bound & sent.names

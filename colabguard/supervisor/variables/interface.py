@@ -6,14 +6,16 @@ The child's half is in child/variables/.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Any
 
 from colabguard.model.cell import Cell
-from colabguard.model.commands import Copies
-from colabguard.model.events import ResultsWritten
+from colabguard.model.commands import Copies, Resident
+from colabguard.model.events import Loaded, ResultsKept, ResultsWritten
 from colabguard.model.evidence import Evidence
-from colabguard.model.findings import Runtime
+from colabguard.model.options import Options
+from colabguard.rundir.checkpoints import Checkpoints
 from colabguard.rundir.runs import Run
 from colabguard.rundir.snapshots import Snapshot
 from colabguard.supervisor.history.recovery import Resumed
@@ -21,13 +23,23 @@ from colabguard.supervisor.listener import Listener
 
 
 @dataclass(frozen=True)
+class Task:
+    """A cell that is about to run."""
+
+    cell: Cell
+    options: Options
+    resumed: Resumed | None
+    rebuilds: bool  # it is run only to make again what a checkpoint could not hold
+
+
+@dataclass(frozen=True)
 class Inputs:
     """What a child needs to have a cell's variables. It keeps none alive, and serves a replay too."""
 
-    location: Copies
-    data: bytes
-    module_versions: dict[str, int]
-    stored: frozenset[str]  # the large buffers among them
+    location: Copies | Resident
+    data: bytes = b""
+    module_versions: dict[str, int] = field(default_factory=dict)
+    stored: frozenset[str] = frozenset()  # the large buffers among them
 
 
 @dataclass(frozen=True)
@@ -51,12 +63,18 @@ class Checkout(ABC):
         """Do what would otherwise hold up `commit`."""
 
     @abstractmethod
-    def commit(self, written: ResultsWritten, evidence: Evidence, snapshots: list[Snapshot]) -> Committed:
+    def commit(
+        self,
+        results: ResultsWritten | ResultsKept,
+        evidence: Evidence,
+        run: Run | None,
+        snapshots: list[Snapshot],
+    ) -> Committed:
         """Leave the variables as a plain cell would have. If this raises, they are as they were before."""
 
     @abstractmethod
-    def roll_back(self) -> None:
-        """Leave the variables as they were before the cell."""
+    def roll_back(self) -> list[str]:
+        """Leave the variables as they were before the cell. Returns notes on what could not be."""
 
 
 class Variables(ABC):
@@ -71,14 +89,27 @@ class Variables(ABC):
         """The names of those that a cell works on."""
 
     @abstractmethod
-    def prepare(
-        self, cell: Cell, run: Run, resumed: Resumed | None, runtime: Runtime, listener: Listener
-    ) -> Checkout:
-        """Make them ready for a child that has this runtime. Raises GuardError if the cell cannot run."""
+    def names(self) -> Container[str]: ...
 
     @abstractmethod
-    def restore(self, run: Run, *, partial: bool) -> tuple[Snapshot, list[str]]:
-        """Put a run's last snapshot into them. Returns it, and notes. If this raises, nothing has changed."""
+    def warm(self, blocking: bool | None) -> None:
+        """Have a child ready for the next cell. It does not wait."""
+
+    @abstractmethod
+    def prepare(self, task: Task, listener: Listener) -> Checkout:
+        """Make them ready for the current child. Raises GuardError if the cell cannot run."""
+
+    @abstractmethod
+    def restore(self, run: Run, snapshot: Snapshot, *, partial: bool) -> list[str]:
+        """Put a snapshot of a run into them, and return notes. If this raises, nothing has changed."""
+
+    @abstractmethod
+    def recover(self, checkpoints: Checkpoints, listener: Listener) -> Loaded:
+        """Add those of an earlier kernel's checkpoint."""
+
+    @abstractmethod
+    def reset(self, blocking: bool | None, listener: Listener) -> list[str]:
+        """Replace the child, and keep the variables. Returns what to tell the user."""
 
     @abstractmethod
     def tidy(self, keep: Inputs | None) -> None:

@@ -291,7 +291,7 @@ def new_cached(function: Any, parameters: dict[str, Any]) -> Any:
 
 
 def _reduce_code(writer: Writer, code: types.CodeType) -> Any:
-    writer.has_bytecode = True
+    writer.code_files.add(code.co_filename)
     return marshal.loads, (marshal.dumps(code),)
 
 

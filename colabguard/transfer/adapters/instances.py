@@ -34,6 +34,7 @@ from colabguard.transfer.pickling.type_adapter import (
     PROCESS_BOUND,
     TypeAdapter,
     object_may_refuse,
+    only_in_checkpoints,
     type_support,
 )
 from colabguard.transfer.pickling.writer import Writer
@@ -110,7 +111,8 @@ def generic(cls: type) -> TypeAdapter:
     if cls in cloudpickle.Pickler.dispatch_table:
         return TypeAdapter(_reduce_as_registered)
     if base is not object and issubclass(base, Iterator):
-        return PROCESS_BOUND  # a copy would leave the original where it was
+        # A copy would leave the original where it was.
+        return only_in_checkpoints(reduce_by_protocol) if cls.__module__ == "builtins" else PROCESS_BOUND
     if base in _FROZEN:
         return TypeAdapter(components=(ATTRIBUTES,) if cls.__dictoffset__ else ())
     if base in _CONTAINERS and not protocol_authors(cls):

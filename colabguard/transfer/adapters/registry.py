@@ -35,14 +35,16 @@ class AdapterCache(dict[type, TypeAdapter]):
         return found
 
 
-class _Nowhere(io.RawIOBase):
+class Nowhere(io.RawIOBase):
+    """A file that keeps nothing."""
+
     def write(self, data: Any) -> int:
         return memoryview(data).nbytes
 
 
 def trial(namespace: Namespace, value: object) -> Writer | None:
     """Pickle a value to nowhere, to see what in it is blocked. None if it cannot be pickled at all."""
-    writer = Writer(_Nowhere(), namespace, "trial", AdapterCache())  # type: ignore[arg-type]
+    writer = Writer(Nowhere(), namespace, "trial", AdapterCache())  # type: ignore[arg-type]
     try:
         writer.dump(value)
     except DUMP_ERRORS:

@@ -10,7 +10,7 @@ import marshal
 import mmap
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -62,6 +62,7 @@ class Outbox:
     regions: list[Region] = field(default_factory=list)
     stored: set[str] = field(default_factory=set)
     packed: int = 0
+    must_last: bool = False  # then a private mapping is copied, as its file may change or go
 
     def add(self, region: Region) -> int:
         self.regions.append(region)
@@ -71,14 +72,11 @@ class Outbox:
         if not self.regions:
             return
         merged, places = self._merge()
-        maps = FileMaps() if any(region.foreign for region, _ in merged) else None
         spans: list[tuple[str | int, ...]] = []
         small, missing = [], {}
-        for region, members in merged:
-            file = maps.shared_file(region) if maps and region.foreign else None
-            sharing = sharing_of(file) if file else ""
-            if maps and region.foreign and sharing in ("", FORKED) and (found := maps.locate(region)):
-                path, offset, access = found
+        for region, members, sharing, in_file in self._locate(merged):
+            if in_file:
+                path, offset, access = in_file
                 spans.append((access, path, offset, region.size, members))
             elif region.size >= LARGE:
                 name = store.name(region)
@@ -106,6 +104,22 @@ class Outbox:
             store.put(name, region, meter.advance)
         where = os.path.relpath(store.folder, folder)
         (folder / "buffers").write_bytes(marshal.dumps((where, spans, places), 4))
+
+    def contents(self) -> list[Region | tuple[str, int, str]]:
+        """What `write` would copy, and the (path, offset, access) of what it would only refer to."""
+        return [in_file or region for region, _, _, in_file in self._locate(self._merge()[0])]
+
+    def _locate(
+        self, merged: list[tuple[Region, int]]
+    ) -> Iterator[tuple[Region, int, str, tuple[str, int, str] | None]]:
+        """Each span with its members, how it is shared, and the user's own file that has it."""
+        maps = FileMaps() if any(region.foreign for region, _ in merged) else None
+        for region, members in merged:
+            file = maps.shared_file(region) if maps and region.foreign else None
+            sharing = sharing_of(file) if file else ""
+            in_file = maps.locate(region) if maps and region.foreign and sharing in ("", FORKED) else None
+            is_fleeting = self.must_last and in_file is not None and in_file[2] == "private"
+            yield region, members, sharing, None if is_fleeting else in_file
 
     def _merge(self) -> tuple[list[tuple[Region, int]], list[tuple[int, int, int]]]:
         """Spans with their number of members, and each region's (span, offset, size)."""

@@ -29,15 +29,28 @@ def digest(region: Region) -> str:
     return xxhash.xxh3_128_hexdigest(b"".join(hashes))
 
 
+class Digests:
+    """`digest`, remembered. It is for one pass over the variables, during which none changes or goes."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[str | None, int, int], tuple[str, object]] = {}
+
+    def __call__(self, region: Region) -> str:
+        key = region.device, region.address, region.size
+        if key not in self._known:  # with its owner, which may be a temporary whose address is used again
+            self._known[key] = digest(region), region.owner
+        return self._known[key][0]
+
+
 class Store:
     """Large buffers as files, each under the hash of its bytes."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, hash_of: Callable[[Region], str] = digest) -> None:
+        self.folder, self._hash_of = folder, hash_of
         self._latest: dict[tuple[str | None, int], tuple[str, weakref.ref[object]]] = {}
 
     def name(self, region: Region) -> str:
-        name = digest(region)
+        name = self._hash_of(region)
         self._latest[region.device, region.address] = name, weakref.ref(region.owner)
         return name
 

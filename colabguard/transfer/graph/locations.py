@@ -5,6 +5,7 @@ A location is a name in the namespace, or a tuple:
     ("handlers", logger's name)
     ("magic", kind, name)                   defined in the notebook
     ("comm", id), ("comm target", name)     widgets and Colab's downloads, which the browser calls
+    ("output", number)                      an entry of `Out`
     (a registry's kind, name)               see `Registry`
 """
 
@@ -23,7 +24,7 @@ from typing import Any
 
 from IPython.core.getipython import get_ipython
 
-from colabguard.compat.jupyter import mark_closed, widget_registry
+from colabguard.compat.jupyter import mark_closed, set_output, widget_registry
 from colabguard.log import BestEffort, log
 from colabguard.plugins import ExtensionPoint
 from colabguard.transfer.namespace import Namespace
@@ -67,6 +68,8 @@ def _holder(namespace: Namespace, location: Location) -> Any:
         return namespace.globals
     if registry := _registry(location):
         return registry.entries
+    if location[0] == "output":
+        return namespace.globals.get("_oh", {})
     shell: Any = get_ipython()
     if location[0] == "magic":
         return shell.magics_manager.magics[location[1]]
@@ -87,7 +90,11 @@ def _attribute(location: Location) -> tuple[Any, str] | None:
 def read(namespace: Namespace, location: Location) -> Any:
     if attribute := _attribute(location):
         owner, name = attribute
-        return vars(owner).get(name, NOTHING) if isinstance(owner, type) else getattr(owner, name, NOTHING)
+        with BestEffort(f"reading {name}"):  # a property of a module may refuse
+            return (
+                vars(owner).get(name, NOTHING) if isinstance(owner, type) else getattr(owner, name, NOTHING)
+            )
+        return NOTHING
     return _holder(namespace, location).get(location if isinstance(location, str) else location[-1], NOTHING)
 
 
@@ -104,6 +111,8 @@ def write(namespace: Namespace, location: Location, value: Any) -> None:
         holder.pop(key, None)
     elif registry := _registry(location):
         registry.register(key, value)
+    elif isinstance(location, tuple) and location[0] == "output":
+        set_output(get_ipython(), location[1], value)
     else:
         holder[key] = value
 
@@ -113,6 +122,8 @@ def name_of(location: Location) -> str:
         return location
     if location[0] == "attribute":
         return f"{location[1].__name__}.{location[2]}"
+    if location[0] == "output":
+        return f"Out[{location[1]}]"
     return (
         f"logging.getLogger({location[1]!r}).handlers"
         if location[0] == "handlers"
@@ -155,6 +166,13 @@ def module_data(modules: Iterable[types.ModuleType]) -> Iterator[Location]:
                     owners += [] if any(value is known for known in owners) else [value]
                 elif _is_data(name, value, of_class=isinstance(owner, type)):
                     yield "attribute", owner, name
+
+
+def data_of(owner: Any) -> Iterator[Location]:
+    """The attributes of a class or a function that are data."""
+    for name, value in list(vars(owner).items()):
+        if _is_data(name, value, of_class=isinstance(owner, type)):
+            yield "attribute", owner, name
 
 
 def _is_defined_in(module: types.ModuleType, value: Any) -> bool:
@@ -231,6 +249,13 @@ def magics(namespace: Namespace) -> Iterator[Location]:
 
 def comms(namespace: Namespace) -> set[Location]:
     return {(kind, key) for kind in ("comm", "comm target") for key in _holder(namespace, (kind,))}
+
+
+def users_comms(namespace: Namespace) -> list[Location]:
+    """Without the targets, and without those of our own buttons."""
+    widgets = widget_registry()
+    ours = {key for key, widget in widgets.items() if type(widget).__module__.startswith("colabguard.")}
+    return [("comm", key) for key in _holder(namespace, ("comm",)) if key not in ours]
 
 
 def forget_comms(keep: set[str]) -> None:

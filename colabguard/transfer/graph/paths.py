@@ -84,6 +84,18 @@ def find(
     targets: Collection[int],
     skip_globals: Collection[str] | None = None,
 ) -> dict[int, str]:
+    """`find_links`, with each path as a user would type it."""
+    return {
+        key: spell("", links) for key, links in find_links(namespace, roots, targets, skip_globals).items()
+    }
+
+
+def find_links(
+    namespace: Namespace,
+    roots: dict[str, Any],
+    targets: Collection[int],
+    skip_globals: Collection[str] | None = None,
+) -> dict[int, list[Link | None]]:
     """The shortest path to each of the targets that the roots lead to.
 
     The globals of functions are followed too, unless `skip_globals` is None or names them.
@@ -105,7 +117,7 @@ def find(
         while parent is not None:
             parent, link, _ = came_from[id(parent)]
             links.append(link)
-        found[id(obj)] = spell("", reversed(links))
+        found[id(obj)] = links[::-1]
 
     for name, value in roots.items():
         reach(None, ("global", name), value)
@@ -122,3 +134,8 @@ def find(
             for held in gc.get_referents(obj):
                 reach(obj, None, held)
     return found
+
+
+def is_worth_naming(path: str) -> bool:
+    """Of something that could not be copied. What a tqdm bar has run through is in every training cell."""
+    return not path.endswith(".iterable")

@@ -7,11 +7,13 @@ from typing import Any, NoReturn
 
 from colabguard.model.errors import CannotCross
 
-_LEFT_IN_CHILD = (
-    "{} stayed behind in the guarded cell's process. It works in later %%guarded cells, "
-    "until one crashes; to use it here, make it in a plain cell."
-)
-_LEFT_IN_NOTEBOOK = "{} cannot cross into a guarded cell. Make it inside the cell instead."
+_EXPLANATIONS = {  # by where the object was left
+    "child": "{} stayed behind in the guarded cell's process. It works in later %%guarded cells, "
+    "until one crashes; to use it here, make it in a plain cell, or use `%guard all`.",
+    "notebook": "{} cannot cross into a guarded cell. Make it inside the cell instead, or use `%guard all`.",
+    "checkpoint": "{} could not be held in a checkpoint. `%guard rebuild` reruns the cells that made it.",
+    "vault": "{} is never stored in a checkpoint. Run the cell that loads it again.",
+}
 _GONE = "{} could not be kept. Make it again."
 
 
@@ -25,8 +27,7 @@ class Placeholder:
             _alive.add(self)
 
     def __repr__(self) -> str:
-        template = {"child": _LEFT_IN_CHILD, "notebook": _LEFT_IN_NOTEBOOK}.get(self._left_in, _GONE)
-        return f"<{template.format(self._what)}>"
+        return f"<{_EXPLANATIONS.get(self._left_in, _GONE).format(self._what)}>"
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_"):  # IPython and pickle probe for these
@@ -50,6 +51,11 @@ class Placeholder:
 
 
 _alive: weakref.WeakSet[Placeholder] = weakref.WeakSet()
+
+
+def live_placeholders() -> list[Placeholder]:
+    """Those that have a token."""
+    return list(_alive)
 
 
 def live_tokens() -> list[str]:

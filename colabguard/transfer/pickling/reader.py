@@ -30,6 +30,8 @@ class _Unpickler(pickle.Unpickler):
         return super().find_class(*present_name(module, name))
 
     def persistent_load(self, number: Any) -> Any:
+        if isinstance(number, list):
+            return _unmasked(number)
         return load_placeholder(*number) if isinstance(number, tuple) else self.resolve(int(number))
 
 
@@ -43,6 +45,7 @@ class Reader:
         self.unwatched: set[int] = set()  # objects that were looked up here, not copied
         self.placeholders: list[Placeholder] = []
         self.failures: list[str] = []
+        self.lacks_a_secret = False
         self.keep_alive: list[object] = []
         self.bound: dict[str, Any] = {}  # names that loading has bound, with their earlier values
         self._unpickler = _Unpickler(file)
@@ -87,6 +90,18 @@ def load_placeholder(what: str, token: str | None, left_in: str) -> Any:
     if type(found) is Placeholder:
         reader.placeholders.append(found)
     return found
+
+
+def _unmasked(pieces: list[Any]) -> Any:
+    """A string or bytes that a checkpoint holds without their secrets."""
+    reader = current_reader()
+    if isinstance(pieces[0], str):
+        text = reader.namespace.secrets.unmask(pieces[0])
+        reader.lacks_a_secret |= text is None
+        return Placeholder("A secret", left_in="vault") if text is None else text
+    data, is_whole = reader.namespace.secrets.unmask_bytes(pieces)
+    reader.lacks_a_secret |= not is_whole
+    return data
 
 
 def try_to_build(what: str, function: Any, args: tuple[Any, ...]) -> Any:

@@ -18,7 +18,7 @@ from colabguard.transfer.pickling.reader import load_placeholder, try_to_build, 
 from colabguard.transfer.pickling.type_adapter import TypeAdapter, Unpicklable
 from colabguard.transfer.source.names import Uses
 
-Direction = Literal["in", "back", "snapshot", "trial"]
+Direction = Literal["in", "back", "snapshot", "checkpoint", "trial"]
 # What a dump raises for a value that cannot be pickled at all.
 DUMP_ERRORS = (RecursionError, pickle.PicklingError, TypeError, AttributeError, ValueError, RuntimeError)
 
@@ -55,7 +55,9 @@ class Writer(pickle.Pickler):
         self.files: list[Any] = []
         self.notes: list[str] = []  # for the user
         self.scopes: dict[int, dict[str, Any]] = {}
-        self.has_bytecode = False
+        self.placeholders: list[Placeholder] = []  # that were among the objects already
+        self.code_files: set[str] = set()
+        self.hides_references = False  # an object leads to others in a way that is not pickled
         self.searched_for_sentinels = False
 
     def globals_for(self, uses: Uses) -> dict[str, Any]:
@@ -107,6 +109,11 @@ class Writer(pickle.Pickler):
 
 
 def reduce_placeholder(writer: Writer, placeholder: Placeholder) -> Any:
+    writer.placeholders.append(placeholder)
     writer.uses.append(Uses(mentioned=set(placeholder._names)))
     token = placeholder._token if writer.direction != "snapshot" else None
-    return load_placeholder, (placeholder._what, token, placeholder._left_in if token else "")
+    return load_placeholder, (
+        placeholder._what,
+        token,
+        placeholder._left_in if token or not placeholder._token else "",
+    )

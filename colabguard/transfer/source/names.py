@@ -272,3 +272,8 @@ def variables_used(source: str, namespace: dict[str, Any]) -> set[str]:
                 found |= more
                 names += more
     return {name for name in found if name in namespace or name in uses.written or name not in vars(builtins)}
+
+
+def has_code(text: str) -> bool:
+    """As opposed to blank lines and comments."""
+    return any(line.strip() and not line.lstrip().startswith("#") for line in text.split("\n"))

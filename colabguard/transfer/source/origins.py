@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import importlib
 import os
 import site
 import sys
 import sysconfig
 import types
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
+
+from colabguard.log import BestEffort
 
 OURS = os.path.join(Path(__file__).parents[2], "")
 _INSTALLED = (
@@ -70,3 +75,11 @@ def local_modules() -> list[types.ModuleType]:
 
 def qualified_name(cls: type) -> str:
     return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def import_quietly(names: Iterable[str]) -> None:
+    """Replay imports. One that fails here fails again, with its reason, if the cell needs it."""
+    for name in names:
+        if name not in sys.modules:
+            with contextlib.suppress(SystemExit), BestEffort(f"importing {name}"):
+                importlib.import_module(name)

@@ -7,12 +7,15 @@ import os
 
 from colabguard.libraries.trackers.wandb import compat
 from colabguard.log import BestEffort
+from colabguard.transfer.services import Service
+
+_ADDRESS = "WANDB_SERVICE"
 
 
 def _start() -> None:
-    if "WANDB_SERVICE" not in os.environ and importlib.util.find_spec("wandb"):
+    if _ADDRESS not in os.environ and importlib.util.find_spec("wandb"):
         with BestEffort("starting W&B's service"):  # the child then tries for itself, and shows the error
             compat.start_service()
 
 
-SERVICE = _start
+SERVICE = Service(_start, _ADDRESS)

@@ -1,0 +1,284 @@
+"""Child process: variables that live here from one cell to the next, with a checkpoint after each."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from colabguard.child import frames
+from colabguard.child.kernel import output
+from colabguard.child.kernel.secrets import SecretSpotter
+from colabguard.child.kernel.shell import Execution, add_to_history
+from colabguard.child.variables.background import BackgroundWork
+from colabguard.child.variables.interface import Variables, meter_on
+from colabguard.child.variables.rebuild import Rebuild
+from colabguard.child.variables.undo import Undo
+from colabguard.log import log, take_fault_notes
+from colabguard.model.checkpoint import Manifest, PastCell
+from colabguard.model.commands import (
+    Checkpointing,
+    LoadCheckpoint,
+    Resident,
+    RestoreSnapshot,
+    RunCell,
+    SaveCheckpoint,
+)
+from colabguard.model.errors import GuardError, describe
+from colabguard.model.events import Checkpointed, Event, Handling, Loaded, Relocated, ResultsKept
+from colabguard.model.units import listed
+from colabguard.rundir.checkpoints import Checkpoints
+from colabguard.rundir.scoreboard import Scoreboard
+from colabguard.transfer import process_settings
+from colabguard.transfer.buffers.store import Store
+from colabguard.transfer.changes import Changes
+from colabguard.transfer.checkpoint.loading import load_checkpoint
+from colabguard.transfer.checkpoint.saving import Checkpointer
+from colabguard.transfer.checkpoint.snapshots import GroupSnapshotter
+from colabguard.transfer.namespace import Namespace
+from colabguard.transfer.receive import CODE
+from colabguard.transfer.snapshot import Written, read_snapshot, restore_snapshot, variables_needed
+from colabguard.transfer.source.names import changed_by, needs_of, parse
+from colabguard.transfer.transaction import Transaction
+
+_MOST_UNDOS = 2
+
+
+@dataclass
+class _CellInHand:
+    """What is kept from the start of a cell to the checkpoint after it."""
+
+    cell: PastCell
+    before: Manifest | None
+    snapshotter: GroupSnapshotter | None
+    rebuild: Rebuild | None
+    resuming: Transaction | None = None  # until the cell is sure to run
+    snapshots: Path | None = None
+    seconds: float = 0.0
+    raised: bool = False
+
+
+class ResidentVariables(Variables):
+    """The variables of `%guard all`. They are the child's own, as a plain kernel's are."""
+
+    def __init__(
+        self, shell: Any, board: Scoreboard, secrets: SecretSpotter, send: Callable[[Event], None]
+    ) -> None:
+        self.namespace = Namespace(shell.user_ns, shell.user_ns_hidden)
+        self._shell, self._board, self._secrets, self._send = shell, board, secrets, send
+        self._checkpointer = Checkpointer(self.namespace, frames.sources, self._announce)
+        self._tracker = self._checkpointer.tracker
+        self._checkpoints: Checkpoints | None = None  # until the first has been loaded
+        self._in_hand = _CellInHand(PastCell(0, 0, ""), None, None, None)
+        self._undos: dict[Path, Undo] = {}  # by the folder of a run's snapshots
+        self._background = BackgroundWork()
+        self._names: list[str] = []
+        self._salt = ""
+        self._place = _place()
+
+    def catch_up(self, command: RunCell, early: bytes, *, has_failed_imports: bool) -> bool:
+        if self._checkpoints is None and command.replay is None:
+            raise GuardError("The child ended just before this cell, which did not run. Run it again.")
+        return True
+
+    def prepare(self, command: RunCell, data: bytes) -> list[str]:
+        resident, cell, tracker = command.variables, command.cell, self._tracker
+        assert isinstance(resident, Resident)
+        self._learn_secrets(resident.checkpointing)
+        os.environ.update(resident.environment)
+        if command.replay:
+            self._checkpoints = Checkpoints(Path(resident.checkpointing.folder))
+            with output.muted():
+                load_checkpoint(
+                    self.namespace, self._checkpoints, tracker.preamble, serial=resident.checkpoint
+                )
+        add_to_history(self._shell, resident.history_from, resident.history)
+        if self._background.may_have_run():
+            tracker.suspect_all()
+        for python in {cell.python, cell.program}:
+            tracker.note_code(python)
+        self._in_hand = _CellInHand(
+            PastCell(time.time(), cell.number, cell.program),
+            self._checkpointer.newest,
+            None if tracker.is_current else GroupSnapshotter(self.namespace, tracker),
+            Rebuild(self.namespace, self._checkpointer.lost.values()) if resident.rebuilds else None,
+        )
+        return []
+
+    def begin(self) -> None:
+        self._in_hand.resuming = None
+
+    def notes(self, command: RunCell) -> list[str]:
+        return []
+
+    def commit(self, command: RunCell, execution: Execution) -> ResultsKept:
+        in_hand = self._in_hand
+        if self._tracker.is_current:
+            return ResultsKept(None, needs_checkpoint=False)
+        in_hand.seconds, in_hand.raised = time.time() - in_hand.cell.time, execution.error is not None
+        if rebuild := in_hand.rebuild:
+            in_hand.rebuild = None
+            rebuild.finish()
+            self._tracker.suspect_all()
+        else:
+            self._tracker.note_cell(in_hand.cell)
+        uses, scope = needs_of(command.cell.program).uses, self.namespace.globals
+        self._secrets.look_at((name, scope.get(name)) for name in uses.read | uses.written)
+        self._tell_place()
+        known, self._names = self._names, list(self.namespace.variables())
+        return ResultsKept(None if known == self._names else self._names, needs_checkpoint=True)
+
+    def release(self) -> None:
+        if resuming := self._in_hand.resuming:  # the cell was refused
+            self._in_hand.resuming = None
+            resuming.take_back()
+
+    def write_snapshot(self, folder: Path, store: Store, extra: Any, local: dict[str, Any]) -> Written:
+        assert self._in_hand.snapshotter is not None
+        self._in_hand.snapshots = folder.parent
+        self.namespace.secrets.add(self._secrets.seen, self._salt)
+        return self._in_hand.snapshotter.write(folder, store, extra, local, meter_on(self._board))
+
+    def load_snapshot(self, folder: Path, *, after_undo: bool) -> Changes:
+        self._in_hand.resuming = transaction = Transaction(self.namespace, partial=True)
+        self._tracker.suspect(variables_needed(folder))
+        if after_undo and (undo := self._undo_for(folder)):
+            transaction.apply(undo)
+        snapshot = read_snapshot(self.namespace, folder)
+        self._tracker.suspect(name for name in snapshot.bound if isinstance(name, str))
+        transaction.apply(snapshot)
+        return snapshot
+
+    def snapshot_cost(self) -> float:
+        return 0.02 + 2 * sum(group.seconds for group in self._tracker.suspects() if group.key)
+
+    def buffers_from_before(self) -> set[int]:
+        return set()
+
+    # Between cells.
+
+    def note_other_code(self, python: str | None) -> None:
+        """Code is about to run outside any cell. None stands for a callback, which may do anything."""
+        if python is None:
+            self._tracker.suspect_all()
+        elif (
+            read := needs_of(python).uses.read & self._tracker.groups.keys()
+        ):  # a viewer reads all, and changes none
+            self._tracker.suspect(read)
+        elif changed_by(parse(python)):
+            self._tracker.suspect(())
+
+    def save(self, command: SaveCheckpoint) -> None:
+        in_hand, tracker, settings = self._in_hand, self._tracker, command.checkpointing
+        self._learn_secrets(settings)
+        tracker.sweep(in_hand.seconds)
+        if command.whole:
+            settings = dataclasses.replace(settings, disk_limit=sys.maxsize)
+        is_alone = not self._background.is_going_on()
+        if not is_alone:
+            tracker.suspect_all()
+        generators = process_settings.capture(process_settings.GENERATORS)
+        serials = [*settings.keep, *(undo.serial for undo in self._undos.values())]
+        try:
+            with output.muted():
+                saved = self._checkpointer.save(
+                    dataclasses.replace(settings, keep=serials),
+                    in_hand.cell,
+                    meter_on(self._board),
+                    moving=command.whole,
+                )
+        except (Exception, KeyboardInterrupt) as error:
+            log.warning("no checkpoint was taken", exc_info=True)
+            self._send(Checkpointed(None, [f"A checkpoint could not be written ({describe(error)})."]))
+            return
+        finally:
+            if is_alone:  # an object's own pickling may have drawn from one
+                process_settings.apply(generators, process_settings.GENERATORS, whole=True)
+        if in_hand.raised and in_hand.snapshots and in_hand.before and in_hand.snapshotter:
+            self._undos[in_hand.snapshots] = Undo(
+                in_hand.before, in_hand.snapshotter, tracker, self.namespace
+            )
+            self._undos = dict(list(self._undos.items())[-_MOST_UNDOS:])
+        self._in_hand = _CellInHand(in_hand.cell, None, None, None)
+        self._send(Checkpointed(saved.manifest.serial, saved.notes + take_fault_notes()))
+
+    def load(self, command: LoadCheckpoint) -> None:
+        settings = command.checkpointing
+        self._learn_secrets(settings)
+        is_first, self._checkpoints = self._checkpoints is None, Checkpoints(Path(settings.folder))
+        self._tracker.suspect_all()
+        with output.muted():
+            restored = load_checkpoint(
+                self.namespace,
+                Checkpoints(Path(command.folder)),
+                self._tracker.preamble,
+                skip=settings.skip,
+                announce=self._announce,
+            )
+        frames.register(
+            {file: text for file, text in restored.sources.items() if file not in frames.sources}, self._shell
+        )
+        self._checkpointer.lost |= {lost.token: lost for lost in restored.lost}
+        if is_first:
+            self._in_hand.cell = PastCell(time.time(), restored.manifest.cell, "")
+        self._tell_loaded(
+            Loaded([], restored.notes, restored.manifest.serial, restored.lost, restored.sources)
+        )
+
+    def restore(self, command: RestoreSnapshot) -> None:
+        folder = Path(command.folder)
+        self._learn_secrets(command.checkpointing)
+        self._tracker.suspect_all()
+        changes = restore_snapshot(self.namespace, folder, self._undo_for(folder), partial=command.partial)
+        self._tell_loaded(Loaded([], changes.notes + self._notes_on_ties(changes)))
+
+    def _notes_on_ties(self, changes: Changes) -> list[str]:
+        """On variables that were made since the snapshot, from objects that it has just replaced."""
+        replaced = set(changes.extra.get("rebinds", ())) & changes.bound.keys()
+        groups = {self._tracker.groups[name] for name in replaced & self._tracker.groups.keys()}
+        shared = {name for group in groups if not group.is_pool for name in group.names} - replaced
+        scope = self.namespace.globals
+        tied = sorted(
+            f"`{name}`" for name in shared & scope.keys() if not issubclass(type(scope[name]), CODE)
+        )
+        return (
+            [f"Still made of the objects from before the restore: {listed(tied)}. Make that again."]
+            if tied
+            else []
+        )
+
+    def _undo_for(self, snapshot: Path) -> Changes | None:
+        undo = self._undos.get(snapshot.parent.resolve())
+        return undo.changes(self._checkpoints) if undo and self._checkpoints else None
+
+    def _learn_secrets(self, settings: Checkpointing) -> None:
+        self._salt = settings.salt
+        if self.namespace.secrets.add([*settings.secrets, *self._secrets.seen], settings.salt):
+            self._tracker.suspect_all()  # it may be in what has been written already
+
+    def _announce(self, names: list[str]) -> None:
+        self._send(Handling(names))
+
+    def _tell_loaded(self, loaded: Loaded) -> None:
+        self._names = list(self.namespace.variables())
+        self._tell_place()
+        self._send(
+            dataclasses.replace(loaded, variables=self._names, notes=loaded.notes + take_fault_notes())
+        )
+
+    def _tell_place(self) -> None:
+        before, self._place = self._place, _place()
+        if self._place != before:
+            self._send(self._place)
+
+
+def _place() -> Relocated:
+    with contextlib.suppress(OSError):
+        return Relocated(os.getcwd(), dict(os.environ))
+    return Relocated(None, dict(os.environ))  # the folder has been deleted

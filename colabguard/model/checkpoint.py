@@ -1,0 +1,81 @@
+"""The manifest of a checkpoint: all the variables of a notebook, as they were between two cells."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from colabguard.model.units import listed
+
+CHECKPOINT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class PastCell:
+    """A cell that has run. In a manifest, the secrets in its code are masked."""
+
+    time: float
+    number: int
+    python: str
+
+
+@dataclass(frozen=True)
+class Lost:
+    """Something that a checkpoint could not hold. A placeholder with this token takes its place."""
+
+    token: str
+    what: str  # "`repo.db` (a Connection)"
+    made_in: list[PastCell] = field(default_factory=list)
+    variables: list[str] = field(default_factory=list)  # that must be made again together with it
+    is_missing: bool = False  # it is a placeholder already, and not an object that a death would cost
+
+
+@dataclass(frozen=True)
+class Group:
+    """Variables that share objects, and so are stored in one pickle."""
+
+    key: str  # the name of its folder
+    names: list[str]
+    size: int  # without the large buffers
+    stored: dict[str, int]  # its large buffers, with their sizes
+    checksums: dict[str, str]
+    lost: list[Lost] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """One checkpoint. It names its groups, most of which it shares with the checkpoint before it."""
+
+    serial: int
+    time: float
+    cell: int  # after which it was taken
+    python: str
+    process: Group  # imports and settings
+    groups: list[Group]  # in the order in which to load them
+    variables: list[str]
+    left_out: dict[str, Lost] = field(default_factory=dict)  # whole variables, by name
+    version: int = CHECKPOINT_VERSION
+
+    @property
+    def parts(self) -> list[Group]:
+        return [self.process, *self.groups]
+
+    @property
+    def lost(self) -> list[Lost]:
+        return [*self.left_out.values(), *(lost for group in self.groups for lost in group.lost)]
+
+
+def size_of(groups: Iterable[Group]) -> int:
+    """On disk, with what they share counted once."""
+    files = {name: size for group in groups for name, size in {group.key: group.size, **group.stored}.items()}
+    return sum(files.values())
+
+
+def notes_on(lost: Sequence[Lost]) -> list[str]:
+    """For the user, once placeholders stand in their places."""
+    if not lost:
+        return []
+    advice = (
+        " `%guard rebuild` reruns the cells that made that." if any(each.made_in for each in lost) else ""
+    )
+    return [f"Not in the checkpoint: {listed([each.what for each in lost])}.{advice}"]

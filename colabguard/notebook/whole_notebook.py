@@ -1,0 +1,251 @@
+"""Notebook process: `%guard all`, and the commands that go with it."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import dataclasses
+import itertools
+import sys
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from colabguard.model.checkpoint import Lost, notes_on
+from colabguard.model.errors import GuardError
+from colabguard.model.evidence import Progress
+from colabguard.model.options import Options
+from colabguard.model.units import counted, listed
+from colabguard.notebook.cells import Magic, split, transformed
+from colabguard.notebook.config import ColabGuard
+from colabguard.notebook.guarded_cell import GuardedCells
+from colabguard.notebook.routing import Routing
+from colabguard.notebook.view import View, Views
+from colabguard.supervisor.evidence.sources import Sources
+from colabguard.supervisor.history.archive import Archive
+from colabguard.supervisor.history.earlier_kernels import candidates, commands_for, to_recover
+from colabguard.supervisor.history.identity import NotebookIdentity
+from colabguard.supervisor.history.secrets import Secrets
+from colabguard.supervisor.listener import Listener
+from colabguard.supervisor.slow_disks import unless_stalled
+from colabguard.supervisor.variables.resident import ResidentVariables
+from colabguard.supervisor.variables.switch import VariablesSwitch
+from colabguard.transfer.source.magics import is_our_magic, line_magic_in
+from colabguard.transfer.source.names import has_code, parse
+from colabguard.transfer.vault import Vault
+
+
+@dataclass
+class WholeNotebook:
+    """`all`, `off`, `recover` and `rebuild`, and the running of cells while the variables are resident."""
+
+    shell: Any
+    variables: VariablesSwitch
+    cells: GuardedCells
+    config: ColabGuard
+    archive: Archive
+    identity: NotebookIdentity
+    secrets: Secrets
+    sources: Sources
+    views: Views
+    turn: threading.RLock
+    _flags: dict[str, Any] = field(default_factory=dict, init=False)
+    _routing: Routing | None = field(default=None, init=False)
+    _is_pending: bool = field(default=False, init=False)
+
+    def defaults(self) -> Options:
+        options = dataclasses.replace(self.config.options(), **self._flags)
+        resident = self.variables.resident
+        return dataclasses.replace(options, blocking=resident.host.blocking) if resident else options
+
+    def all(self, flags: dict[str, Any]) -> None:
+        if getattr(self.shell, "kernel", None) is None:
+            raise GuardError(
+                "`%guard all` needs a Jupyter kernel. In a terminal, mark each cell with %%guarded."
+            )
+        self._flags = flags
+        if resident := self.variables.resident:
+            if (blocking := flags.get("blocking", self.config.blocking)) != resident.host.blocking:
+                with self._progress() as listener:
+                    print(*resident.reset(blocking, listener), sep="\n")
+            return
+        # Code below it in this cell still runs here, and needs the variables.
+        self._is_pending = not _ends_with_all(self.shell.history_manager.input_hist_parsed[-1])
+        if not self._is_pending:
+            self._move_to_child()
+
+    def after_cell(self) -> None:
+        if self._is_pending:
+            self._is_pending = False
+            try:
+                with self.turn:
+                    self._move_to_child()
+            except GuardError as error:
+                print(f"colabguard: `%guard all` is not on. {error}", file=sys.stderr)
+
+    def _move_to_child(self) -> None:
+        history = self.shell.history_manager.input_hist_parsed
+        self.sources.update(history)
+        try:
+            with self._progress() as listener:
+                notes = self.variables.move_to_child(
+                    self.defaults(), list(map(_as_python, history)), listener
+                )
+        except BaseException:
+            self._flags = {}
+            raise
+        assert self.variables.resident is not None
+        self._routing = Routing(self.shell, self.variables.resident.host, self.secrets, self.turn)
+        self._routing.install()
+        print("Every later cell is guarded, and your variables live in the child. `%guard off` ends that.")
+        for note in notes + self._mention_of_earlier():
+            print(self.secrets.hide(note))
+
+    def _mention_of_earlier(self) -> list[str]:
+        try:
+            own, unsure = unless_stalled(lambda: candidates(self.archive.runs.folder, self.identity))
+        except OSError:
+            return []
+        if own:
+            return [f"`%guard recover` brings back an earlier kernel's checkpoint, from {own[0]}"]
+        return ["An earlier kernel has left a checkpoint. `%guard recover` lists it."] if unsure else []
+
+    def off(self) -> None:
+        self._is_pending = False
+        if self._routing is None:
+            self._flags = {}
+            print("`%guard all` is not on. Your variables are in the notebook's process.")
+            return
+        with self._progress() as listener:
+            notes = self.variables.move_to_notebook(listener)
+        self._routing.remove()
+        self._routing, self._flags = None, {}
+        print("Your variables are back in the notebook's process. Only cells with %%guarded are guarded.")
+        for note in notes:
+            print(self.secrets.hide(note))
+
+    def recover(self, name: str | None) -> None:
+        earlier = to_recover(self.archive.runs.folder, self.identity, name)
+        if not name and (trained := sorted(self.archive.results.keys() & set(earlier.manifest.variables))):
+            raise GuardError(
+                f"A cell of this kernel has worked on `{trained[0]}`, "
+                "and the checkpoint would overwrite its results. "
+                f"Nothing was changed. To go back all the same:{commands_for([earlier])}"
+            )
+        with self._progress() as listener:
+            loaded = self.variables.current.recover(earlier.checkpoints, listener)
+        self.identity.cells.update(dict.fromkeys(earlier.origin.cells))
+        self.sources.by_name = loaded.sources | self.sources.by_name
+        assert loaded.serial is not None
+        read = dataclasses.replace(earlier, manifest=earlier.checkpoints.read(loaded.serial))
+        print(
+            f"Recovered {counted(len(read.manifest.variables), 'variable')} from checkpoint "
+            f"{earlier.checkpoints.name}, of {read}"
+        )
+        for note in loaded.notes + notes_on(loaded.lost):
+            print(self.secrets.hide(note))
+
+    def rebuild(self) -> None:
+        if (resident := self.variables.resident) is None:
+            raise GuardError("`%guard rebuild` works under `%guard all`. Run that first.")
+        if not (missing := self._missing(resident)):
+            print("Nothing is missing, so no cell was run.")
+            return
+        vault = Vault()
+        vault.add(self.secrets.recognised(), resident.salt)
+        code = []
+        for cell in sorted({cell for lost in missing for cell in lost.made_in}, key=lambda cell: cell.time):
+            purpose = listed([lost.what for lost in missing if cell in lost.made_in])
+            if (python := vault.unmask(cell.python)) is None:
+                print(
+                    f"Cell [{cell.number}] held a secret, which was not stored. Run it yourself, "
+                    f"for {purpose}."
+                )
+                continue
+            first = next(filter(has_code, python.splitlines()), "").strip()[:80]
+            print(self.secrets.hide(f"Rerunning cell [{cell.number}], for {purpose}: {first}"), flush=True)
+            code.append(python)
+        if code:
+            self.cells.run("\n".join([*code, "pass"]), self.defaults(), is_marked=False, rebuilds=True)
+            print(
+                "What later cells had done to those things is not repeated. "
+                "Other variables keep their values."
+            )
+        if still := self._missing(resident):
+            print(f"Still missing: {listed([lost.what for lost in still])}. Run the cells that make that.")
+
+    def _missing(self, resident: ResidentVariables) -> list[Lost]:
+        with self._progress() as listener:
+            resident.ready(listener)
+        manifest = resident.store.local.newest()
+        return [lost for lost in manifest.lost if lost.is_missing] if manifest else []
+
+    def run_routed_cell(self) -> None:
+        assert self._routing is not None
+        self.run_cell(self._routing.take_cell(), None)
+
+    def run_cell(self, body: str, options: Options | None) -> None:
+        """`options` are those of its `%%guarded`, if it has that."""
+        history = self.shell.history_manager
+        if self._routing and history.input_hist_raw[-1].strip() == self._routing.text.strip():
+            history.input_hist_parsed[-1] = transformed(body).rstrip("\n")  # for `In`, and for a closing `;`
+        parts = split(body)
+        # The code below `%guard off` needs the variables where they are.
+        for part in sorted(parts, key=_leaves):
+            if isinstance(part, Magic):
+                self._run_magic(part.name, part.line)
+                continue
+            for magic in self.cells.run(part, options or self.defaults(), is_marked=options is not None):
+                self._run_magic(magic.name, magic.line)
+
+    def _run_magic(self, name: str, line: str) -> None:
+        self.shell.find_line_magic(name)(line.partition("#")[0].strip() if name.endswith("_ext") else line)
+
+    @contextlib.contextmanager
+    def _progress(self) -> Iterator[Listener]:
+        view = self.views.new()
+        try:
+            yield _Waiting(view)
+        finally:
+            view.dismiss()
+
+
+class _Waiting(Listener):
+    def __init__(self, view: View) -> None:
+        self._view = view
+
+    def progress(self, progress: Progress) -> None:
+        self._view.progress(progress)
+
+    def warning(self, text: str) -> None:
+        print(f"colabguard: {text}", file=sys.stderr)
+
+
+def _leaves(part: str | Magic) -> bool:
+    return isinstance(part, Magic) and (
+        part.name in ("unload_ext", "reload_ext") or part.line.lower().split()[:1] == ["off"]
+    )
+
+
+def _ends_with_all(python: str) -> bool:
+    """Does nothing but our own magics follow `%guard all` in this cell?"""
+    last = itertools.takewhile(
+        lambda magic: magic and is_our_magic(*magic), map(line_magic_in, parse(python).body[::-1])
+    )
+    return any(magic and magic[0] == "guard" and magic[1].lower().split()[:1] == ["all"] for magic in last)
+
+
+def _as_python(python: str) -> str:
+    """A cell of the history, with the code under its `%%guarded` in place of that magic."""
+    match parse(python).body:
+        case [
+            ast.Expr(
+                ast.Call(
+                    ast.Attribute(attr="run_cell_magic"),
+                    [ast.Constant("guarded"), _, ast.Constant(str(body))],
+                )
+            )
+        ]:
+            return transformed(body)
+    return python

@@ -1,0 +1,109 @@
+"""The checkpoints that one kernel has taken. docs/formats.md has the layout.
+
+A checkpoint exists once its manifest does, and that is written last.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from colabguard.model.checkpoint import CHECKPOINT_VERSION, Group, Manifest
+from colabguard.rundir.documents import read_document, write_document
+from colabguard.rundir.drive import delete
+from colabguard.rundir.runs import RUN_NAME, Owner
+
+CHECKPOINTS = "checkpoints"  # in the folder of runs
+_ORIGIN_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The content of notebook.json: whose checkpoints these are."""
+
+    owner: Owner
+    name: str  # of the notebook, if the front end gave one
+    folder: str
+    cells: list[str]  # checksums of the first cells that it ran
+    version: int = _ORIGIN_VERSION
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    """The folder of one kernel's checkpoints, which share their groups and large buffers."""
+
+    folder: Path
+
+    @property
+    def name(self) -> str:
+        return self.folder.name
+
+    @property
+    def store(self) -> Path:
+        return self.folder / "store"
+
+    @property
+    def origin_file(self) -> Path:
+        return self.folder / "notebook.json"
+
+    def group_folder(self, key: str) -> Path:
+        return self.folder / "groups" / key
+
+    def manifest_file(self, serial: int) -> Path:
+        return self.folder / f"{serial:08d}.json"
+
+    def create(self) -> None:
+        self.folder.parent.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+        for folder in (self.folder.parent, self.folder, self.folder / "groups", self.store):
+            folder.mkdir(exist_ok=True, mode=0o700)
+
+    def origin(self) -> Origin:
+        """Raises ValueError, as `read` does."""
+        return read_document(self.origin_file, Origin, _ORIGIN_VERSION)
+
+    def write_origin(self, origin: Origin) -> None:
+        write_document(self.origin_file, origin)
+
+    def serials(self) -> list[int]:
+        """Newest first."""
+        return sorted((int(path.stem) for path in self.folder.glob("[0-9]" * 8 + ".json")), reverse=True)
+
+    def read(self, serial: int) -> Manifest:
+        """Raises ValueError with a phrase that completes "this checkpoint ..."."""
+        return read_document(self.manifest_file(serial), Manifest, CHECKPOINT_VERSION)
+
+    def manifests(self) -> Iterator[Manifest]:
+        """Those that can be read, newest first."""
+        for serial in self.serials():
+            with contextlib.suppress(ValueError):
+                yield self.read(serial)
+
+    def newest(self) -> Manifest | None:
+        return next(self.manifests(), None)
+
+    def commit(self, manifest: Manifest) -> None:
+        write_document(self.manifest_file(manifest.serial), manifest)
+
+    def files_of(self, group: Group) -> list[Path]:
+        return [
+            *(self.group_folder(group.key) / name for name in group.checksums),
+            *(self.store / name for name in group.stored),
+        ]
+
+    def keep_only(self, keep: Collection[Manifest]) -> None:
+        """Also clears away what a killed writer left. The manifests go first, so none outlives its files."""
+        for serial in set(self.serials()) - {manifest.serial for manifest in keep}:
+            delete(self.manifest_file(serial))
+        groups = [group for manifest in keep for group in manifest.parts]
+        needed = {group.key for group in groups}.union(*(group.stored for group in groups))
+        for folder in (self.folder / "groups", self.store):
+            for name in set(os.listdir(folder)) - needed:
+                delete(folder / name)
+
+
+def all_checkpoints(runs_folder: Path) -> list[Checkpoints]:
+    """Of every kernel that has used this folder of runs."""
+    return [Checkpoints(path) for path in (runs_folder / CHECKPOINTS).glob(RUN_NAME) if path.is_dir()]

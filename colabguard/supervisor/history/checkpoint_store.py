@@ -1,0 +1,116 @@
+"""Notebook process: where this kernel's checkpoints are written, and their copy in the folder of runs.
+
+The child writes to a local disk. If the folder of runs is elsewhere, as on Drive, a thread copies them there.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import queue
+import shutil
+import threading
+import time
+from pathlib import Path
+
+from colabguard.log import log
+from colabguard.model.checkpoint import Manifest, size_of
+from colabguard.model.errors import GuardError, describe
+from colabguard.model.units import MIB
+from colabguard.rundir.checkpoints import CHECKPOINTS, Checkpoints, Origin
+from colabguard.rundir.drive import is_on_drive, mount_advice, unmounted_drive
+from colabguard.rundir.runs import new_name
+from colabguard.supervisor.history.archive import Archive
+from colabguard.supervisor.history.earlier_kernels import make_room
+from colabguard.supervisor.history.identity import NotebookIdentity
+from colabguard.supervisor.process.scratch import Scratch
+from colabguard.supervisor.slow_disks import unless_stalled
+
+_GROWTH = 1.1  # by which this kernel's checkpoint must grow before older ones are looked at again
+
+
+class CheckpointStore:
+    """The checkpoints of this kernel, and the room that they take from earlier ones."""
+
+    def __init__(self, archive: Archive, scratch: Scratch, identity: NotebookIdentity) -> None:
+        self._archive, self._identity = archive, identity
+        folder, name = archive.runs.folder, new_name(time.time())
+        self.local = Checkpoints(folder / CHECKPOINTS / name)
+        try:
+            if is_on_drive(folder):
+                raise OSError
+            unless_stalled(self.local.create)
+        except OSError:  # the copying then says what is wrong
+            self.local = Checkpoints(scratch.path / CHECKPOINTS / name)
+            self.local.create()
+        self._origin: Origin | None = None
+        self._wanted: queue.SimpleQueue[tuple[Path, int]] = queue.SimpleQueue()
+        self._notes: list[str] = []
+        self._told: set[str] = set()
+        self._made_room_at: tuple[Path, float] | None = None
+        threading.Thread(target=self._work, name="colabguard checkpoints", daemon=True).start()
+
+    def note_origin(self) -> None:
+        """Before a checkpoint is taken."""
+        origin = self._identity.origin()
+        if origin != self._origin or not self.local.origin_file.exists():
+            with contextlib.suppress(OSError):  # the checkpoint will fail too, and say why
+                self.local.create()
+                self.local.write_origin(origin)
+                self._origin = origin
+
+    def publish(self, disk_limit: int) -> None:
+        """After a checkpoint has been taken. It does not wait."""
+        self._wanted.put((self._archive.runs.folder, disk_limit))
+
+    def take_notes(self) -> list[str]:
+        return [self._notes.pop(0) for _ in range(len(self._notes))]
+
+    def _work(self) -> None:
+        while True:
+            folder, disk_limit = self._wanted.get()
+            if self._wanted.empty():
+                try:
+                    self._publish(folder, disk_limit)
+                except Exception as error:
+                    log.warning("a checkpoint could not be copied", exc_info=True)
+                    self._tell_once(
+                        f"Checkpoints are not reaching {folder}, so a lost runtime would cost them", error
+                    )
+
+    def _tell_once(self, problem: str, error: Exception) -> None:
+        if problem not in self._told and self._wanted.empty():  # else its files may just have been replaced
+            self._told.add(problem)
+            self._notes.append(f"{problem} ({describe(error)}).")
+
+    def _publish(self, folder: Path, disk_limit: int) -> None:
+        if mount := unmounted_drive(folder):
+            raise GuardError(mount_advice(mount))
+        if (manifest := self.local.newest()) is None:
+            return
+        target, size = Checkpoints(folder / CHECKPOINTS / self.local.name), size_of(manifest.parts)
+        if target != self.local:
+            _copy(self.local, target, manifest, disk_limit)
+        last = self._made_room_at
+        if last is None or last[0] != folder or size > last[1]:
+            self._made_room_at = folder, _GROWTH * size + MIB
+            self._notes += make_room(folder, disk_limit)
+
+
+def _copy(source: Checkpoints, target: Checkpoints, manifest: Manifest, disk_limit: int) -> None:
+    """The checkpoint before it stays whole until this one is."""
+    target.create()
+    previous = [older for older in itertools.islice(target.manifests(), 1) if older.serial != manifest.serial]
+    has = {group.key for older in previous for group in older.parts}
+    for group in manifest.parts:
+        if group.key not in has:
+            target.group_folder(group.key).mkdir(exist_ok=True, mode=0o700)
+            for original, copy in zip(source.files_of(group), target.files_of(group), strict=True):
+                if not copy.exists():
+                    shutil.copyfile(original, partial := target.store / "partial")
+                    partial.rename(copy)
+    target.write_origin(source.origin())
+    target.commit(manifest)
+    both_fit = size_of(part for kept in (manifest, *previous) for part in kept.parts) <= disk_limit
+    if previous:
+        target.keep_only([manifest, *previous] if both_fit else [manifest])

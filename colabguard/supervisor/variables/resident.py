@@ -1,0 +1,271 @@
+"""Notebook process: variables that live in the child, and come back from a checkpoint when it dies."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import os
+from collections.abc import Container
+from typing import Any
+
+import psutil
+
+from colabguard.model.cell import Cell
+from colabguard.model.checkpoint import Manifest, notes_on
+from colabguard.model.commands import (
+    Checkpointing,
+    Command,
+    LoadCheckpoint,
+    Resident,
+    RestoreSnapshot,
+    SaveCheckpoint,
+)
+from colabguard.model.errors import GuardError
+from colabguard.model.events import (
+    Checkpointed,
+    Event,
+    Loaded,
+    Relocated,
+    ResultsKept,
+    ResultsWritten,
+    SecretsSeen,
+)
+from colabguard.model.evidence import Evidence
+from colabguard.model.options import Options
+from colabguard.model.units import listed
+from colabguard.rundir.checkpoints import Checkpoints
+from colabguard.rundir.runs import Run
+from colabguard.rundir.snapshots import Snapshot
+from colabguard.supervisor.evidence.sources import Sources
+from colabguard.supervisor.history.checkpoint_store import CheckpointStore
+from colabguard.supervisor.history.secrets import Secrets
+from colabguard.supervisor.listener import Listener
+from colabguard.supervisor.monitor import time_limits
+from colabguard.supervisor.process.child import Child
+from colabguard.supervisor.process.pool import ChildPool
+from colabguard.supervisor.variables.interface import Checkout, Committed, Inputs, Task, Variables
+from colabguard.supervisor.variables.resident_child import ResidentChild
+from colabguard.transfer.services import services, start_services
+from colabguard.transfer.source.names import parse, variables_used
+
+
+class ResidentVariables(Variables):
+    """The variables of `%guard all`. This process knows only their names."""
+
+    def __init__(
+        self, children: ChildPool, store: CheckpointStore, secrets: Secrets, sources: Sources, history: Any
+    ) -> None:
+        """`history` is the shell's history manager."""
+        self._children, self.store, self._secrets, self._sources = children, store, secrets, sources
+        self._history = history
+        self._history_sent: tuple[Child | None, int] = None, 1  # to which child, and up to which cell
+        self.host = ResidentChild(children, sources, self.checkpointing, self._note)
+        self.disk_limit = Options().disk_limit
+        self.salt = os.urandom(16).hex()
+        self.serial = 0  # of the newest checkpoint
+        self._inherited = psutil.Process().environ()  # as it was when this process began
+        self._names: set[str] = set()
+        self._reads: dict[str, set[str]] = {}  # of each function and class: the names that it refers to
+        self._keep: list[int] = []
+        self._cell = 0
+        self._unsaved: int | None = None  # the first cell whose work is in no checkpoint
+        self._wants_checkpoint = self._has_told_losses = False
+        self.last_loaded = Loaded([], [])
+        self._notes: list[str] = []
+        self._last_problem: list[str] = []
+
+    def checkpointing(self) -> Checkpointing:
+        secrets = sorted(self._secrets.recognised())
+        return Checkpointing(
+            str(self.store.local.folder),
+            self.disk_limit,
+            self.salt,
+            secrets,
+            self._inherited,
+            self.host.skip,
+            self._keep,
+        )
+
+    def take_notes(self) -> list[str]:
+        """What has happened between cells."""
+        notes, self._notes = [*self.host.deaths, *self._notes, *self.store.take_notes()], []
+        self.host.deaths.clear()
+        return [self._secrets.hide(note) for note in dict.fromkeys(notes)]
+
+    def note_code(self, python: str) -> None:
+        tree = parse(python)
+        for node in tree.body:
+            if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+                self._reads[node.name] = {name.id for name in ast.walk(node) if isinstance(name, ast.Name)}
+
+    def used_by(self, cell: Cell) -> set[str]:
+        names = list(variables_used(cell.program, dict.fromkeys(self._names)))
+        for name in names:
+            names += (self._reads.get(name, set()) & self._names).difference(names)
+        return set(names)
+
+    def names(self) -> Container[str]:
+        return self._names
+
+    def warm(self, blocking: bool | None) -> None:
+        if not self.host.deaths:  # after one between cells, it waits for the user to come back
+            with contextlib.suppress(GuardError):
+                self.host.start()
+
+    def prepare(self, task: Task, listener: Listener) -> Checkout:
+        if task.options.blocking != self.host.blocking:
+            raise GuardError(
+                "Under `%guard all`, --blocking and --no-blocking hold for all cells, "
+                "as CUDA reads them once. "
+                "Give the flag to `%guard all`, which then restarts the child and keeps your variables."
+            )
+        child = self.ready(listener)
+        self._cell, self.disk_limit = task.cell.number, task.options.disk_limit
+        self.host.patience = time_limits.for_saving(task.options)
+        start = self._history_sent[1] if self._history_sent[0] is child else 1
+        cells = [
+            *map(
+                list,
+                zip(
+                    self._history.input_hist_parsed[start:],
+                    self._history.input_hist_raw[start:],
+                    strict=False,
+                ),
+            )
+        ]
+        self._history_sent = child, start + len(cells)
+        environment = start_services(task.cell.python)
+        resident = Resident(self.checkpointing(), self.serial, start, cells, environment, task.rebuilds)
+        return _InChild(Inputs(resident), self, task.cell)
+
+    def ready(self, listener: Listener) -> Child:
+        """Tells the user what has happened since the last cell. Raises if that has cost a cell's work."""
+        child = self.host.ready(listener)
+        has_died, notes = bool(self.host.deaths), self.take_notes()
+        if has_died and self._unsaved is not None:
+            cell, self._unsaved = self._unsaved, None
+            cost = (
+                f"Your variables are as they were before cell [{cell}], so go on from there. "
+                "This cell did not run."
+            )
+            raise GuardError(" ".join([*notes[:1], cost, *notes[1:]]))
+        for note in notes:
+            listener.warning(note)
+        return child
+
+    def roll_back(self) -> list[str]:
+        """The next child loads the last checkpoint. Returns what that lacks."""
+        self._children.discard()
+        manifest, notes = self.store.local.newest(), []
+        if self._unsaved is not None:
+            notes.append(
+                f"No checkpoint has been written since before cell [{self._unsaved}], "
+                "so they are as they were then."
+            )
+        self._unsaved, self._has_told_losses = None, True
+        return notes + (notes_on(manifest.lost) if manifest else [])
+
+    def restore(self, run: Run, snapshot: Snapshot, *, partial: bool) -> list[str]:
+        loaded = self._load(RestoreSnapshot(self.checkpointing(), str(snapshot.folder), partial), Listener())
+        return loaded.notes
+
+    def recover(self, checkpoints: Checkpoints, listener: Listener) -> Loaded:
+        return self._load(LoadCheckpoint(self.checkpointing(), str(checkpoints.folder)), listener)
+
+    def _load(self, command: Command, listener: Listener) -> Loaded:
+        self.host.ready(listener)
+        earlier = list(self._notes)
+        try:
+            events = self.host.call(command, listener)
+        finally:
+            self._notes = earlier  # the caller tells those of this load
+        self._wants_checkpoint = True
+        self._take_checkpoint()
+        return next(event for event in events if isinstance(event, Loaded))
+
+    def save_whole(self, listener: Listener) -> Manifest:
+        """Before the child is ended on purpose. Raises if that would cost a whole variable."""
+        self.store.note_origin()
+        self.host.call(SaveCheckpoint(self.checkpointing(), whole=True), listener)
+        manifest, notes = self.store.local.newest(), self.take_notes()
+        if self._last_problem or manifest is None:
+            raise GuardError(" ".join([*(self._last_problem or notes), "Nothing was changed."]))
+        if manifest.left_out:
+            whole = listed([lost.what for lost in manifest.left_out.values()])
+            raise GuardError(f"That would cost {whole}. Delete it or make room first. Nothing was changed.")
+        return manifest
+
+    def reset(self, blocking: bool | None, listener: Listener) -> list[str]:
+        manifest = self.save_whole(listener)
+        self.host.blocking, self._has_told_losses = blocking, True
+        self._children.reset(blocking)
+        self.host.ready(listener)
+        return ["The child was restarted, with your variables.", *notes_on(manifest.lost), *self.take_notes()]
+
+    def tidy(self, keep: Inputs | None) -> None:
+        self._keep = [keep.location.checkpoint] if keep and isinstance(keep.location, Resident) else []
+        self._take_checkpoint()
+
+    def _take_checkpoint(self) -> None:
+        """It is written while the user reads the cell's output. The next cell waits for it."""
+        if self._wants_checkpoint and self.host.child is self._children.current:
+            self.store.note_origin()
+            self.host.send(SaveCheckpoint(self.checkpointing()))
+        self._wants_checkpoint = False
+
+    def _note(self, event: Event) -> None:
+        match event:
+            case ResultsKept(variables, needs_checkpoint):
+                self._names = self._names if variables is None else set(variables)
+                self._wants_checkpoint = needs_checkpoint
+                if needs_checkpoint and self._unsaved is None:
+                    self._unsaved = self._cell
+            case Checkpointed(None, notes):
+                self._notes += notes if not self._last_problem else []
+                self._last_problem = notes
+            case Checkpointed(int(serial), notes):
+                self.serial, self._last_problem = serial, []
+                self._unsaved = self._unsaved if self.host.deaths else None
+                self._notes += notes
+                self.store.publish(self.disk_limit)
+            case Loaded():
+                self.last_loaded = event
+                self._names = set(event.variables)
+                self._sources.by_name = event.sources | self._sources.by_name
+                self._notes += event.notes + ([] if self._has_told_losses else notes_on(event.lost))
+                self._has_told_losses = False
+            case Relocated():
+                _follow(event)
+            case SecretsSeen(values):
+                self._secrets.given.update(values)
+
+
+class _InChild(Checkout):
+    def __init__(self, inputs: Inputs, variables: ResidentVariables, cell: Cell) -> None:
+        self.inputs, self.notes = inputs, []
+        self._variables, self._cell = variables, cell
+
+    def while_child_loads(self) -> None:
+        pass
+
+    def commit(
+        self,
+        results: ResultsWritten | ResultsKept,
+        evidence: Evidence,
+        run: Run | None,
+        snapshots: list[Snapshot],
+    ) -> Committed:
+        return Committed(self._variables.used_by(self._cell) if evidence.trains else set())
+
+    def roll_back(self) -> list[str]:
+        return self._variables.roll_back()
+
+
+def _follow(child: Relocated) -> None:
+    """Relative paths in our own commands, and the secrets of the environment, are then the user's."""
+    with contextlib.suppress(OSError):
+        os.chdir(child.folder or ".")
+    ours = {"CUDA_LAUNCH_BLOCKING", *(service.address for service in services())}
+    for name in os.environ.keys() - child.environment.keys() - ours:
+        del os.environ[name]
+    os.environ.update({name: value for name, value in child.environment.items() if name not in ours})

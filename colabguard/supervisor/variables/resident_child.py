@@ -1,0 +1,230 @@
+"""Notebook process: the child that holds the variables, between cells. It is replaced if it dies."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import signal
+import time
+from collections.abc import Callable
+
+from colabguard.diagnosis.deaths import how_it_ended
+from colabguard.log import is_logging, pass_on
+from colabguard.model.commands import (
+    Checkpointing,
+    Command,
+    LoadCheckpoint,
+    RememberReport,
+    RestoreSnapshot,
+    SaveCheckpoint,
+)
+from colabguard.model.errors import GuardError
+from colabguard.model.events import Checkpointed, Event, Faulted, Handling, Loaded, Logged, Refused, as_error
+from colabguard.model.evidence import Progress
+from colabguard.model.output import InputRequest, Message, Output
+from colabguard.model.process import this_process
+from colabguard.model.report import Report, innermost_own
+from colabguard.model.units import listed
+from colabguard.rundir.scoreboard import MOVED
+from colabguard.supervisor.evidence import stacks
+from colabguard.supervisor.evidence.sources import Sources
+from colabguard.supervisor.evidence.transcript import Transcript
+from colabguard.supervisor.interrupts import Interrupts
+from colabguard.supervisor.listener import Listener
+from colabguard.supervisor.monitor import time_limits
+from colabguard.supervisor.monitor.clock import AwakeClock
+from colabguard.supervisor.process.child import Child, News
+from colabguard.supervisor.process.pool import ChildPool
+
+_TICK, _SAY_AFTER = 0.05, 5.0
+
+
+class ResidentChild:
+    """Keeps one child alive and loaded, and talks to it while no cell runs."""
+
+    def __init__(
+        self,
+        children: ChildPool,
+        sources: Sources,
+        settings: Callable[[], Checkpointing],
+        on_event: Callable[[Event], None],
+    ) -> None:
+        self._children, self._sources, self._settings, self._pass_event = (
+            children,
+            sources,
+            settings,
+            on_event,
+        )
+        self.blocking: bool | None = None
+        self.patience = time_limits.LONGEST_SAVING
+        self.skip: dict[str, str] = {}  # what has killed a child while it was saved or loaded, and how
+        self.deaths: list[str] = []  # between cells, that the user has yet to hear of
+        self.child: Child | None = None
+        self._handling: list[str] = []
+        self._is_loading = self._is_new = False
+        self._events: list[Event] = []  # since the last `call`
+        self._reported: Report | None = None
+        self._transcript = Transcript(lambda stream, text: self._listener.text(stream, text))
+        self._listener = Listener()
+
+    def start(self) -> Child:
+        """The child. If it is a new one, it has been told to load the last checkpoint. This does not wait."""
+        if self.child and self.child is self._children.current and self.child.has_died:
+            self._bury(self.child)
+        child = self._children.get(self.blocking)
+        if child is not self.child:
+            self.child, self._reported, self._handling, self._is_loading = child, None, [], True
+            child.on_event, self._is_new = self._note, True
+            settings = self._settings()
+            self.send(LoadCheckpoint(settings, settings.folder))
+            self.send(SaveCheckpoint(settings))
+        return child
+
+    def send(self, command: Command) -> None:
+        assert self.child is not None
+        self.child.send(dataclasses.replace(command, logs=is_logging()))
+
+    def ready(self, listener: Listener) -> Child:
+        """A loaded, idle child. It gives up when two in a row die with nothing for the next one to skip."""
+        fruitless = 0
+        while fruitless < 2:
+            child, skipped = self.start(), len(self.skip)
+            if this_process.last_report is not self._reported and this_process.last_report:
+                self._reported = this_process.last_report
+                self.send(RememberReport(self._reported))
+            if self._wait(child, listener):
+                return child
+            self._bury(child)
+            fruitless = 0 if len(self.skip) > skipped else fruitless + 1
+        raise GuardError(
+            f"{self.deaths.pop()} No new one could take over. `%guard off` loads the last checkpoint here."
+        )
+
+    def call(self, command: Command, listener: Listener) -> list[Event]:
+        """Have a command carried out, and return the events of that. Raises if it was not."""
+        child = self.ready(listener)
+        self._events = []
+        self._is_loading = isinstance(command, LoadCheckpoint | RestoreSnapshot)
+        self.send(command)
+        if not self._wait(child, listener):
+            self._bury(child)
+            raise GuardError(f"{self.deaths.pop()} Your variables are as they were before this command.")
+        for event in self._events:
+            if isinstance(event, Refused):
+                raise as_error(event)
+            if isinstance(event, Faulted):
+                raise ChildFault(event.summary)
+        return self._events
+
+    def forward(self, request: Message, message_id: str, listener: Listener) -> Message | None:
+        """A front end's request, such as a completion or a widget's message. Returns the reply, if any."""
+        child, clock = self.ready(listener), AwakeClock(time.monotonic)
+        child.forward(request, message_id)
+        kill_at, is_over = math.inf, False
+        with (interrupts := Interrupts()).held():
+            while not (is_over or child.has_died):
+                is_over = any(_is_idle_after(news, message_id) for news in self._read(child, listener, _TICK))
+                if interrupts.count and kill_at == math.inf:
+                    kill_at = clock.now() + time_limits.GRACE
+                    child.process.send_signal(signal.SIGINT, group=True)
+                if clock.now() > kill_at:
+                    child.process.kill()
+        if child.has_died:
+            self.poll(listener)
+            return None
+        return child.reply_to(message_id, 1.0) if request.type.endswith("_request") else None
+
+    def poll(self, listener: Listener) -> None:
+        """Pass on what background threads have written, and notice a death."""
+        child = self.child
+        if child and child is self._children.current:
+            has_died = child.has_died
+            self._read(child, listener, 0)
+            if has_died:
+                self._bury(child)
+                listener.text("stderr", f"colabguard: {self.deaths[-1]} The next cell gets a new one.\n")
+
+    def _wait(self, child: Child, listener: Listener) -> bool:
+        """Until it is idle.
+
+        False if it has died. A checkpoint that stands still is interrupted, then killed.
+        """
+        clock, seen, since, was_interrupted = AwakeClock(time.monotonic), None, 0.0, False
+        while not child.is_idle:
+            if child.has_died:
+                return False
+            self._read(child, listener, _TICK)
+            now = clock.now()
+            if (state := (self._handling, child.board.words[MOVED])) != seen:
+                seen, since, was_interrupted = state, now, False
+            patience = time_limits.LONGEST_START if self._is_loading else self.patience
+            if now - since > patience + time_limits.GRACE:
+                child.process.kill()
+            elif now - since > patience and not was_interrupted:
+                was_interrupted = True
+                self.skip |= dict.fromkeys(self._handling, "that took too long")
+                child.process.send_signal(signal.SIGINT)
+            if now > _SAY_AFTER:
+                doing = (
+                    "Loading your variables" if self._is_loading else "Taking the checkpoint of the last cell"
+                )
+                listener.progress(Progress(now, "start", notice=f"{doing}."))
+        return not child.has_died
+
+    def _read(self, child: Child, listener: Listener, timeout: float) -> list[News]:
+        self._listener, was_loading, all_news = listener, self._is_loading, child.read(timeout)
+        for news in all_news:
+            match news:
+                case Output() if not was_loading:  # imports have made their noise once already
+                    self._transcript.add(news)
+                case Message():
+                    self._transcript.flush()
+                    listener.message(news)
+                case InputRequest():
+                    child.answer(listener.ask(news))
+                case Logged(text):
+                    pass_on(text)
+        self._transcript.flush(_TICK)
+        listener.tick(child.answer)
+        return all_news
+
+    def _note(self, event: Event) -> None:
+        if isinstance(event, Handling):
+            self._handling = event.names
+        elif isinstance(event, Loaded | Checkpointed | Refused | Faulted):
+            self._events = [*self._events[-5:], event]
+            if self._is_new and isinstance(event, Refused | Faulted):
+                why = (
+                    event.reason if isinstance(event, Refused) else f"It could not be read ({event.summary})."
+                )
+                self.deaths.append(f"Your variables are lost. {why}")
+            self._is_new = False
+            self._is_loading = False
+        self._pass_event(event)
+
+    def _bury(self, child: Child) -> None:
+        """Learn what can be learnt from a child that has died between cells."""
+        child.read(0)
+        ending, doing = how_it_ended(child.process.returncode), "between cells"
+        if self._handling:
+            doing = (
+                f"while it {'loaded' if self._is_loading else 'saved'} "
+                f"{listed([f'`{name}`' for name in self._handling], 3)}"
+            )
+            if child.process.returncode != -signal.SIGKILL or self._is_loading:
+                self.skip |= dict.fromkeys(self._handling, f"the child {ending} over it")
+        threads = stacks.of_the_dead(child.folder, child.process.pid or 0, self._sources).threads
+        frame = next((innermost_own(thread.frames) for thread in threads if thread.current), None)
+        where = f", at {frame.place}: `{frame.source}`" if frame else ""
+        self.deaths.append(f"The child {ending} {doing}{where}.")
+        self._children.discard()
+
+
+class ChildFault(Exception):
+    """colabguard's own code has raised in the child."""
+
+
+def _is_idle_after(news: News, message_id: str) -> bool:
+    if not isinstance(news, Message) or (news.type, news.parent_id) != ("status", message_id):
+        return False
+    return bool(news.content["execution_state"] == "idle")

@@ -1,0 +1,148 @@
+"""Notebook process: which of the two homes the variables have, and the move from one to the other."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import gc
+import sys
+import time
+import weakref
+from collections.abc import Callable, Sequence
+
+from IPython.core.getipython import get_ipython
+
+from colabguard.compat.jupyter import forget_outputs
+from colabguard.model.checkpoint import PastCell
+from colabguard.model.errors import GuardError, describe
+from colabguard.model.options import Options
+from colabguard.model.units import listed
+from colabguard.supervisor.evidence.sources import Sources
+from colabguard.supervisor.history.secrets import Secrets
+from colabguard.supervisor.listener import Listener
+from colabguard.supervisor.process.pool import ChildPool
+from colabguard.supervisor.variables.copied import CopiedVariables
+from colabguard.supervisor.variables.interface import Variables
+from colabguard.supervisor.variables.resident import ResidentVariables
+from colabguard.supervisor.variables.transit import in_transit
+from colabguard.transfer.buffers.devices import device_support
+from colabguard.transfer.checkpoint.pickles import GroupPickle
+from colabguard.transfer.checkpoint.saving import Checkpointer, Saved
+from colabguard.transfer.graph import locations
+from colabguard.transfer.graph.finalizers import disarm, has_finalizer
+from colabguard.transfer.namespace import Namespace
+
+
+class VariablesSwitch:
+    """Holds the current `Variables`. A move is a checkpoint that the other process loads."""
+
+    def __init__(
+        self,
+        namespace: Namespace,
+        children: ChildPool,
+        copied: CopiedVariables,
+        new_resident: Callable[[], ResidentVariables],
+        secrets: Secrets,
+        sources: Sources,
+    ) -> None:
+        self._namespace, self._children, self._secrets, self._sources = namespace, children, secrets, sources
+        self._copied, self._new_resident = copied, functools.cache(new_resident)
+        self.resident: ResidentVariables | None = None
+
+    @property
+    def current(self) -> Variables:
+        return self.resident or self._copied
+
+    def move_to_child(self, options: Options, history: Sequence[str], listener: Listener) -> list[str]:
+        """Returns what to tell the user. If it raises, the variables are still here."""
+        namespace = self._namespace
+        self._secrets.given |= self._secrets.recognised()  # they are about to leave this process
+        try:
+            resident = self._new_resident()
+            resident.host.blocking, resident.disk_limit = options.blocking, options.disk_limit
+            self._children.are_resident = True
+            self._children.get(options.blocking)  # it starts while the variables are written
+            saved = self._save(resident, history, listener)
+            resident.host.ready(listener)
+            if resident.host.deaths:
+                raise GuardError(resident.take_notes()[0])
+        except BaseException as error:
+            self._children.are_resident = False
+            self._children.discard()
+            if isinstance(error, OSError | GuardError):
+                raise GuardError(
+                    f"The variables could not be moved, and are still here. {describe(error)}"
+                ) from None
+            raise
+        lost, variables = resident.last_loaded.lost, namespace.variables()
+        blocked = {
+            token: obj for group in saved.pickles for obj, token in group.writer.blocked.values() if token
+        }
+        staying = {f"variable {name}": value for name, value in variables.items()} | blocked
+        namespace.kept = {each.token: staying[each.token] for each in lost if each.token in staying}
+        _let_go(
+            namespace,
+            [
+                group
+                for group in saved.pickles
+                if not any(f"variable {name}" in namespace.kept for name in group.entries)
+            ],
+        )
+        del saved, variables, blocked, staying
+        gc.collect()
+        for devices in device_support():
+            devices.release()
+        self.resident, notes = resident, resident.last_loaded.notes
+        resident.take_notes()
+        if lost:
+            notes.append(
+                f"Could not move: {listed([each.what for each in lost])}. "
+                "Make that again, or have `%guard rebuild` rerun the cells that made it."
+            )
+        return notes
+
+    def _save(self, resident: ResidentVariables, history: Sequence[str], listener: Listener) -> Saved:
+        settings = dataclasses.replace(resident.checkpointing(), disk_limit=sys.maxsize)
+        self._namespace.secrets.add(settings.secrets, settings.salt)
+        checkpointer = Checkpointer(self._namespace, self._sources.by_name, lambda names: None)
+        checkpointer.lost = {lost.token: lost for lost in self._copied.lost}
+        cell = PastCell(time.time(), 0, "")
+        for number, python in enumerate(history):
+            checkpointer.tracker.note_cell(cell := PastCell(time.time(), number, python))
+            resident.note_code(python)
+        resident.store.note_origin()
+        with in_transit(listener, "send") as meter:
+            return checkpointer.save(settings, cell, meter, moving=True)
+
+    def move_to_notebook(self, listener: Listener) -> list[str]:
+        """Returns what to tell the user. If it raises, the variables are still in the child."""
+        resident, notes = self.resident, []
+        assert resident is not None
+        try:
+            resident.host.ready(listener)
+        except GuardError:
+            notes.append("No child could be started, so these are the variables of the last checkpoint.")
+        else:
+            resident.save_whole(listener)
+        self._namespace.secrets.add(self._secrets.recognised(), resident.salt)
+        self._children.discard()  # first, as its memory may be needed
+        loaded = self._copied.recover(resident.store.local, listener)
+        self.resident, self._children.are_resident, self._namespace.kept = None, False, {}
+        if loaded.lost:
+            notes.append(f"Could not move: {listed([each.what for each in loaded.lost])}. Make that again.")
+        return notes + loaded.notes
+
+
+def _let_go(namespace: Namespace, moved: list[GroupPickle]) -> None:
+    """Of the notebook's variables, without their cleaning up what the child's copies now use."""
+    objects = [obj for group in moved for obj in group.objects() if id(obj) not in group.writer.blocked]
+    disarm(obj for obj in objects if has_finalizer(type(obj)))
+    for finalizer in (obj for obj in objects if type(obj) is weakref.finalize):
+        finalizer.detach()
+    comms = {
+        location[1] for group in moved for location, _ in group.entries.values() if location[:1] == ("comm",)
+    }
+    locations.forget_comms({location[1] for location in locations.comms(namespace)} - comms)
+    for name in namespace.variables():
+        del namespace.globals[name]
+    forget_outputs(get_ipython())

@@ -1,0 +1,102 @@
+"""Sort variables into groups, such that no two groups share an object or a byte of memory."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+from colabguard.transfer.checkpoint.pickles import Entry, GroupPickle
+from colabguard.transfer.source.origins import is_importable
+
+_LONGEST_PLAIN, _RETRIES = 1000, 3
+
+
+def pool_of(value: Any) -> str | None:
+    """For a value that can neither change nor hold anything: a name under which such values share a group.
+
+    What is imported goes by its package, so that one which is missing later costs no other.
+    """
+    cls = type(value)
+    if cls in (int, float, bool, type(None)) or (cls is str and len(value) < _LONGEST_PLAIN):
+        return ""
+    if (
+        issubclass(cls, types.ModuleType)
+        and sys.modules.get(name := vars(value).get("__name__", "")) is value
+    ):
+        return str(name).partition(".")[0]
+    if issubclass(cls, type | types.FunctionType | types.BuiltinFunctionType) and is_importable(value):
+        return str(value.__module__).partition(".")[0]
+    return None
+
+
+class Grouping:
+    """Takes variables one by one. Giving the large ones first saves pickling their parts again."""
+
+    def __init__(self, new_pickle: Callable[[], GroupPickle]) -> None:
+        self._new_pickle = new_pickle
+        self.pools: dict[str, GroupPickle] = {}
+        self._ids: dict[GroupPickle, set[int]] = {}
+        self._spent: list[GroupPickle] = []  # kept, or the ids of their temporaries would be used again
+
+    @property
+    def groups(self) -> list[GroupPickle]:
+        return list(self._ids)
+
+    def add(self, name: str, entry: Entry, *, only_whole: bool = False) -> None:
+        """Raises if the value cannot be pickled. `only_whole` passes over one with a part that cannot."""
+        location, value = entry
+        owner = location[1] if isinstance(location, tuple) and location[0] == "attribute" else None
+        if (pool := pool_of(value)) is not None and (home := pool_of(owner)) is not None:
+            if pool + home not in self.pools:
+                self.pools[pool + home] = self._new_pickle()
+            self.pools[pool + home].add(name, entry)
+            return
+        if holder := next((group for group, ids in self._ids.items() if id(value) in ids), None):
+            holder.add(name, entry)
+            return
+        fresh = self._pickle(name, entry)
+        if only_whole and fresh.writer.blocked:
+            return
+        ids = set(map(id, fresh.objects()))
+        if pool_of(value) is None:  # a tuple or a long string under two names stays one
+            ids.add(id(value))
+        self._ids[fresh] = ids
+        self._merge(
+            [group for group, held in self._ids.items() if group is fresh or not ids.isdisjoint(held)]
+        )
+
+    def _pickle(self, name: str, entry: Entry) -> GroupPickle:
+        for _ in range(_RETRIES):
+            with contextlib.suppress(RuntimeError):  # a thread of the user's has changed a dict meanwhile
+                (fresh := self._new_pickle()).add(name, entry)
+                return fresh
+        (fresh := self._new_pickle()).add(name, entry)
+        return fresh
+
+    def merge_overlapping_memory(self) -> None:
+        """Call last. An array and `torch.from_numpy` of it share no object, only bytes."""
+        while pair := self._overlap():
+            self._merge(pair)
+
+    def _overlap(self) -> list[GroupPickle] | None:
+        spans = [
+            (region, group) for group in self._ids for region in group.writer.outbox.regions if region.size
+        ]
+        end, holder = 0, None
+        for region, group in sorted(spans, key=lambda span: span[0].address):
+            if holder and holder is not group and region.address < end and not region.device:
+                return [holder, group]
+            if region.address + region.size > end and not region.device:
+                end, holder = region.address + region.size, group
+        return None
+
+    def _merge(self, groups: list[GroupPickle]) -> None:
+        largest, *others = sorted(groups, key=lambda group: -len(self._ids[group]))
+        for other in others:
+            for name, entry in other.entries.items():
+                largest.add(name, entry)
+            self._ids[largest] |= self._ids.pop(other)
+            self._spent.append(other)

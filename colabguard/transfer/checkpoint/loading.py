@@ -1,0 +1,202 @@
+"""Put a checkpoint's variables into a namespace. What cannot be loaded gets a placeholder, and a note."""
+
+from __future__ import annotations
+
+import linecache
+import marshal
+import sys
+import types
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from colabguard.log import log
+from colabguard.model.cell import Source
+from colabguard.model.checkpoint import Group, Lost, Manifest
+from colabguard.model.errors import GuardError, describe
+from colabguard.model.units import listed
+from colabguard.rundir.checkpoints import Checkpoints
+from colabguard.rundir.snapshots import checksums_of
+from colabguard.transfer.buffers.mailboxes import Inbox
+from colabguard.transfer.buffers.store import digest
+from colabguard.transfer.checkpoint.pickles import CLASS_CODE, Entry
+from colabguard.transfer.checkpoint.preamble import Preamble
+from colabguard.transfer.checkpoint.saving import PROCESS
+from colabguard.transfer.graph import locations
+from colabguard.transfer.graph.class_code import first_difference
+from colabguard.transfer.namespace import Namespace, bulk_work
+from colabguard.transfer.pickling.placeholder import Placeholder
+from colabguard.transfer.pickling.reader import Reader
+from colabguard.transfer.send import OBJECTS
+from colabguard.transfer.snapshot import PYTHON
+from colabguard.transfer.source.origins import import_quietly
+
+
+@dataclass
+class Restored:
+    """A checkpoint that has been loaded."""
+
+    manifest: Manifest
+    notes: list[str]
+    lost: list[Lost]
+    sources: dict[str, Source]
+
+
+def load_checkpoint(
+    namespace: Namespace,
+    checkpoints: Checkpoints,
+    preamble: Preamble,
+    *,
+    serial: int | None = None,
+    skip: Mapping[str, str] = types.MappingProxyType({}),
+    announce: Callable[[list[str]], None] = lambda names: None,
+) -> Restored:
+    """That of `serial`, or else the newest that is sound. If it raises GuardError, nothing has changed."""
+    manifest, damaged, notes = _choose(checkpoints, serial)
+    loader = GroupLoader(namespace, checkpoints)
+    saved = loader.read(manifest.process)[PROCESS][1]
+    loader.lacking_secrets.clear()
+    notes += preamble.begin(saved)
+    for module in dict.fromkeys([*saved["imports"], *saved["modules"]]):
+        if module not in sys.modules and (step := f"import {module}") not in skip:
+            announce([step])
+            import_quietly([module])
+    if missing := [f"`{module}`" for module in saved["imports"] if module not in sys.modules]:
+        notes.append(f"{listed(missing)} could not be imported. Is it installed?")
+
+    problems = dict.fromkeys(damaged, "its files are damaged")
+    problems |= {group.key: skip[name] for group in manifest.groups for name in group.names if name in skip}
+    pending = [group for group in manifest.groups if group.key not in problems]
+    for _ in range(2):  # a `__setstate__` may use a variable of a later group
+        for group in pending:
+            announce(group.names)
+            try:
+                loader.load(group)
+                problems.pop(group.key, None)
+            except Exception as error:
+                log.warning("%s cannot be loaded", group.names, exc_info=True)
+                problems[group.key] = describe(error)
+        pending = [group for group in pending if group.key in problems]
+    announce([])
+
+    lost = _place_placeholders(namespace, manifest, problems, loader.placeholders)
+    loader.bind_outputs(saved["outputs"])
+    sources = {file: Source(*fields) for file, fields in saved["sources"].items() if type(fields[0]) is str}
+    for file, source in sources.items():
+        linecache.cache.setdefault(
+            file, (len(source.text), None, source.text.splitlines(keepends=True), file)
+        )
+    return Restored(manifest, notes + preamble.end(saved) + loader.all_notes(), lost, sources)
+
+
+def _choose(checkpoints: Checkpoints, serial: int | None) -> tuple[Manifest, set[str], list[str]]:
+    """A manifest, the keys of its damaged groups, and notes.
+
+    A damaged one gives way to a whole one before it.
+    """
+    problem = None
+    partly: tuple[Manifest, set[str]] | None = None
+    for number in checkpoints.serials() if serial is None else [serial]:
+        try:
+            manifest = checkpoints.read(number)
+        except ValueError as error:
+            problem = problem or str(error)
+            continue
+        if manifest.python != PYTHON:
+            raise GuardError(f"The checkpoint holds code of Python {manifest.python}, and this is {PYTHON}.")
+        damaged = {group.key for group in manifest.parts if not _is_intact(checkpoints, group)}
+        if not damaged:
+            said = f"The newest checkpoint {problem}, so this is the one from after cell [{manifest.cell}]."
+            return manifest, damaged, [said] if problem else []
+        problem = problem or "is damaged"
+        if manifest.process.key not in damaged:
+            partly = partly or (manifest, damaged)
+    if partly is None:
+        raise GuardError(f"The checkpoint in {checkpoints.folder} {problem or 'is gone'}.")
+    return *partly, [
+        f"No checkpoint is whole. This is what is left of the one from after cell [{partly[0].cell}]."
+    ]
+
+
+def _is_intact(checkpoints: Checkpoints, group: Group) -> bool:
+    try:
+        if checksums_of(folder := checkpoints.group_folder(group.key)) != group.checksums:
+            return False
+        return all(digest(region) == name for name, region in Inbox(folder, lazy=False).stored().items())
+    except OSError:
+        return False
+
+
+class GroupLoader:
+    """Reads groups, and gathers what must be said of them."""
+
+    def __init__(self, namespace: Namespace, checkpoints: Checkpoints) -> None:
+        self._namespace, self._checkpoints = namespace, checkpoints
+        self.placeholders: list[Placeholder] = []
+        self.lacking_secrets: list[str] = []
+        self._notes: list[str] = []
+        self._outputs: dict[int, Any] = {}
+
+    def read(self, group: Group) -> dict[str, Entry]:
+        folder, entries = self._checkpoints.group_folder(group.key), {}
+        with bulk_work(), (folder / OBJECTS).open("rb") as file:
+            reader = Reader(file, self._namespace, Inbox(folder, lazy=False))
+            for name in group.names:
+                location, value = reader.read()
+                entries[name] = location or name, value
+                if reader.lacks_a_secret:
+                    self.lacking_secrets.append(f"`{name}`")
+                reader.lacks_a_secret = False
+        self.placeholders += reader.placeholders
+        self._notes += reader.failures
+        if found := first_difference(
+            marshal.loads((folder / CLASS_CODE).read_bytes()), modules_were_edited=True
+        ):
+            self._notes.append(
+                f"`{found.method}` had other code ({found.there}) than it has now ({found.here}). "
+                f"If a library had patched it, run the cell that makes `{group.names[0]}` again."
+            )
+        return entries
+
+    def load(self, group: Group) -> None:
+        for location, value in self.read(group).values():
+            if isinstance(location, tuple) and location[0] == "output":
+                self._outputs[location[1]] = value
+            else:
+                locations.write(self._namespace, location, value)
+
+    def bind_outputs(self, last: list[int]) -> None:
+        """In their order. `_` must not pass an earlier output off as the last one."""
+        outputs = {number: Placeholder(f"`Out[{number}]`") for number in last} | self._outputs
+        for number in sorted(outputs):
+            locations.write(self._namespace, ("output", number), outputs[number])
+
+    def all_notes(self) -> list[str]:
+        notes = list(dict.fromkeys(self._notes))
+        if self.lacking_secrets:
+            notes.append(
+                f"Secrets are never stored, so they are missing from {listed(self.lacking_secrets)}. "
+                "Run the cells that load them again."
+            )
+        return notes
+
+
+def _place_placeholders(
+    namespace: Namespace, manifest: Manifest, problems: dict[str, str], placeholders: list[Placeholder]
+) -> list[Lost]:
+    """Give each missing variable one, and let each say what it stands for. Returns all that is missing."""
+    whole, lost = dict(manifest.left_out), []
+    for group in manifest.groups:
+        if why := problems.get(group.key):
+            names = [name for name in group.names if name in manifest.variables]
+            whole |= {name: Lost(f"variable {name}", f"`{name}` ({why})") for name in names}
+        else:
+            lost += [each for each in group.lost if each.token not in namespace.kept]
+    for name, each in whole.items():
+        namespace.globals[name] = namespace.kept.get(
+            each.token, Placeholder(each.what, each.token, "checkpoint")
+        )
+    described = {each.token: each.what for each in lost}
+    for placeholder in placeholders:
+        placeholder._what = described.get(placeholder._token or "", placeholder._what)
+    return [*(each for each in whole.values() if each.token not in namespace.kept), *lost]

@@ -1,0 +1,105 @@
+"""Describe what a checkpoint cannot hold: its name, and the cells that would make it again."""
+
+from __future__ import annotations
+
+import dataclasses
+import types
+from typing import Any
+
+from colabguard.model.checkpoint import Lost, PastCell
+from colabguard.model.units import listed
+from colabguard.transfer.checkpoint.pickles import GroupPickle
+from colabguard.transfer.graph import paths
+from colabguard.transfer.namespace import Namespace
+from colabguard.transfer.pickling.placeholder import kind_of
+
+_CODE = (type, types.FunctionType, types.ModuleType)
+
+
+class Losses:
+    """The losses of the checkpoint that is being taken after `cell`."""
+
+    def __init__(
+        self,
+        namespace: Namespace,
+        made_in: dict[str, list[PastCell]],
+        known: dict[str, Lost],
+        cell: PastCell,
+        *,
+        is_first: bool,
+    ) -> None:
+        self._namespace, self._made_in, self._known = namespace, made_in, known
+        self._cell, self._is_first = cell, is_first
+        self._left_out: dict[str, list[str]] = {}  # names, by the reason
+
+    def within(self, pickled: GroupPickle) -> list[Lost]:
+        """The parts of a group's objects that have a placeholder in their place."""
+        writer = pickled.writer
+        tokens = {
+            key: token for key, (_, token) in writer.blocked.items() if token and key not in writer.excused
+        }
+        tokens |= {id(held): held._token for held in writer.placeholders if held._token}
+        roots = {name: value for name, (_, value) in pickled.entries.items()}
+        # A new generator often gets the address, and so the token, of the one that it replaces.
+        was_bound = any(self._cell in self._made_in.get(name, ()) for name in roots)
+        new = {
+            key
+            for key, token in tokens.items()
+            if token not in self._known or (was_bound and key in writer.blocked)
+        }
+        found = paths.find_links(self._namespace, roots, new) if new else {}
+        lost = [
+            dataclasses.replace(self._known[token], is_missing=key not in writer.blocked)
+            for key, token in tokens.items()
+            if key not in new
+        ]
+        for key in sorted(new, key=tokens.__getitem__):
+            links = found.get(key)
+            name = links[0][1] if links and links[0] else next(iter(roots))
+            path = paths.spell("", links) if links else None
+            if path is None or paths.is_worth_naming(path):
+                kind = f" ({kind_of(writer.blocked[key][0])})" if key in writer.blocked else ""
+                what = self._namespace.secrets.mask(
+                    f"`{path}`{kind}" if path else f"a part of `{name}`{kind}"
+                )
+                makers = self._makers(tokens[key], name, is_whole=id(roots[name]) == key)
+                lost.append(
+                    Lost(tokens[key], what, self._masked(makers), is_missing=key not in writer.blocked)
+                )
+        return sorted(lost, key=lambda each: each.token)
+
+    def _makers(self, token: str, name: str, *, is_whole: bool) -> list[PastCell]:
+        made_in = self._made_in.get(name, [])
+        if self._is_first or (is_whole and self._cell in made_in):
+            return made_in
+        is_old = token in self._known and made_in != [self._cell]
+        return self._known[token].made_in if is_old else [self._cell]
+
+    def whole(self, group: dict[str, Any], missing: list[str], why: str) -> dict[str, Lost]:
+        """For variables that are left out.
+
+        The others of their group are tied to them, and made again with them.
+        """
+        tied = [name for name, value in group.items() if not issubclass(type(value), _CODE)]
+        cells = sorted(
+            {cell for name in tied for cell in self._made_in.get(name, ())}, key=lambda cell: cell.time
+        )
+        why = self._namespace.secrets.mask(why)
+        self._left_out.setdefault(why, []).extend(missing)
+        return {
+            name: Lost(f"variable {name}", f"`{name}` ({why})", self._masked(cells), tied) for name in missing
+        }
+
+    def _masked(self, cells: list[PastCell]) -> list[PastCell]:
+        return [dataclasses.replace(cell, python=self._namespace.secrets.mask(cell.python)) for cell in cells]
+
+    def notes_on_all_but(self, told: set[str]) -> list[str]:
+        """What to say now of the variables that are left out. Smaller losses are named only after a death."""
+        notes = []
+        for why, names in self._left_out.items():
+            if fresh := [f"`{name}`" for name in names if name not in told]:
+                notes.append(
+                    f"Checkpoints leave out {listed(fresh)}: {why}. A crash would cost that, "
+                    "and nothing else."
+                )
+        return notes

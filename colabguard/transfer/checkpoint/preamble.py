@@ -1,0 +1,101 @@
+"""What a new process must do before the variables make sense in it: imports, settings and magics."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import cloudpickle
+from IPython.core.getipython import get_ipython
+
+from colabguard.log import OptionalFeature
+from colabguard.model.errors import describe
+from colabguard.model.units import listed
+from colabguard.transfer import process_settings
+from colabguard.transfer.pickling.placeholder import Placeholder
+from colabguard.transfer.services import services
+from colabguard.transfer.source.magics import is_our_magic, line_magic_in
+from colabguard.transfer.source.names import assigned_attributes, imports_in, parse
+
+_SETTING_MAGICS = {"load_ext", "autoreload", "aimport", "matplotlib", "config", "alias"}
+
+
+@dataclass
+class Preamble:
+    """What the notebook's code has asked of its process."""
+
+    imports: dict[str, None] = field(default_factory=dict)
+    magics: dict[tuple[str, str], None] = field(default_factory=dict)  # the name and the line of each
+    assignments: set[tuple[str, ...]] = field(default_factory=set)  # `a.b = ...`
+
+    def note_code(self, python: str) -> None:
+        """After it has run."""
+        tree = parse(python)
+        self.imports.update(dict.fromkeys(name for name in imports_in(tree) if name in sys.modules))
+        self.assignments |= assigned_attributes(tree)
+        for name, line in filter(None, map(line_magic_in, tree.body)):
+            if name in _SETTING_MAGICS and line and not is_our_magic(name, line):
+                self.magics.pop((name, line), None)
+                self.magics[name, line] = None
+
+    def capture(self, inherited: Mapping[str, str], problems: list[str]) -> dict[str, Any]:
+        """With the settings, as plain data. Of the environment, only what the notebook has changed."""
+        settings = process_settings.hand_over(problems)
+        environment = settings.pop("environment", {})
+        for service in services():  # its address means nothing to a later process
+            environment.pop(service.address, None)
+        settings.get("process", {}).pop("argv", None)
+        return {
+            "imports": list(self.imports),
+            "modules": [setting.module for setting in process_settings.in_use().values()],
+            "magics": list(self.magics),
+            "assignments": sorted(self.assignments),
+            "environment": {
+                name: value for name, value in environment.items() if inherited.get(name) != value
+            },
+            "folder": settings.pop("process", {}),
+            # One by one, as a library may be missing when they are read.
+            "settings": {name: cloudpickle.dumps(values) for name, values in settings.items()},
+        }
+
+    def begin(self, saved: dict[str, Any]) -> list[str]:
+        """Before anything is imported. Returns what to tell the user."""
+        self.imports.update(dict.fromkeys(saved["imports"]))
+        self.magics.update(dict.fromkeys(filter(_is_text, saved["magics"])))
+        self.assignments.update(saved["assignments"])
+        environment = {name: value for name, value in saved["environment"].items() if type(value) is str}
+        process = {name: value for name, value in saved["folder"].items() if type(value) is not Placeholder}
+        path = list(filter(_is_text, process.get("path", ())))
+        process["path"] = [*path, *(folder for folder in sys.path if folder not in path)]
+        notes = process_settings.apply(
+            {"environment": environment, "process": process}, process_settings.EARLY
+        )
+        if secret := [
+            f"`{name}`" for name in saved["environment"].keys() - environment.keys() - os.environ.keys()
+        ]:
+            notes.append(f"Secrets are never stored, so the environment lacks {listed(sorted(secret))}.")
+        return notes
+
+    def end(self, saved: dict[str, Any]) -> list[str]:
+        """After the variables, which the magics may use. Returns what to tell the user."""
+        notes, settings = [], {}
+        shell: Any = get_ipython()
+        for name, line in self.magics:
+            try:
+                shell.run_line_magic(name, line)
+            except Exception as error:
+                notes.append(f"`%{name} {line}` could not be repeated ({describe(error)}).")
+        for name, setting in process_settings.in_use().items():
+            if name in saved["settings"]:
+                with OptionalFeature(f"{setting.title} could not be put back"):
+                    settings[name] = pickle.loads(saved["settings"][name])
+        return notes + process_settings.apply(settings, process_settings.LATE, whole=True)
+
+
+def _is_text(value: Any) -> bool:
+    """As opposed to a placeholder for a secret, or a tuple with one."""
+    return all(map(_is_text, value)) if type(value) is tuple else type(value) is str

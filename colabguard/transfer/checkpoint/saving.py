@@ -1,0 +1,202 @@
+"""Take a checkpoint: look at the groups that may have changed, and write those that have."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from colabguard.log import log
+from colabguard.model.cell import Source
+from colabguard.model.checkpoint import Group, Lost, Manifest, PastCell, size_of
+from colabguard.model.commands import Checkpointing
+from colabguard.model.errors import describe
+from colabguard.rundir.checkpoints import Checkpoints
+from colabguard.transfer.adapters.registry import AdapterCache
+from colabguard.transfer.buffers.mailboxes import LARGE, Meter
+from colabguard.transfer.checkpoint.grouping import Grouping, pool_of
+from colabguard.transfer.checkpoint.losses import Losses
+from colabguard.transfer.checkpoint.pickles import Entry, GroupPickle
+from colabguard.transfer.checkpoint.shelf import Shelf
+from colabguard.transfer.checkpoint.tracking import Tracked, Tracker
+from colabguard.transfer.namespace import Namespace, bulk_work
+from colabguard.transfer.snapshot import PYTHON
+from colabguard.transfer.source.names import Uses
+from colabguard.transfer.source.origins import is_local
+
+PROCESS = "the imports and settings"  # the name of the one entry of a manifest's `process`
+
+
+@dataclass
+class Saved:
+    """A checkpoint that has been taken."""
+
+    manifest: Manifest
+    notes: list[str]
+    pickles: list[GroupPickle]  # of the groups that were looked at
+
+
+class Checkpointer:
+    """Takes the checkpoints of one process."""
+
+    def __init__(
+        self, namespace: Namespace, sources: Mapping[str, Source], announce: Callable[[list[str]], None]
+    ) -> None:
+        """`announce` hears which variables are next, as their own code may kill the process."""
+        self._namespace, self._sources, self._announce = namespace, sources, announce
+        self.tracker = Tracker(namespace)
+        self.lost: dict[str, Lost] = {}  # by token
+        self._kept: list[Manifest] = []  # newest first
+
+    @property
+    def newest(self) -> Manifest | None:
+        return self._kept[0] if self._kept else None
+
+    def save(self, settings: Checkpointing, cell: PastCell, meter: Meter, *, moving: bool = False) -> Saved:
+        """After `cell`. With `moving`, the process is about to give up its variables. Raises OSError."""
+        tracker, checkpoints = self.tracker, Checkpoints(Path(settings.folder))
+        if moving or not (self._kept and checkpoints.manifest_file(self._kept[0].serial).exists()):
+            checkpoints.create()  # the folder may have been cleaned
+            self._kept = list(checkpoints.manifests())
+            tracker.suspect_all()
+        entries, notes = tracker.entries(with_comms=moving), list[str]()
+        dropped, names = tracker.outdated(entries)
+        unchanged = [group for group in dict.fromkeys(tracker.groups.values()) if group not in dropped]
+        shelf = Shelf(
+            checkpoints,
+            self._kept,
+            [part for group in unchanged for part in group.stored],
+            settings.disk_limit,
+            meter,
+        )
+        losses = Losses(self._namespace, tracker.made_in, self.lost, cell, is_first=not tracker.groups)
+        try:
+            with bulk_work():
+                grouping, made = self._group(
+                    {name: entries[name] for name in names}, shelf, settings.skip, losses
+                )
+                pickles = [*grouping.pools.values(), *grouping.groups]
+                made += [self._store(group, group not in grouping.groups, shelf, losses) for group in pickles]
+                process = self._store_process(unchanged + made, shelf, settings.inherited, notes)
+            manifest = self._manifest(checkpoints, cell, process, unchanged + made)
+            if not self._kept or manifest.serial != self._kept[0].serial:
+                checkpoints.commit(manifest)
+                self._kept.insert(0, manifest)
+        finally:
+            self._announce([])
+            self._prune(checkpoints, settings)
+        was_left_out = {name for group in dropped for name in group.left_out}
+        tracker.update(entries, dropped, made, {cls for group in pickles for cls in group.writer.classes})
+        self.lost = {lost.token: lost for lost in manifest.lost}
+        return Saved(manifest, notes + losses.notes_on_all_but(was_left_out), pickles)
+
+    def _group(
+        self, entries: dict[str, Entry], shelf: Shelf, skip: dict[str, str], losses: Losses
+    ) -> tuple[Grouping, list[Tracked]]:
+        """Returns the groups, and a record of each variable that cannot be in any."""
+        adapters, failed = AdapterCache(), []
+        grouping = Grouping(lambda: GroupPickle(self._namespace, adapters, shelf.folder))
+        for name, (location, value) in entries.items():
+            is_variable, why = isinstance(location, str), skip.get(name)
+            if why is None:
+                try:
+                    if pool_of(value) is None:
+                        self._announce([name])
+                    # A module or a library makes its own state again, which beats a placeholder.
+                    grouping.add(name, (location, value), only_whole=not is_variable)
+                except (Exception, KeyboardInterrupt) as error:
+                    log.warning("%s cannot be pickled", name, exc_info=True)
+                    why = _reason(error)
+            if why is not None and is_variable:
+                left_out = losses.whole({name: value}, [name], why)
+                failed.append(
+                    Tracked([name], left_out=left_out, uses=Uses(everything=True), seconds=math.inf)
+                )
+        grouping.merge_overlapping_memory()
+        return grouping, failed
+
+    def _store(self, pickled: GroupPickle, is_pool: bool, shelf: Shelf, losses: Losses) -> Tracked:
+        writer, began = pickled.writer, time.perf_counter()
+        if not is_pool:
+            self._announce(list(pickled.entries))
+        group = Tracked(
+            list(pickled.entries),
+            pickled.key(shelf.digests),
+            uses=pickled.uses(),
+            is_pool=is_pool,
+            has_local_code=any(map(is_local, writer.modules)),
+            code_files=writer.code_files,
+            large_buffers={shelf.digests(region) for region in writer.outbox.regions if region.size >= LARGE},
+            size=pickled.size(),
+        )
+        group.seconds = pickled.seconds + time.perf_counter() - began
+        try:
+            group.stored = [shelf.put(pickled, losses.within(pickled))]
+        except OSError as error:
+            self._store_what_fits(pickled, group, describe(error), shelf, losses)
+        return group
+
+    def _store_what_fits(
+        self, pickled: GroupPickle, group: Tracked, why: str, shelf: Shelf, losses: Losses
+    ) -> None:
+        """A model that is too large must not cost the small things that it shares objects with."""
+        small = [name for name in pickled.entries if pickled.with_only([name]).size() < group.size / 10]
+        with contextlib.suppress(OSError):
+            if small:
+                part = pickled.with_only(small)
+                group.stored = [shelf.put(part, losses.within(part))]
+        variables = {
+            name: value for name, (location, value) in pickled.entries.items() if isinstance(location, str)
+        }
+        missing = [name for name in variables if not (group.stored and name in small)]
+        group.left_out = losses.whole(variables, missing, why)
+
+    def _store_process(
+        self, groups: list[Tracked], shelf: Shelf, inherited: dict[str, str], notes: list[str]
+    ) -> Group:
+        self._announce([])
+        files = sorted({file for group in groups for file in group.code_files} & self._sources.keys())
+        state = self.tracker.preamble.capture(inherited, notes) | {
+            "sources": {file: dataclasses.astuple(self._sources[file]) for file in files},
+            "outputs": list(self._namespace.globals.get("_oh", ()))[-1:],
+        }
+        pickled = GroupPickle(self._namespace, AdapterCache(), shelf.folder)
+        pickled.add(PROCESS, (PROCESS, state))
+        return shelf.put(pickled, [], must_fit=False)
+
+    def _manifest(
+        self, checkpoints: Checkpoints, cell: PastCell, process: Group, groups: list[Tracked]
+    ) -> Manifest:
+        """The last one itself, if nothing has changed."""
+        # Unpickling may run code that uses the imports and the helpers.
+        groups = sorted(groups, key=lambda group: (not group.is_pool, group.size, group.names))
+        stored = [part for group in groups for part in group.stored]
+        left_out = {name: lost for group in groups for name, lost in group.left_out.items()}
+        last = self._kept[0] if self._kept else None
+        if last and (last.process, last.groups, last.left_out) == (process, stored, left_out):
+            return last
+        serial = 1 + max(checkpoints.serials(), default=0)
+        variables = list(self._namespace.variables())
+        return Manifest(serial, time.time(), cell.number, PYTHON, process, stored, variables, left_out)
+
+    def _prune(self, checkpoints: Checkpoints, settings: Checkpointing) -> None:
+        """The newest stays. So do the one before it and one that a replay needs, while all fit the limit."""
+        keep = self._kept[:1]
+        for manifest in self._kept[1:]:
+            is_wanted = manifest is self._kept[1] or manifest.serial in settings.keep
+            parts = (part for kept in (*keep, manifest) for part in kept.parts)
+            if is_wanted and size_of(parts) <= settings.disk_limit:
+                keep.append(manifest)
+        self._kept = keep
+        with contextlib.suppress(OSError):
+            checkpoints.keep_only(keep)
+
+
+def _reason(error: BaseException) -> str:
+    if isinstance(error, KeyboardInterrupt):
+        return "saving it took too long"
+    return "it is nested too deeply" if isinstance(error, RecursionError) else describe(error)

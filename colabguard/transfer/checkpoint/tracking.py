@@ -1,0 +1,166 @@
+"""Which groups a cell may have changed. Only those are looked at again for the next checkpoint."""
+
+from __future__ import annotations
+
+import ast
+import re
+import sys
+import weakref
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from colabguard.model.checkpoint import Group, Lost, PastCell
+from colabguard.transfer.checkpoint.grouping import pool_of
+from colabguard.transfer.checkpoint.pickles import Entry
+from colabguard.transfer.checkpoint.preamble import Preamble
+from colabguard.transfer.graph import locations
+from colabguard.transfer.namespace import Namespace
+from colabguard.transfer.source.names import Uses, changed_by, has_code, imports_in, needs_of, parse
+from colabguard.transfer.source.origins import is_local, local_modules
+
+_OUTPUT_NAME = re.compile(r"_{1,3}|_\d+|_oh|Out")
+_MOST_OUTPUTS, _MOST_MAKERS = 50, 10
+_LEAST_SWEEP, _SWEEP_SHARE = 0.01, 0.02  # seconds, and a share of the cell's own time
+
+
+@dataclass(eq=False)
+class Tracked:
+    """What is remembered of one group between checkpoints. It holds none of the group's objects."""
+
+    names: list[str]
+    key: str = ""
+    stored: list[Group] = field(default_factory=list)
+    left_out: dict[str, Lost] = field(default_factory=dict)
+    uses: Uses = field(default_factory=Uses)
+    is_pool: bool = False
+    has_local_code: bool = False  # of the user's own modules
+    code_files: set[str] = field(default_factory=set)
+    large_buffers: set[str] = field(default_factory=set)  # their digests
+    size: int = 0
+    seconds: float = 0.0  # that it takes to look at
+
+
+class Tracker:
+    """Knows the groups of the last checkpoint, and which of them code has been able to reach since."""
+
+    def __init__(self, namespace: Namespace) -> None:
+        self._namespace = namespace
+        self.preamble = Preamble()
+        self.groups: dict[str, Tracked] = {}  # by the name of each member
+        self.made_in: dict[str, list[PastCell]] = {}
+        self._ids: dict[str, int] = {}
+        self._suspects: set[Tracked] = set()
+        self._classes: weakref.WeakSet[type] = (
+            weakref.WeakSet()
+        )  # importable ones, that a cell may graft onto
+        self.is_current = False  # nothing has run since the last checkpoint
+
+    def entries(self, *, with_comms: bool = False) -> dict[str, Entry]:
+        """All that a checkpoint holds, by name: the variables, and the state that is kept beside them."""
+        namespace = self._namespace
+        variables = namespace.variables()
+        found: dict[str, Entry] = {name: (name, value) for name, value in variables.items()}
+        others = [
+            *locations.handlers(),
+            *locations.assigned(namespace, self.preamble.assignments),
+            *locations.grafted(namespace, self._classes),
+            *locations.magics(namespace),
+            *locations.module_data(local_modules()),
+            *(locations.users_comms(namespace) if with_comms else ()),
+        ]
+        for location in others:
+            if (value := locations.read(namespace, location)) is not locations.NOTHING:
+                found[locations.address_of(location) or locations.name_of(location)] = location, value
+        # Most other outputs are figures, which cost far more than they are worth.
+        held = set(map(id, variables.values()))
+        for number, value in list(namespace.globals.get("_oh", {}).items())[-_MOST_OUTPUTS:]:
+            if id(value) in held or pool_of(value) is not None:
+                found[locations.name_of(("output", number))] = ("output", number), value
+        return found
+
+    def note_code(self, python: str) -> None:
+        """Before code runs: suspect all that it can reach."""
+        tree = parse(python)
+        if all(isinstance(node, ast.Pass) for node in tree.body) and (tree.body or not has_code(python)):
+            return
+        uses = needs_of(python).uses
+        names = uses.read | uses.written | uses.mentioned
+        # Without a tree it is a typo, or a magic without its `%`.
+        if uses.everything or not tree.body or any(map(_OUTPUT_NAME.fullmatch, uses.read)):
+            self.suspect_all()
+        else:
+            imports_local = any(is_local(sys.modules.get(name)) for name in imports_in(tree))
+            self.suspect(names | self._module_data() if imports_local else names)
+
+    def note_cell(self, cell: PastCell) -> None:
+        """After a cell has run: remember what it made, and what it asked of the process."""
+        python = cell.python
+        self.preamble.note_code(python)
+        read = needs_of(python).required
+        for name in changed_by(parse(python)):
+            earlier = self.made_in.get(name, []) if name in read else []
+            self.made_in[name] = [*earlier[:1], *earlier[1:][-_MOST_MAKERS:], cell]
+
+    def suspect(self, names: Iterable[str]) -> None:
+        self.is_current = False
+        pending, seen = list(names), set[Tracked]()
+        for name in pending:
+            if (group := self.groups.get(name)) is None or group in seen:
+                continue
+            if group.uses.everything:
+                self.suspect_all()
+                return
+            seen.add(group)
+            pending += group.uses.read
+            pending += self._module_data() if group.has_local_code else ()
+        self._suspects |= seen
+
+    def suspect_all(self) -> None:
+        self.is_current = False
+        self._suspects.update(self.groups.values())
+
+    def sweep(self, cell_seconds: float) -> None:
+        """Suspect what is cheap to look at too.
+
+        A library may hold an object that no name of the cell leads to.
+        """
+        budget = max(_LEAST_SWEEP, _SWEEP_SHARE * cell_seconds)
+        for group in sorted(set(self.groups.values()) - self._suspects, key=lambda group: group.seconds):
+            if (budget := budget - group.seconds) < 0:
+                break
+            self._suspects.add(group)
+
+    def suspects(self) -> set[Tracked]:
+        return set(self._suspects)
+
+    def rebound(self, entries: dict[str, Entry]) -> set[str]:
+        """The names that are new, gone, or bound to another object.
+
+        An id may be used again, but only for a name that code has bound, which is a suspect anyway.
+        """
+        changed = {name for name, (_, value) in entries.items() if self._ids.get(name) != id(value)}
+        return changed | (self._ids.keys() - entries.keys())
+
+    def outdated(self, entries: dict[str, Entry]) -> tuple[set[Tracked], list[str]]:
+        """The groups to drop, and the names to group again, those of large groups first."""
+        rebound = self.rebound(entries)
+        groups = self._suspects | {self.groups[name] for name in rebound if name in self.groups}
+        if any(pool_of(entries[name][1]) is not None for name in rebound & entries.keys()):
+            groups |= {group for group in self.groups.values() if group.is_pool}
+        by_size = sorted(groups, key=lambda group: (-group.size, group.names))
+        names = [*(name for group in by_size for name in group.names), *sorted(rebound)]
+        return groups, [name for name in dict.fromkeys(names) if name in entries]
+
+    def update(
+        self, entries: dict[str, Entry], dropped: set[Tracked], made: list[Tracked], classes: Iterable[type]
+    ) -> None:
+        """After a checkpoint has been taken."""
+        self.groups = {name: group for name, group in self.groups.items() if group not in dropped}
+        self.groups |= {name: group for group in made for name in group.names}
+        self._ids = {name: id(value) for name, (_, value) in entries.items()}
+        self.made_in = {name: cells for name, cells in self.made_in.items() if name in entries}
+        self._classes.update(classes)
+        self._suspects, self.is_current = set(), True
+
+    def _module_data(self) -> set[str]:
+        return {name for name in self.groups if ":" in name}

@@ -1,0 +1,70 @@
+"""Find, within the variables that a snapshot is about to replace, the parts that it does not hold."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+from colabguard.model.errors import GuardError
+from colabguard.model.units import listed
+from colabguard.transfer.adapters.registry import AdapterCache, Nowhere
+from colabguard.transfer.buffers.mailboxes import LARGE
+from colabguard.transfer.buffers.regions import Region
+from colabguard.transfer.buffers.store import Digests
+from colabguard.transfer.graph import paths
+from colabguard.transfer.graph.finalizers import has_finalizer
+from colabguard.transfer.namespace import Namespace, bulk_work
+from colabguard.transfer.pickling.placeholder import Placeholder
+from colabguard.transfer.pickling.writer import Writer
+
+
+def form_of(region: Region) -> str:
+    """Equal bytes are the same buffer only if they are read in the same way."""
+    owner = region.owner
+    layout = (getattr(owner, name, None) for name in ("shape", "dtype"))
+    return repr((type(owner).__name__, region.size, region.device, *layout))
+
+
+class LiveParts:
+    """The buffers of some variables, by their content, and what in them cannot be pickled, by its path."""
+
+    def __init__(self, namespace: Namespace, names: Iterable[str]) -> None:
+        self._namespace, self._digests = namespace, Digests()
+        self._roots = {name: namespace.globals[name] for name in names if name in namespace.globals}
+        self._writer = Writer(Nowhere(), namespace, "checkpoint", AdapterCache())  # type: ignore[arg-type]
+        with bulk_work():
+            self._writer.dump(self._roots)
+        self._regions = [region for region in self._writer.outbox.regions if region.size >= LARGE]
+
+    def take_buffer(self, form: str, key: str) -> Any:
+        """Each is given once: two buffers of zeros must stay two. Raises if there is none."""
+        for region in self._regions:
+            if form_of(region) == form and self._digests(region) == key:
+                self._regions.remove(region)
+                return region.owner
+        names = listed([f"`{name}`" for name in self._roots]) or "its variables"
+        raise GuardError(
+            "The snapshot needs data that its cell had only read, such as frozen weights, "
+            f"and {names} no longer "
+            "hold the same. Run the cells that make them again, with the same seed, or `%guard rebuild`."
+        )
+
+    def at(self, path: str) -> Any:
+        """A placeholder if nothing is there."""
+        return self._by_path.get(path, Placeholder(f"`{path}`"))
+
+    @functools.cached_property
+    def _by_path(self) -> dict[str, Any]:
+        blocked = self._writer.blocked
+        return {
+            path: blocked[key][0]
+            for key, path in paths.find(self._namespace, self._roots, blocked.keys()).items()
+        }
+
+    def with_finalizers(self) -> list[Any]:
+        """The objects that would close or delete something, if their copies displaced them."""
+        objects = self._writer.numbered()
+        duties = filter(None, (obj.peek() for obj in objects if type(obj) is weakref.finalize))
+        return [*(obj for obj in objects if has_finalizer(type(obj))), *(duty[0] for duty in duties)]
