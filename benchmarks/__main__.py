@@ -6,7 +6,6 @@ contenders take turns in each round, and a ratio is the median of the rounds' ow
 
 import argparse
 import os
-import statistics
 import sys
 import tempfile
 import textwrap
@@ -14,39 +13,10 @@ import time
 from pathlib import Path
 
 from benchmarks import workloads
+from benchmarks.measuring import MB, race, show, timed
+from benchmarks.whole_notebook import whole_notebook
 from colabguard.supervisor.process.probes import memory_of
 from tests.driver import Notebook
-
-MB = 1 << 20
-
-
-def show(title, values, baseline=None, *, most=None, unit="s"):
-    line = f"{title:<50} {statistics.median(values):>8.4g} {unit:<2}"
-    if baseline:
-        ratios = [value / base for value, base in zip(values, baseline, strict=True)]
-        line += f"  {statistics.median(ratios):5.2f} x ({min(ratios):.2f} to {max(ratios):.2f})"
-        line += f"  best {min(values) / min(baseline):.2f}"  # noise only ever adds time
-        if most:
-            line += f"  target {most}: {'met' if statistics.median(ratios) <= most else 'MISSED'}"
-    print(line, flush=True)
-
-
-def race(rounds, **contenders):
-    """One round to warm up, then each round in another order."""
-    names = list(contenders)
-    times = {name: [] for name in names}
-    for number in range(rounds + 1):
-        for name in names[number % len(names) :] + names[: number % len(names)]:
-            times[name].append(contenders[name]())
-    return {name: values[1:] for name, values in times.items()}
-
-
-def timed(notebook, cell):
-    def run():
-        time.sleep(0.3)  # as between two cells of a user: the child finishes tidying up
-        return notebook.ok(cell, timeout=900).seconds
-
-    return run
 
 
 def training(plain, guarded, rounds, rivals=True):
@@ -202,7 +172,16 @@ def growth(plain, guarded, rounds):
 
 GROUPS = {
     group.__name__: group
-    for group in (training, training_pairs, small_cells, crashes, large_data, small_objects, growth)
+    for group in (
+        training,
+        training_pairs,
+        small_cells,
+        crashes,
+        large_data,
+        small_objects,
+        growth,
+        whole_notebook,
+    )
 }
 
 

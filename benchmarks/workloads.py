@@ -44,3 +44,9 @@ from loky import get_reusable_executor
 def in_loky(code, **variables):
     return get_reusable_executor(1, timeout=3600).submit(exec, code, variables).result()
 """
+
+
+LARGE_MODEL = """
+model = nn.Sequential(*(nn.Linear(4096, 4096, bias=False) for _ in range(6)))
+x, y = torch.randn(4, 4096), torch.randint(9, (4,))
+"""

@@ -63,6 +63,10 @@ def shared(tmp_path_factory, python_without_torch):
     notebooks = {
         "torch": Shared(tmp_path_factory.mktemp("guarded")),
         "light": Shared(tmp_path_factory.mktemp("light"), python=python_without_torch),
+        "whole": Shared(tmp_path_factory.mktemp("whole"), resident=True),
+        "whole_light": Shared(
+            tmp_path_factory.mktemp("whole-light"), resident=True, python=python_without_torch
+        ),
         "plain": Shared(tmp_path_factory.mktemp("plain"), guarded=False),
     }
     yield notebooks
@@ -79,6 +83,17 @@ def nb(shared, request):
 def light(shared, request):
     """Without torch, so its children start in under a second."""
     yield from shared["light"].lend(request)
+
+
+@pytest.fixture
+def whole(shared, request):
+    """Under `%guard all`."""
+    yield from shared["whole"].lend(request)
+
+
+@pytest.fixture
+def whole_light(shared, request):
+    yield from shared["whole_light"].lend(request)
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 
-def scenarios(*files):
+def scenarios(*files, once=False):
     for path in (Path(__file__).with_name("scenarios") / f"{file}.txt" for file in files):
         _, *parts = re.split(r"^=== (.*)\n", path.read_text(encoding="utf-8"), flags=re.MULTILINE)
         for title, text in zip(parts[::2], parts[1::2], strict=True):
@@ -15,7 +15,7 @@ def scenarios(*files):
             missing = [module for module in needs if not importlib.util.find_spec(module)]
             marks = [
                 pytest.mark.skipif(bool(missing), reason=f"needs {missing}"),
-                *[pytest.mark.once] * bool(needs),
+                *[pytest.mark.once] * bool(needs or once),
             ]
             yield pytest.param(text.rstrip().split("\n---\n"), id=f"{path.stem}-{name}", marks=marks)
 

@@ -85,7 +85,7 @@ class _Manager(KernelManager):
 class Notebook:
     """A kernel whose working directory, temporary files and runs all lie in `folder`."""
 
-    def __init__(self, folder, *, guarded=True, env=None, python=sys.executable):
+    def __init__(self, folder, *, guarded=True, resident=False, env=None, python=sys.executable):
         self.folder = folder
         folder.mkdir(parents=True, exist_ok=True)
         # ipykernel behaves differently under pytest.
@@ -106,6 +106,8 @@ class Notebook:
         self.process = psutil.Process(self._manager.provisioner.pid)
         if guarded:
             self.ok(f"%load_ext colabguard\n%config ColabGuard.directory = {str(folder / 'runs')!r}")
+        if resident:
+            self.ok("%guard all")
 
     def __enter__(self):
         return self
@@ -166,6 +168,12 @@ class Notebook:
 
     def tell_widget(self, model, data):
         self.client.shell_channel.send(self.client.session.msg("comm_msg", {"comm_id": model, "data": data}))
+
+    def wait_for(self, kind):
+        """The next message of this kind, between cells."""
+        while (message := self.client.get_iopub_msg(timeout=60))["msg_type"] != kind:
+            pass
+        return message
 
     def interrupt(self):
         self._manager.interrupt_kernel()

@@ -59,6 +59,7 @@ _PAIRS = [
         rf"(?:(?=--)|(?<=env )|(?<='env', ')){_NAME}(?P<sign> = | ){_BARE}",
     )
 ]
+_ASKED_FOR = re.compile(r"(\w{1,100}) *= *[\w.()]{0,60}\b(?:getpass|userdata\.get|get_secret)\(")
 _LOGIN = re.compile(rf"\blogin\({_GAP}(?:\w{{1,20}}{_GAP}={_GAP})?{_QUOTED}")
 
 _MOST_OBJECTS, _MOST_ENTRIES, _MOST_ITEMS, _DEEPEST = 3000, 200, 8, 4
@@ -162,3 +163,8 @@ def _members(name: str, value: Any) -> Iterable[tuple[str, object]]:
         for key, held in entries
         if type(key) is str
     )
+
+
+def asked_for_in(code: str) -> list[str]:
+    """The variables into which it reads a secret from the user or the front end."""
+    return _ASKED_FOR.findall(code)

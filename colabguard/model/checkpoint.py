@@ -39,6 +39,7 @@ class Group:
     size: int  # without the large buffers
     stored: dict[str, int]  # its large buffers, with their sizes
     checksums: dict[str, str]
+    has_code: bool = False  # compiled, so that only the same minor version of Python can load it
     lost: list[Lost] = field(default_factory=list)
 
 

@@ -39,8 +39,12 @@ class ColabGuard(Configurable):
         "auto", f"{flags.HELP['snapshot_every']}; 'auto' spends under 2% of the time on them"
     )
     notice_after = _option(_DEFAULTS.notice_after, "show a notice after this long without a step or output")
-    disk_limit = _option(f"{_DEFAULTS.disk_limit // GIB}GB", "the most that snapshots may take")
-    directory = _option("", "where reports and snapshots are kept; by default in ~/.cache/colabguard")
+    disk_limit = _option(
+        f"{_DEFAULTS.disk_limit // GIB}GB", "the most that snapshots and checkpoints may take"
+    )
+    directory = _option(
+        "", "where reports, snapshots and checkpoints are kept; by default in ~/.cache/colabguard"
+    )
     log_file = _option("", "a file to which colabguard adds its own log, for a bug report")
     nan = traitlets.CaselessStrEnum(flags.NAN_POLICIES, _DEFAULTS.nan, help=flags.HELP["nan"]).tag(
         config=True

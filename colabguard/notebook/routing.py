@@ -54,11 +54,13 @@ class Routing:
         self._kernel.shell_handlers.update(dict.fromkeys(_ROUTED, self._handle))
         self._shell.input_transformers_cleanup.insert(0, self._divert)
         self._shell.user_expressions = self._evaluate
+        comms = self._kernel.comm_manager
+        comms.get_comm = comms.comms.get  # ipykernel 7 looks first, and would warn of each of the child's
         self._poller.start()
 
     def remove(self) -> None:
         self._poller.stop()
-        del self._shell.user_expressions
+        del self._shell.user_expressions, self._kernel.comm_manager.get_comm
         self._shell.input_transformers_cleanup.remove(self._divert)
         self._kernel.shell_handlers.update(self._own)
 

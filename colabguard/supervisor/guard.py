@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from colabguard.diagnosis.verdict import diagnose
@@ -71,6 +71,7 @@ class Guard:
     archive: Archive
     sources: Sources
     last_failure: LastFailure
+    _warned: set[str] = field(default_factory=set, init=False)  # of the folder of runs, under `%guard all`
 
     def run(self, request: CellRequest, listener: Listener) -> Outcome:
         """A cell's failure is an outcome. Raises GuardError only if colabguard could not do its part."""
@@ -85,6 +86,7 @@ class Guard:
         run = PendingRun(
             lambda: self.archive.begin(cell.number, *describe_cell(), resumed.run if resumed else None),
             listener,
+            told=set() if request.is_marked else self._warned,
         )
         if request.is_marked or options.snapshots.steps or options.snapshots.seconds:
             run.open()

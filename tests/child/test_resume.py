@@ -64,7 +64,11 @@ def uninterrupted(plain, cell, workers=0, at=-1):
         (WHILE, 7, 2, "X[99]", 0),
     ],
 )
-def test_resume_is_bit_identical_after_the_faulty_line_is_fixed(nb, plain, cell, at, every, fault, workers):
+@pytest.mark.parametrize("mode", ["nb", "whole"])
+def test_resume_is_bit_identical_after_the_faulty_line_is_fixed(
+    request, mode, plain, cell, at, every, fault, workers
+):
+    nb = request.getfixturevalue(mode)
     nb.ok(SETUP.format(workers=workers))
     assert nb.guarded(cell.format(at=at, fault=fault), f"--snapshot-every {every}").error
     assert nb.report()["snapshot"]["count"] == at // every * every

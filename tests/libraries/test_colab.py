@@ -19,7 +19,7 @@ def start_colab(start, tmp_path):
         "c.IPKernelApp.capture_fd_output = False\n"
     )
     path = os.pathsep.join(filter(None, [str(TESTS / "simulated_colab"), os.environ.get("PYTHONPATH")]))
-    return lambda: start(env={"IPYTHONDIR": str(profile.parent), "PYTHONPATH": path})
+    return lambda **options: start(**options, env={"IPYTHONDIR": str(profile.parent), "PYTHONPATH": path})
 
 
 @pytest.fixture
@@ -27,8 +27,9 @@ def colab(start_colab):
     return start_colab()
 
 
-def test_simulated_colab_requests_are_relayed(colab):
-    numbers = []
+@pytest.mark.parametrize("resident", [False, True], ids=["guarded", "all"])
+def test_simulated_colab_requests_are_relayed(start_colab, resident):
+    colab, numbers = start_colab(resident=resident), []
 
     def front_end(output, message):
         if message["msg_type"] == "colab_request":
@@ -82,3 +83,23 @@ def test_the_folder_alone_does_not_identify_a_colab_notebook(colab, start_colab)
     colab.guarded("__import__('os').abort()")
     colab.kill()
     assert "not certain" in start_colab().run("%guard report").traceback
+
+
+def test_under_guard_all_the_browsers_callbacks_reach_the_child(start_colab):
+    colab = start_colab(resident=True)
+    shown = colab.ok("import pandas as pd\nfrom google.colab import output\ndisplay(pd.DataFrame([7]))")
+    assert "<button>" in shown.shown("text/html")
+    colab.client.execute("print(output.callbacks['convertToInteractive']().size)", silent=True)
+    assert colab.wait_for("stream")["content"]["text"].strip() == "1"
+
+
+def test_the_folder_alone_does_not_identify_a_colab_notebooks_checkpoint(start_colab):
+    first = start_colab(resident=True)
+    for cell in ("name = 'a'", "score = 1", "pass"):
+        first.ok(cell)
+    first.kill()
+    second = start_colab(resident=True)
+    assert "not certain" in second.run("%guard recover").traceback
+    second.ok("name = 'a'")
+    second.ok("%guard recover")
+    assert second.value("score") == 1

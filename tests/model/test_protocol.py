@@ -9,21 +9,29 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from colabguard.model.cell import Cell, Source
+from colabguard.model.checkpoint import Lost, PastCell
 from colabguard.model.codec import decode
-from colabguard.model.commands import Copies, Replay, RunCell
+from colabguard.model.commands import Checkpointing, Copies, Replay, Resident, RunCell
 from colabguard.model.events import (
     Accepted,
+    Checkpointed,
     Done,
     Ended,
     Event,
     Faulted,
     Found,
+    Handling,
+    Loaded,
     Logged,
+    MagicCalled,
     NodesTraced,
     Preloading,
     Refused,
+    Relocated,
+    ResultsKept,
     ResultsWritten,
     Running,
+    RuntimeChanged,
     SecretsSeen,
     Surveyed,
     TracebackHeld,
@@ -47,7 +55,10 @@ EVENTS = [
     SecretsSeen(["s"]), WentNonFinite(NonFinite("w", "NaN", "update", "i = 1", 1, [FRAME])), TracebackHeld(),
     NodesTraced([NodeRange(0, None), NodeRange(4, FRAME)]), Found(Finding("f", FRAME)), Found(None),
     Surveyed([Holder("losses", 9, 3, "graphs")]), Ended(Ending(RAISED), RUNTIME, ["n"], [{"source": "page"}]),
-    ResultsWritten("out", True), Refused("r", True), Faulted("s", "t"), Logged("l"), Done(),
+    ResultsWritten("out", True), Refused("r", "cannot cross"), Faulted("s", "t"), Logged("l"), Done(),
+    ResultsKept(["x"], True), RuntimeChanged(RUNTIME), Relocated(None, {"A": "b"}), Handling(["x"]),
+    Checkpointed(None, ["n"]), MagicCalled("guard", "runs"),
+    Loaded(["x"], [], 3, [Lost("t", "`x`", [PastCell(1.0, 2, "x = f()")])], {"cell": Source("x", 2)}),
 ]  # fmt: skip
 
 
@@ -63,11 +74,14 @@ def test_any_text_survives(text):
     ).encode("utf-16", "surrogatepass")
 
 
-def test_a_command_survives():
+@pytest.mark.parametrize(
+    "variables", [Copies("in", "out", "ram"), Resident(Checkpointing("folder", 9, "salt", [], {}), 4)]
+)
+def test_a_command_survives(variables):
     command = RunCell(
         Cell("cell", 3, "x", "x"),
         Options(timeout=1.5, snapshots=Cadence(steps=4)),
-        Copies("in", "out", "ram"),
+        variables,
         replay=Replay(7, "capture", at=[FRAME]),
         sources={"cell": Source("x", 3)},
     )

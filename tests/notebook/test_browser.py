@@ -1,5 +1,6 @@
 """JupyterLab in Chromium, from a wheel. COLABGUARD_SCREENSHOTS names a folder for pictures."""
 
+import contextlib
 import json
 import os
 import re
@@ -16,6 +17,7 @@ from tests.folders import ROOT
 
 sync_api = pytest.importorskip("playwright.sync_api")
 pytest.importorskip("jupyterlab")
+expect = sync_api.expect
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 pytestmark = [
     pytest.mark.browser,
@@ -56,13 +58,10 @@ while not os.path.exists("go"):
 
 
 @pytest.fixture
-def lab(tmp_path):
+def server(tmp_path):
     root, wheel = ROOT, tmp_path / "wheel"
     install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-build-isolation", "--target"]
     subprocess.run([*install, wheel, root], check=True, timeout=120)
-    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, CELLS)))
-    notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
-    nbformat.write(notebook, tmp_path / "train.ipynb")
     homes = (
         "JUPYTER_RUNTIME_DIR",
         "JUPYTER_DATA_DIR",
@@ -81,16 +80,16 @@ def lab(tmp_path):
         "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
         "--LabApp.extension_manager=readonly",
     ]
-    server = subprocess.Popen([sys.executable, "-m", "jupyterlab", *options], cwd=tmp_path, env=environment)
+    process = subprocess.Popen([sys.executable, "-m", "jupyterlab", *options], cwd=tmp_path, env=environment)
     try:
         while not (found := list(tmp_path.glob(".JUPYTER_RUNTIME_DIR/jpserver-*-open.html"))):
-            assert server.poll() is None
+            assert process.poll() is None
             time.sleep(0.1)
         info = json.loads(Path(str(found[0]).replace("-open.html", ".json")).read_text())
         yield f"{info['url']}lab/tree/train.ipynb?token={info['token']}"
     finally:
-        server.terminate()
-        server.wait(30)
+        process.terminate()
+        process.wait(30)
 
 
 def shoot(locator, name):
@@ -98,8 +97,39 @@ def shoot(locator, name):
         locator.screenshot(path=Path(folder) / f"{name}.png")
 
 
-def test_from_live_steps_to_the_report_and_back(lab, tmp_path):
-    expect = sync_api.expect
+class Lab:
+    """A notebook that is open in the browser."""
+
+    def __init__(self, page):
+        self.page = page
+
+    def command(self, name, arguments=None):
+        self.page.evaluate(
+            "([name, args]) => { jupyterapp.commands.execute(name, args) }", [name, arguments or {}]
+        )
+
+    def cell(self, number):
+        return self.page.locator(".jp-Notebook .jp-CodeCell").nth(number)
+
+    def run(self, number):
+        self.page.evaluate("n => { jupyterapp.shell.currentWidget.content.activeCellIndex = n }", number)
+        self.command("notebook:run-cell")
+        return self.cell(number)
+
+
+@pytest.fixture
+def open_lab(server, tmp_path):
+    def open_lab(cells):
+        notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
+        notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
+        nbformat.write(notebook, tmp_path / "train.ipynb")
+        page.goto(server)
+        page.wait_for_function(
+            "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'",
+            timeout=90_000,
+        )
+        return Lab(page)
+
     expect.set_options(timeout=60_000)
     with sync_api.sync_playwright() as playwright:
         browser = playwright.chromium.launch(
@@ -109,85 +139,102 @@ def test_from_live_steps_to_the_report_and_back(lab, tmp_path):
             viewport={"width": 1250, "height": 1500}, permissions=["clipboard-read", "clipboard-write"]
         )
         page = context.new_page()
-        page.goto(lab)
+        yield open_lab
 
-        def command(name, arguments=None):
-            page.evaluate(
-                "([name, args]) => { jupyterapp.commands.execute(name, args) }", [name, arguments or {}]
-            )
 
-        def run(number):
-            page.evaluate("n => { jupyterapp.shell.currentWidget.content.activeCellIndex = n }", number)
-            command("notebook:run-cell")
-            return page.locator(".jp-Notebook .jp-CodeCell").nth(number)
+def test_guard_all_with_completion_a_widget_and_a_crash(open_lab):
+    lab = open_lab([
+        '%load_ext colabguard\n%config ColabGuard.directory = "runs"\n%guard all',
+        "import ipywidgets as w, os\nlosses_so_far, out = [], "
+        "w.Output()\nbutton = w.Button(description='Add')\n"
+        "def add(_):\n    losses_so_far.append(1)\n    with out: print('count', len(losses_so_far))\n"
+        "button.on_click(add)\nw.VBox([button, out])",
+        "losses_s",
+        "losses_so_far.clear()\nos.abort()",
+    ])  # fmt: skip
+    expect(lab.run(0)).to_contain_text("Every later cell is guarded")
+    widget = lab.run(1)
+    widget.get_by_role("button", name="Add").click()
+    expect(widget.locator(".jp-OutputArea").first).to_contain_text("count 1")
 
-        page.wait_for_function(
-            "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'",
-            timeout=90_000,
-        )
-        expect(run(0).locator(".jp-InputPrompt")).to_have_text("[1]:")
-        cell = run(1)
-        title = cell.locator(".cg-running .cg-title")
-        expect(title).to_contain_text("last good: step =")
-        first = title.inner_text()
-        expect(title).not_to_have_text(first)
-        assert int(re.search(r"\d+", title.inner_text())[0]) > int(re.search(r"\d+", first)[0])
-        expect(cell.locator(".cg-figures")).to_contain_text(re.compile(r"steps/s.*RAM.*snapshot"))
-        assert cell.locator(".jp-OutputArea button").count() == 0
-        shoot(cell, "live")
+    editor = lab.cell(2).locator(".cm-content")
+    editor.click()
+    editor.press("End")
+    while editor.inner_text().strip() == "losses_s":  # JupyterLab drops a first completion that is slow
+        editor.press("Tab")
+        with contextlib.suppress(AssertionError):
+            expect(editor).to_have_text("losses_so_far", timeout=3000)
+    expect(lab.run(2).locator(".jp-OutputArea")).to_contain_text("[1]")
 
-        (tmp_path / "crash").touch()
-        report = cell.locator("div.cg-failed")
-        expect(report).to_contain_text("Crashed with SIGSEGV")
-        expect(report).to_contain_text("failing step")
-        expect(report.get_by_role("button", name="Restore")).to_be_visible()
-        shoot(cell, "report")
-        expect(report.get_by_label("Filter ops")).to_have_count(1)
-        report.locator("svg").hover()
-        expect(report.locator(".cg-reading")).to_contain_text("at good step")
-        report.locator("figure").press("Home")
-        expect(report.locator(".cg-reading")).to_contain_text(re.compile("at good step 1$"))
-        report.get_by_text("Last finished ops").click()
-        report.get_by_label("Filter ops").fill("logsoftmaxbackward")
-        assert set(report.locator(".cg-ops li:visible").all_inner_texts()) == {
-            "LogSoftmaxBackward0(f32[16, 4])"
-        }
-        report.get_by_role("button", name="Copy report").click()
-        assert page.evaluate("navigator.clipboard.readText()").startswith("Crashed with SIGSEGV")
+    expect(lab.run(3)).to_contain_text("Crashed with SIGABRT")
+    widget.get_by_role("button", name="Add").click()
+    expect(widget.locator(".jp-OutputArea").first).to_contain_text("count 2")
+    shoot(lab.page, "guard-all")
 
-        status = cell.locator(".cg-tools output")
-        expect(run(4).locator(".jp-OutputArea")).to_contain_text("waiting")
-        report.get_by_role("button", name="Restore").click()
-        expect(status).to_contain_text(re.compile("a cell (is|was) running"))
-        shoot(cell, "click-while-busy")
-        (tmp_path / "go").touch()
-        expect(status).to_contain_text("Nothing was done")
-        expect(page.locator(".jp-Notebook .jp-InputPrompt").nth(4)).to_have_text("[3]:")
 
-        report.get_by_role("button", name="Restore").press("Enter")
-        expect(status).to_contain_text("Restored the snapshot of step")
-        expect(run(2)).to_contain_text(f"restored to {re.search(r'[0-9]+', status.inner_text())[0]}")
-        report.get_by_role("button", name="Why").click()
-        expect(report).to_contain_text("Replay")
+def test_from_live_steps_to_the_report_and_back(open_lab, tmp_path):
+    lab = open_lab(CELLS)
+    page, run, command = lab.page, lab.run, lab.command
+    expect(run(0).locator(".jp-InputPrompt")).to_have_text("[1]:")
+    cell = run(1)
+    title = cell.locator(".cg-running .cg-title")
+    expect(title).to_contain_text("last good: step =")
+    first = title.inner_text()
+    expect(title).not_to_have_text(first)
+    assert int(re.search(r"\d+", title.inner_text())[0]) > int(re.search(r"\d+", first)[0])
+    expect(cell.locator(".cg-figures")).to_contain_text(re.compile(r"steps/s.*RAM.*snapshot"))
+    assert cell.locator(".jp-OutputArea button").count() == 0
+    shoot(cell, "live")
 
-        expect(run(3).locator("div.cg-failed")).to_contain_text("<img src=x")
-        assert page.evaluate("window.hacked") is None
-        command("apputils:change-theme", {"theme": "JupyterLab Dark"})
-        expect(page.locator("body")).to_have_attribute("data-jp-theme-light", "false")
-        expect(page.locator("#jupyterlab-splash")).to_have_count(0)
-        command("application:toggle-left-area")
-        page.set_viewport_size({"width": 460, "height": 2200})
-        assert report.evaluate("view => view.scrollWidth <= view.clientWidth")
-        shoot(cell, "dark-narrow")
+    (tmp_path / "crash").touch()
+    report = cell.locator("div.cg-failed")
+    expect(report).to_contain_text("Crashed with SIGSEGV")
+    expect(report).to_contain_text("failing step")
+    expect(report.get_by_role("button", name="Restore")).to_be_visible()
+    shoot(cell, "report")
+    expect(report.get_by_label("Filter ops")).to_have_count(1)
+    report.locator("svg").hover()
+    expect(report.locator(".cg-reading")).to_contain_text("at good step")
+    report.locator("figure").press("Home")
+    expect(report.locator(".cg-reading")).to_contain_text(re.compile("at good step 1$"))
+    report.get_by_text("Last finished ops").click()
+    report.get_by_label("Filter ops").fill("logsoftmaxbackward")
+    assert set(report.locator(".cg-ops li:visible").all_inner_texts()) == {"LogSoftmaxBackward0(f32[16, 4])"}
+    report.get_by_role("button", name="Copy report").click()
+    assert page.evaluate("navigator.clipboard.readText()").startswith("Crashed with SIGSEGV")
 
-        page.evaluate("jupyterapp.shell.currentWidget.context.save()")
-        outputs = nbformat.read(tmp_path / "train.ipynb", 4).cells[1].outputs
-        saved = [output.data for output in outputs if "data" in output]
-        assert {mime for data in saved for mime in data} == {"text/plain", "text/html"}
-        assert "Crashed with SIGSEGV" in saved[0]["text/html"]
+    status = cell.locator(".cg-tools output")
+    expect(run(4).locator(".jp-OutputArea")).to_contain_text("waiting")
+    report.get_by_role("button", name="Restore").click()
+    expect(status).to_contain_text(re.compile("a cell (is|was) running"))
+    shoot(cell, "click-while-busy")
+    (tmp_path / "go").touch()
+    expect(status).to_contain_text("Nothing was done")
+    expect(page.locator(".jp-Notebook .jp-InputPrompt").nth(4)).to_have_text("[3]:")
 
-        page.reload()
-        expect(report.get_by_role("button", name="Restore")).to_be_visible()
-        page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
-        expect(report.get_by_role("button")).to_have_text(["Copy report"])
-        browser.close()
+    report.get_by_role("button", name="Restore").press("Enter")
+    expect(status).to_contain_text("Restored the snapshot of step")
+    expect(run(2)).to_contain_text(f"restored to {re.search(r'[0-9]+', status.inner_text())[0]}")
+    report.get_by_role("button", name="Why").click()
+    expect(report).to_contain_text("Replay")
+
+    expect(run(3).locator("div.cg-failed")).to_contain_text("<img src=x")
+    assert page.evaluate("window.hacked") is None
+    command("apputils:change-theme", {"theme": "JupyterLab Dark"})
+    expect(page.locator("body")).to_have_attribute("data-jp-theme-light", "false")
+    expect(page.locator("#jupyterlab-splash")).to_have_count(0)
+    command("application:toggle-left-area")
+    page.set_viewport_size({"width": 460, "height": 2200})
+    assert report.evaluate("view => view.scrollWidth <= view.clientWidth")
+    shoot(cell, "dark-narrow")
+
+    page.evaluate("jupyterapp.shell.currentWidget.context.save()")
+    outputs = nbformat.read(tmp_path / "train.ipynb", 4).cells[1].outputs
+    saved = [output.data for output in outputs if "data" in output]
+    assert {mime for data in saved for mime in data} == {"text/plain", "text/html"}
+    assert "Crashed with SIGSEGV" in saved[0]["text/html"]
+
+    page.reload()
+    expect(report.get_by_role("button", name="Restore")).to_be_visible()
+    page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+    expect(report.get_by_role("button")).to_have_text(["Copy report"])

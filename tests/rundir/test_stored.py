@@ -1,5 +1,6 @@
 """Runs that earlier releases stored must open, whole. The folders in stored/ are never regenerated."""
 
+import re
 import shutil
 
 import pytest
@@ -46,3 +47,17 @@ def test_a_stored_run_is_shown_restored_and_resumed(start, plain, tmp_path, vers
     assert notebook.guarded(CELL.format("pass"), f"--resume {crashed}").error is None
     plain.ok(SETUP + CELL.format("pass"))
     assert notebook.value(STATE) == plain.value(STATE)
+
+
+@pytest.mark.parametrize("version", sorted(path.name for path in STORED.glob("checkpoints/[0-9]*")))
+def test_a_stored_checkpoint_is_recovered(start, plain, tmp_path, version):
+    shutil.copytree(STORED / "checkpoints" / version, tmp_path / "runs" / "checkpoints")
+    notebook = start(torch=True, resident=True)
+    (name,) = re.findall(r"%guard recover (\d\S+)", notebook.run("%guard recover").traceback)
+    assert "`numbers` (a generator)" in notebook.ok(f"%guard recover {name}").stdout
+    plain.ok(SETUP + CELL.format("pass"))
+    for kernel in (notebook, plain):
+        kernel.ok("history.clear()" + CELL.format("pass"))
+    assert notebook.value(STATE) == plain.value(STATE)
+    notebook.ok("%guard rebuild")
+    assert notebook.value("next(numbers), lock.locked()") == (0, False)

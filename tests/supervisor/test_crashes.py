@@ -5,6 +5,16 @@ import pytest
 from tests.cells import SEGFAULT, SETUP, WEIGHTS, loop, names, sources
 
 
+@pytest.fixture(params=["torch", "whole"], ids=["guarded", "all"])
+def nb(shared, request):
+    yield from shared[request.param].lend(request)
+
+
+@pytest.fixture(params=["light", "whole_light"], ids=["guarded", "all"])
+def light(shared, request):
+    yield from shared[request.param].lend(request)
+
+
 def test_a_segfault_in_backward(nb):
     nb.ok(SETUP + "labels[5] = 0")
     before = nb.value(WEIGHTS)

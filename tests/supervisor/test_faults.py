@@ -34,7 +34,7 @@ from trap import fire
 class Trap:
     def __init__(self): fire("send")
     def __reduce__(self):
-        if "finished" in globals(): fire("return")
+        if "finished" in globals(): fire("return"); fire("checkpoint")
         elif len(state) > 4: fire("snapshot")
         return Trap, ()
 trap, state = Trap(), []
@@ -71,9 +71,10 @@ def run_into(notebook, phase, fault, command):
 
 @pytest.fixture
 def trapped(start, tmp_path):
-    def prepare(fault):
+    def prepare(fault, resident=False):
         notebook = start(
-            env={"PYTHONPATH": os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))}
+            env={"PYTHONPATH": os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))},
+            resident=resident,
         )
         notebook.guarded("pass")
         (tmp_path / "trap.py").write_text(TRAP.format(notebook=notebook.process.pid, fault=FAULTS[fault]))
@@ -115,8 +116,63 @@ def test_a_fault_in_a_phase_of_the_run(trapped, start, phase, fault):
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_fault_in_a_replay(trapped, start, fault):
-    notebook = trapped(fault)
+@pytest.mark.parametrize("phase", ["run", "snapshot"])
+def test_a_fault_in_a_cell_under_guard_all(trapped, start, phase, fault):
+    notebook = trapped(fault, resident=True)
+    notebook.ok(f"%guard all --snapshot-every 2 {'--step-timeout 1' * (fault == 'hang')}")
+    output = run_into(notebook, phase, fault, CELL)
+    assert (notebook.folder / "fired").exists()
+    if fault == "notebook-killed":
+        assert_lost(notebook, start)
+        (later := start()).ok("%guard recover")
+        assert later.value("state") == []
+        return
+    if fault == "full-disk":
+        assert (output.error, notebook.value("state")) == (None, NEW)
+        return
+    obeyed, report = fault == "interrupt", notebook.report()
+    assert (report["kind"], report["phase"]) == (KINDS[fault], "run" if obeyed else phase), output.text
+    assert notebook.value("state") == (NEW[: 5 if phase == "run" else 6] if obeyed else [])
+    notebook.ok("%guard restore")
+    assert notebook.value("state") == NEW[:4]
+    assert leftovers(notebook) == ([], [])
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_in_a_checkpoint(trapped, start, fault):
+    """It is taken after the cell has ended, so the next cell has to tell."""
+    notebook = trapped(fault, resident=True)
+    notebook.ok("%guard all --step-timeout 1")
+    (notebook.folder / "armed-checkpoint").touch()
+    notebook.ok(CELL)
+    fired = (notebook.folder / "fired").exists
+    if fault == "notebook-killed":
+        notebook.run("pass", until=(fired, lambda: True))
+        assert_lost(notebook, start, listed=False)
+        (later := start()).ok("%guard recover")
+        assert later.value("state") == []
+        return
+    output = notebook.run("print(state)")
+    assert fired()
+    if fault in ("hang", "interrupt"):  # the one object is given up
+        assert output.stdout == f"{NEW}\n" and "Checkpoints leave out `trap`" in output.stderr
+    elif fault == "full-disk":
+        assert output.stdout == f"{NEW}\n" and "File too large" in output.stderr
+        assert not notebook.ok("state += []").stderr + notebook.ok("pass").stderr
+        assert "No checkpoint has been written since before cell" in notebook.run(SEGFAULT).text
+        assert notebook.value("state") == []
+    else:
+        assert (output.error, output.stdout) == ("GuardError", "")
+        assert "while it saved `trap`" in output.traceback and "as they were before cell" in output.traceback
+        assert notebook.value("state") == []
+    assert notebook.ok("print(6 * 7)").stdout == "42\n"
+    assert leftovers(notebook) == ([], [])
+
+
+@pytest.mark.parametrize("resident", [False, True], ids=["guarded", "all"])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_in_a_replay(trapped, start, fault, resident):
+    notebook = trapped(fault, resident)
     notebook.guarded(f"{CELL}\nstate[99]", "--step-timeout 1")
     output = run_into(notebook, "run", fault, "%guard why")
     if fault == "notebook-killed":

@@ -23,9 +23,9 @@ TICK = 0.125  # exact in binary
 class Cell:
     """A monitor, and a simulated child that does what the test says."""
 
-    def __init__(self, events=(Accepted(), Running(Runtime())), **options):  # noqa: B008
+    def __init__(self, events=(Accepted(), Running(Runtime())), *, spares_child=False, **options):  # noqa: B008
         self.time = 0.0
-        self.monitor = Monitor(Options(**options), AwakeClock(lambda: self.time))
+        self.monitor = Monitor(Options(**options), AwakeClock(lambda: self.time), spares_child=spares_child)
         self.sample, self.actions = Sample(), []
         for event in events:
             self.monitor.on_event(event)
@@ -195,3 +195,12 @@ def test_large_results_are_read_only_once_the_child_has_freed_its_copy(await_don
 def test_a_fault_keeps_the_stage_that_it_came_in_and_warnings_come_once():
     state = Cell([Accepted(), Warned("a"), Warned("a"), fault := Faulted("x", "y"), Done()]).monitor.state
     assert (state.stage, state.problem, state.warnings) == (RunStage.ACCEPTED, fault, ["a"])
+
+
+def test_a_child_that_holds_the_variables_is_interrupted_once_its_cell_has_begun():
+    cell = Cell([Accepted()], spares_child=True)
+    assert cell.interrupt() == [] and cell.run(1) is None
+    cell.monitor.on_event(Running(Runtime()))
+    cell.run(TICK)
+    assert cell.actions == [Interrupt(), Thaw()]
+    assert cell.run(time_limits.GRACE + 1) == "interrupt"

@@ -67,6 +67,11 @@ def test_stored_snapshots_name_only_what_is_listed(path):
     assert set() < names_in(path) <= listed()
 
 
+def test_stored_checkpoints_name_only_what_is_listed():
+    found = set().union(*map(names_in, STORED.glob("checkpoints/*/*/groups/*/objects")))
+    assert set() < found <= listed()
+
+
 def test_every_component_is_listed():
     for module in pkgutil.walk_packages(colabguard.__path__, "colabguard."):
         if ".libraries." in module.name or ".transfer." in module.name:

@@ -20,6 +20,7 @@ from colabguard.child.variables.background import BackgroundWork
 from colabguard.child.variables.interface import Variables, meter_on
 from colabguard.child.variables.rebuild import Rebuild
 from colabguard.child.variables.undo import Undo
+from colabguard.diagnosis.secrets import asked_for_in
 from colabguard.log import log, take_fault_notes
 from colabguard.model.checkpoint import Manifest, PastCell
 from colabguard.model.commands import (
@@ -130,6 +131,7 @@ class ResidentVariables(Variables):
             self._tracker.note_cell(in_hand.cell)
         uses, scope = needs_of(command.cell.program).uses, self.namespace.globals
         self._secrets.look_at((name, scope.get(name)) for name in uses.read | uses.written)
+        self._secrets.look_at(("secret", scope.get(name)) for name in asked_for_in(command.cell.program))
         self._tell_place()
         known, self._names = self._names, list(self.namespace.variables())
         return ResultsKept(None if known == self._names else self._names, needs_checkpoint=True)

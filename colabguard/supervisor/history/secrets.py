@@ -17,7 +17,6 @@ from colabguard.transfer.namespace import Namespace
 # In quotes: the name of a file of settings, or of one that holds nothing but a secret.
 _SETTINGS_FILE = re.compile(r"""["']([^"'\n]{0,200}\.(?:env|json|ya?ml|toml|ini|cfg))["']""")
 _SECRET_FILE = re.compile(r"""(?i)["']([^"'\n]{0,200}(?:keys?|token|secrets?|password)(?:\.txt)?)["']""")
-_ASKED_FOR = re.compile(r"(\w{1,100}) *= *[\w.()]{0,60}\b(?:getpass|userdata\.get|get_secret)\(")
 _MOST_FILES = 50
 _LARGEST_FILE = 1 << 16
 
@@ -33,7 +32,7 @@ class Secrets:
 
     def note_code(self, python: str) -> None:
         self.given.update(secrets.in_text(python))
-        self._variables.update(_ASKED_FOR.findall(python))
+        self._variables.update(secrets.asked_for_in(python))
         self._files |= dict.fromkeys(_SETTINGS_FILE.findall(python), False)
         self._files |= dict.fromkeys(_SECRET_FILE.findall(python), True)
 

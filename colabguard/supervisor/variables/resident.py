@@ -69,7 +69,7 @@ class ResidentVariables(Variables):
         self._keep: list[int] = []
         self._cell = 0
         self._unsaved: int | None = None  # the first cell whose work is in no checkpoint
-        self._wants_checkpoint = self._has_told_losses = False
+        self._wants_checkpoint = self.has_told_losses = False
         self.last_loaded = Loaded([], [])
         self._notes: list[str] = []
         self._last_problem: list[str] = []
@@ -108,6 +108,7 @@ class ResidentVariables(Variables):
         return self._names
 
     def warm(self, blocking: bool | None) -> None:
+        self.store.note_origin()
         if not self.host.deaths:  # after one between cells, it waits for the user to come back
             with contextlib.suppress(GuardError):
                 self.host.start()
@@ -162,7 +163,7 @@ class ResidentVariables(Variables):
                 f"No checkpoint has been written since before cell [{self._unsaved}], "
                 "so they are as they were then."
             )
-        self._unsaved, self._has_told_losses = None, True
+        self._unsaved, self.has_told_losses = None, True
         return notes + (notes_on(manifest.lost) if manifest else [])
 
     def restore(self, run: Run, snapshot: Snapshot, *, partial: bool) -> list[str]:
@@ -187,9 +188,9 @@ class ResidentVariables(Variables):
         """Before the child is ended on purpose. Raises if that would cost a whole variable."""
         self.store.note_origin()
         self.host.call(SaveCheckpoint(self.checkpointing(), whole=True), listener)
-        manifest, notes = self.store.local.newest(), self.take_notes()
+        manifest = self.store.local.newest()
         if self._last_problem or manifest is None:
-            raise GuardError(" ".join([*(self._last_problem or notes), "Nothing was changed."]))
+            raise GuardError(" ".join([*self._last_problem, "Nothing was changed."]))
         if manifest.left_out:
             whole = listed([lost.what for lost in manifest.left_out.values()])
             raise GuardError(f"That would cost {whole}. Delete it or make room first. Nothing was changed.")
@@ -197,7 +198,7 @@ class ResidentVariables(Variables):
 
     def reset(self, blocking: bool | None, listener: Listener) -> list[str]:
         manifest = self.save_whole(listener)
-        self.host.blocking, self._has_told_losses = blocking, True
+        self.host.blocking, self.has_told_losses = blocking, True
         self._children.reset(blocking)
         self.host.ready(listener)
         return ["The child was restarted, with your variables.", *notes_on(manifest.lost), *self.take_notes()]
@@ -209,7 +210,6 @@ class ResidentVariables(Variables):
     def _take_checkpoint(self) -> None:
         """It is written while the user reads the cell's output. The next cell waits for it."""
         if self._wants_checkpoint and self.host.child is self._children.current:
-            self.store.note_origin()
             self.host.send(SaveCheckpoint(self.checkpointing()))
         self._wants_checkpoint = False
 
@@ -232,8 +232,8 @@ class ResidentVariables(Variables):
                 self.last_loaded = event
                 self._names = set(event.variables)
                 self._sources.by_name = event.sources | self._sources.by_name
-                self._notes += event.notes + ([] if self._has_told_losses else notes_on(event.lost))
-                self._has_told_losses = False
+                self._notes += event.notes + ([] if self.has_told_losses else notes_on(event.lost))
+                self.has_told_losses = False
             case Relocated():
                 _follow(event)
             case SecretsSeen(values):

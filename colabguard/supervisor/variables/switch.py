@@ -63,6 +63,7 @@ class VariablesSwitch:
             self._children.are_resident = True
             self._children.get(options.blocking)  # it starts while the variables are written
             saved = self._save(resident, history, listener)
+            resident.has_told_losses = True  # in other words, below
             resident.host.ready(listener)
             if resident.host.deaths:
                 raise GuardError(resident.take_notes()[0])
@@ -92,8 +93,7 @@ class VariablesSwitch:
         gc.collect()
         for devices in device_support():
             devices.release()
-        self.resident, notes = resident, resident.last_loaded.notes
-        resident.take_notes()
+        self.resident, notes = resident, resident.take_notes()
         if lost:
             notes.append(
                 f"Could not move: {listed([each.what for each in lost])}. "
@@ -130,7 +130,7 @@ class VariablesSwitch:
         self.resident, self._children.are_resident, self._namespace.kept = None, False, {}
         if loaded.lost:
             notes.append(f"Could not move: {listed([each.what for each in loaded.lost])}. Make that again.")
-        return notes + loaded.notes
+        return resident.take_notes() + notes + loaded.notes
 
 
 def _let_go(namespace: Namespace, moved: list[GroupPickle]) -> None:

@@ -112,7 +112,8 @@ def generic(cls: type) -> TypeAdapter:
         return TypeAdapter(_reduce_as_registered)
     if base is not object and issubclass(base, Iterator):
         # A copy would leave the original where it was.
-        return only_in_checkpoints(reduce_by_protocol) if cls.__module__ == "builtins" else PROCESS_BOUND
+        over_a_container = cls.__module__ == "builtins" and cls.__name__.endswith("iterator")
+        return only_in_checkpoints(reduce_by_protocol) if over_a_container else PROCESS_BOUND
     if base in _FROZEN:
         return TypeAdapter(components=(ATTRIBUTES,) if cls.__dictoffset__ else ())
     if base in _CONTAINERS and not protocol_authors(cls):
@@ -145,10 +146,19 @@ def raw(cls: type, attributes: Attributes = ATTRIBUTES, make: Any = None) -> Typ
             return new_sharing, (cls, shared[id(own_dict(obj))])
         return make or new, (cls,)
 
+    def may_be_lent(writer: Writer, obj: Any) -> bool:
+        # A checkpoint's bytes must not depend on a count of references, which its own pickles raise.
+        return attributes is ATTRIBUTES if writer.direction == "checkpoint" else is_dict_lent(obj)
+
     def reduce(writer: Writer, obj: Any) -> Any:
         if id(obj) in singletons:
             return lookup, (cls.__module__, singletons[id(obj)])
-        lends = adopts and is_dict_lent(obj) and id(own_dict(obj)) not in shared and not attributes.local(obj)
+        lends = (
+            adopts
+            and may_be_lent(writer, obj)
+            and id(own_dict(obj)) not in shared
+            and not attributes.local(obj)
+        )
         if ordinary and not lends:
             return NotImplemented
         state = [

@@ -23,7 +23,7 @@ from colabguard.transfer.checkpoint.pickles import CLASS_CODE, Entry
 from colabguard.transfer.checkpoint.preamble import Preamble
 from colabguard.transfer.checkpoint.saving import PROCESS
 from colabguard.transfer.graph import locations
-from colabguard.transfer.graph.class_code import first_difference
+from colabguard.transfer.graph.class_code import ClassCode, first_difference
 from colabguard.transfer.namespace import Namespace, bulk_work
 from colabguard.transfer.pickling.placeholder import Placeholder
 from colabguard.transfer.pickling.reader import Reader
@@ -66,6 +66,9 @@ def load_checkpoint(
 
     problems = dict.fromkeys(damaged, "its files are damaged")
     problems |= {group.key: skip[name] for group in manifest.groups for name in group.names if name in skip}
+    if manifest.python != PYTHON:
+        why = f"it holds code of Python {manifest.python}, and this is {PYTHON}"
+        problems |= {group.key: why for group in manifest.groups if group.has_code}
     pending = [group for group in manifest.groups if group.key not in problems]
     for _ in range(2):  # a `__setstate__` may use a variable of a later group
         for group in pending:
@@ -86,7 +89,10 @@ def load_checkpoint(
         linecache.cache.setdefault(
             file, (len(source.text), None, source.text.splitlines(keepends=True), file)
         )
-    return Restored(manifest, notes + preamble.end(saved) + loader.all_notes(), lost, sources)
+    notes += preamble.end(saved) + loader.all_notes()
+    return Restored(
+        manifest, notes + (loader.notes_on_code() if manifest.python == PYTHON else []), lost, sources
+    )
 
 
 def _choose(checkpoints: Checkpoints, serial: int | None) -> tuple[Manifest, set[str], list[str]]:
@@ -102,8 +108,6 @@ def _choose(checkpoints: Checkpoints, serial: int | None) -> tuple[Manifest, set
         except ValueError as error:
             problem = problem or str(error)
             continue
-        if manifest.python != PYTHON:
-            raise GuardError(f"The checkpoint holds code of Python {manifest.python}, and this is {PYTHON}.")
         damaged = {group.key for group in manifest.parts if not _is_intact(checkpoints, group)}
         if not damaged:
             said = f"The newest checkpoint {problem}, so this is the one from after cell [{manifest.cell}]."
@@ -135,6 +139,7 @@ class GroupLoader:
         self.placeholders: list[Placeholder] = []
         self.lacking_secrets: list[str] = []
         self._notes: list[str] = []
+        self._class_code: ClassCode = {}
         self._outputs: dict[int, Any] = {}
 
     def read(self, group: Group) -> dict[str, Entry]:
@@ -149,13 +154,7 @@ class GroupLoader:
                 reader.lacks_a_secret = False
         self.placeholders += reader.placeholders
         self._notes += reader.failures
-        if found := first_difference(
-            marshal.loads((folder / CLASS_CODE).read_bytes()), modules_were_edited=True
-        ):
-            self._notes.append(
-                f"`{found.method}` had other code ({found.there}) than it has now ({found.here}). "
-                f"If a library had patched it, run the cell that makes `{group.names[0]}` again."
-            )
+        self._class_code |= marshal.loads((folder / CLASS_CODE).read_bytes())
         return entries
 
     def load(self, group: Group) -> None:
@@ -170,6 +169,16 @@ class GroupLoader:
         outputs = {number: Placeholder(f"`Out[{number}]`") for number in last} | self._outputs
         for number in sorted(outputs):
             locations.write(self._namespace, ("output", number), outputs[number])
+
+    def notes_on_code(self) -> list[str]:
+        """A class is stored by its name, without the patches that a library has made to it."""
+        if found := first_difference(self._class_code, modules_were_edited=True):
+            return [
+                f"`{found.method}` had other code ({found.there}) than it has now ({found.here}). "
+                "Its library "
+                "has been upgraded, or had been patched: then run the cell that loads the model again."
+            ]
+        return []
 
     def all_notes(self) -> list[str]:
         notes = list(dict.fromkeys(self._notes))

@@ -20,6 +20,7 @@ from colabguard.transfer.pickling.placeholder import Placeholder
 from colabguard.transfer.services import services
 from colabguard.transfer.source.magics import is_our_magic, line_magic_in
 from colabguard.transfer.source.names import assigned_attributes, imports_in, parse
+from colabguard.transfer.source.origins import is_installed
 
 _SETTING_MAGICS = {"load_ext", "autoreload", "aimport", "matplotlib", "config", "alias"}
 
@@ -48,7 +49,10 @@ class Preamble:
         environment = settings.pop("environment", {})
         for service in services():  # its address means nothing to a later process
             environment.pop(service.address, None)
-        settings.get("process", {}).pop("argv", None)
+        process = settings.pop("process", {})
+        process.pop("argv", None)
+        # Where Python and its packages are is for the next process to know.
+        process["path"] = [None if is_installed(folder) else folder for folder in process.get("path", ())]
         return {
             "imports": list(self.imports),
             "modules": [setting.module for setting in process_settings.in_use().values()],
@@ -57,7 +61,7 @@ class Preamble:
             "environment": {
                 name: value for name, value in environment.items() if inherited.get(name) != value
             },
-            "folder": settings.pop("process", {}),
+            "process": process,
             # One by one, as a library may be missing when they are read.
             "settings": {name: cloudpickle.dumps(values) for name, values in settings.items()},
         }
@@ -68,9 +72,8 @@ class Preamble:
         self.magics.update(dict.fromkeys(filter(_is_text, saved["magics"])))
         self.assignments.update(saved["assignments"])
         environment = {name: value for name, value in saved["environment"].items() if type(value) is str}
-        process = {name: value for name, value in saved["folder"].items() if type(value) is not Placeholder}
-        path = list(filter(_is_text, process.get("path", ())))
-        process["path"] = [*path, *(folder for folder in sys.path if folder not in path)]
+        process = {name: value for name, value in saved["process"].items() if type(value) is not Placeholder}
+        process["path"] = _merged_path(process["path"])
         notes = process_settings.apply(
             {"environment": environment, "process": process}, process_settings.EARLY
         )
@@ -94,6 +97,15 @@ class Preamble:
                 with OptionalFeature(f"{setting.title} could not be put back"):
                     settings[name] = pickle.loads(saved["settings"][name])
         return notes + process_settings.apply(settings, process_settings.LATE, whole=True)
+
+
+def _merged_path(saved: list[Any]) -> list[str]:
+    """This process's own, with the user's folders before or after it, as they were."""
+    first = saved.index(None) if None in saved else len(saved)
+    before, after = (
+        [folder for folder in part if _is_text(folder)] for part in (saved[:first], saved[first:])
+    )
+    return list(dict.fromkeys([*before, *sys.path, *after]))
 
 
 def _is_text(value: Any) -> bool:

@@ -47,9 +47,9 @@ class Shelf:
             )
         group = self._earlier.get(key)
         if group is None or not all(map(Path.exists, self._checkpoints.files_of(group))):
-            group = self._write(pickled, key)
+            group = self._earlier[key] = self._write(pickled, key)
         self._room -= size
-        return dataclasses.replace(group, lost=lost)
+        return dataclasses.replace(group, names=list(pickled.entries), lost=lost)  # equal values share files
 
     def _write(self, pickled: GroupPickle, key: str) -> Group:
         folder, store = self._checkpoints.group_folder(key), self._checkpoints.store
@@ -57,4 +57,11 @@ class Shelf:
         folder.mkdir(mode=0o700)
         stored = pickled.write(folder, Store(store, self.digests), self._meter)
         sizes = {name: (store / name).stat().st_size for name in sorted(stored)}
-        return Group(key, list(pickled.entries), disk_use(folder), sizes, checksums_of(folder))
+        return Group(
+            key,
+            list(pickled.entries),
+            disk_use(folder),
+            sizes,
+            checksums_of(folder),
+            bool(pickled.writer.code_files),
+        )

@@ -7,7 +7,9 @@ patched it in one process only, and the other would quietly compute something el
 from __future__ import annotations
 
 import functools
+import os
 import sys
+import sysconfig
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -23,6 +25,7 @@ ClassCode = dict[tuple[str, str], dict[str, str]]
 _LIBRARYS_OWN = "the library's own"
 _GENERATED = "generated code"
 _DEEPEST_WRAPPING = 20
+_STANDARD_LIBRARY = os.path.join(sysconfig.get_path("stdlib"), "")
 
 
 class Difference(NamedTuple):
@@ -123,7 +126,11 @@ def _of_code(code: types.CodeType, file: str) -> str:
     folders = (f"{sys.modules[package].__path__[0]}/" for package in _lazy_patchers())
     if file.startswith((OURS, *folders)):
         return ""
-    where = file.rpartition("-packages/")[2] if file.endswith(".py") else _GENERATED
+    where = (
+        file.rpartition("-packages/")[2].removeprefix(_STANDARD_LIBRARY)
+        if file.endswith(".py")
+        else _GENERATED
+    )
     place = f"`{code.co_name}` in {where}"
     if is_local_file(file):  # it may have been edited
         return f"{place}#"

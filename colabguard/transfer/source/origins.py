@@ -39,8 +39,12 @@ def _has_local_file(module: object) -> bool:
 
 @functools.cache
 def is_local_file(path: str) -> bool:
-    is_installed = path.startswith(_INSTALLED) or "-packages/" in path
-    return path.startswith("/") and not is_installed and "/torchinductor_" not in path
+    return path.startswith("/") and not is_installed(path) and "/torchinductor_" not in path
+
+
+def is_installed(path: object) -> bool:
+    """Of a file or a folder: is it Python's, a package's, or ours?"""
+    return f"{path}/".startswith(_INSTALLED) or "-packages/" in f"{path}/"
 
 
 def is_native(cls: type) -> bool:
