@@ -155,6 +155,7 @@ class Checkpointed:
 
     serial: int | None  # of the one that has the variables as they are now; None if there is none
     notes: list[str] = field(default_factory=list)
+    size: int = 0
 
 
 @dataclass(frozen=True)

@@ -173,7 +173,7 @@ class WholeNotebook:
                 "Other variables keep their values."
             )
         if still := self._missing(resident):
-            print(f"Still missing: {listed([lost.what for lost in still])}. Run the cells that make that.")
+            print(f"Still missing: {listed([lost.what for lost in still])}. Assign that again yourself.")
 
     def _missing(self, resident: ResidentVariables) -> list[Lost]:
         with self._progress() as listener:

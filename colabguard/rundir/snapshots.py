@@ -29,6 +29,7 @@ class SnapshotInfo:
     memory: list[int] = field(default_factory=list)  # numbers of the storages and arrays in it
     checksums: dict[str, str] = field(default_factory=dict)
     next_item: dict[str, str] = field(default_factory=dict)  # by loop: a hash of what it drew next
+    changed_later: dict[str, str] = field(default_factory=dict)  # by a cell that raised: a hash from before
     version: int = SNAPSHOT_VERSION
 
 
@@ -64,8 +65,8 @@ def commit(partial: Path, serial: int, info: SnapshotInfo) -> Snapshot:
     return Snapshot(partial.rename(partial.with_name(f"{serial:08d}")), info)
 
 
-def amend(snapshot: Snapshot, next_item: dict[str, str]) -> None:
-    write_document(snapshot.folder / _INFO, dataclasses.asdict(snapshot.info) | {"next_item": next_item})
+def amend(snapshot: Snapshot, **fields: dict[str, str]) -> None:
+    write_document(snapshot.folder / _INFO, dataclasses.asdict(snapshot.info) | fields)
 
 
 def read_info(folder: Path) -> SnapshotInfo:

@@ -39,7 +39,6 @@ from colabguard.transfer.transaction import Transaction
 ANCHORS = "anchors"
 PYTHON = "{}.{}".format(*sys.version_info)
 _SPARE_BYTES, _SPARE_OBJECTS = 4096, 64
-_never_dropped: list[Any] = []
 
 
 class Anchor(NamedTuple):
@@ -318,8 +317,8 @@ def read_snapshot(namespace: Namespace, folder: Path, *, partial: bool = False) 
     lost = [name for name, value in bound.items() if type(value) is Placeholder]
     bound = {name: value for name, value in bound.items() if name not in lost}
     lost = list(map(locations.name_of, lost))
-    if replaced := extra.get("rebinds"):  # its copies have taken over what these would clean up
-        _never_dropped.extend(LiveParts(namespace, replaced).with_finalizers())
+    if replaced := extra.get("rebinds"):
+        LiveParts(namespace, replaced).keep_finalizers()
     notes = [*reader.failures, *(f"A snapshot cannot hold `{path}`." for path in extra.get("unsaved", ()))]
     return Changes(bound, deleted, needed, {**extra, "lost": lost}, generators, notes)
 

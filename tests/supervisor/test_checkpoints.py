@@ -330,3 +330,57 @@ def test_a_snapshot_holds_neither_frozen_weights_nor_the_data(start, plain):
         assert disk_use(Runs(notebook.folder / "runs").all()[0].snapshot_folder) < 200_000
         notebook.ok("%%guarded --resume\n" + cell.format(fixed))
         assert notebook.value(state) == plain.value(state)
+
+
+def test_rebuilding_takes_back_what_its_cells_do_to_other_variables(whole_light):
+    notebook = whole_light
+    notebook.ok("import random, numpy as np; log, weights = [], np.zeros(2)")
+    notebook.ok("random.seed(0); log.append('x'); weights += 1; tmp = 5; pair = (1, (n for n in range(3)))")
+    notebook.ok("del tmp; random.random()")
+    notebook.ok("%guard reset\n%guard rebuild")
+    state = "log, weights.tolist(), 'tmp' in dir(), next(pair[1]), round(random.random(), 3)"
+    assert notebook.value(state) == (["x"], [1, 1], False, 0, 0.758)
+
+
+def test_what_a_resume_cannot_put_back_or_leaves_behind_is_named(whole_light):
+    notebook = whole_light
+    notebook.ok("state, late, count = [], [], 0\ndef size(of=state): return len(of)")
+    cell = (
+        "for i in range(6):\n    if i == 4: late.append(i); count += 1\n    if i == 5: "
+        "{}\n    state.append(size())"
+    )
+    assert notebook.guarded(cell.format("1 / 0"), "--snapshot-every 3").error
+    notebook.ok("%guard reset\nwrapper = [state]")
+    said = notebook.ok("%%guarded --resume\n" + cell.format("pass")).text
+    assert "Not put back to the snapshot's step: `count`, `late`" in said
+    assert "objects from before the restore: `wrapper`" in said
+    assert notebook.value("state, size()") == ([0, 1, 2, 3, 4, 5], 6)
+
+
+def test_own_modules_open_figures_and_raw_secrets(start, tmp_path):
+    (tmp_path / "big.py").write_text(
+        "import numpy\nDATA = {'a': numpy.zeros(1 << 24), 'n': 0}\ndef bump(): DATA['n'] += 1"
+    )
+    (tmp_path / "conf.py").write_text("RATE = 1\ndef scaled(): return 10 * RATE")
+    notebook = start(resident=True)
+    notebook.ok(f"""
+        %matplotlib agg
+        import conf, sys, matplotlib.pyplot as plt
+        figure, axes = plt.subplots(); sys.setrecursionlimit(5000)
+        def go():
+            import big; big.bump()
+        go(); raw = bytearray(b'{KEY}')
+    """)
+    notebook.ok("go()")
+    notebook.ok("plt.title('T');")
+    (tmp_path / "conf.py").write_text("RATE = 2\ndef scaled(): return 1000 * RATE")
+    crash(notebook)
+    assert "`conf` has been edited" in notebook.ok("import big").stderr
+    state = (
+        "conf.scaled(), big.DATA['n'], axes.get_title(), sys.getrecursionlimit(), raw.decode(), "
+        "type(raw).__name__"
+    )
+    assert notebook.value(state) == (2000, 2, "T", 5000, KEY, "bytearray")
+    assert not any(
+        KEY.encode() in path.read_bytes() for path in tmp_path.glob("runs/checkpoints/*/groups/*/objects")
+    )

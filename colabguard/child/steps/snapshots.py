@@ -160,7 +160,7 @@ class Snapshots(StepObserver):
             return False
         with self._training.unrecorded(), contextlib.suppress(OSError):
             if self._kept[0].info.resumable:
-                snapshots.amend(self._kept[0], {site.key: data_order.fingerprint(item)})
+                snapshots.amend(self._kept[0], next_item={site.key: data_order.fingerprint(item)})
         return True
 
     def _local_models(self) -> dict[str, Any]:

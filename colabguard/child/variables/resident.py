@@ -19,10 +19,10 @@ from colabguard.child.kernel.shell import Execution, add_to_history
 from colabguard.child.variables.background import BackgroundWork
 from colabguard.child.variables.interface import Variables, meter_on
 from colabguard.child.variables.rebuild import Rebuild
-from colabguard.child.variables.undo import Undo
+from colabguard.child.variables.undo import Undo, notes_on_later_changes
 from colabguard.diagnosis.secrets import asked_for_in
 from colabguard.log import log, take_fault_notes
-from colabguard.model.checkpoint import Manifest, PastCell
+from colabguard.model.checkpoint import Manifest, PastCell, size_of
 from colabguard.model.commands import (
     Checkpointing,
     LoadCheckpoint,
@@ -32,7 +32,7 @@ from colabguard.model.commands import (
     SaveCheckpoint,
 )
 from colabguard.model.errors import GuardError, describe
-from colabguard.model.events import Checkpointed, Event, Handling, Loaded, Relocated, ResultsKept
+from colabguard.model.events import Checkpointed, Event, Handling, Loaded, Relocated, ResultsKept, Warned
 from colabguard.model.units import listed
 from colabguard.rundir.checkpoints import Checkpoints
 from colabguard.rundir.scoreboard import Scoreboard
@@ -93,8 +93,8 @@ class ResidentVariables(Variables):
         assert isinstance(resident, Resident)
         self._learn_secrets(resident.checkpointing)
         os.environ.update(resident.environment)
+        self._checkpoints = checkpoints = Checkpoints(Path(resident.checkpointing.folder))
         if command.replay:
-            self._checkpoints = Checkpoints(Path(resident.checkpointing.folder))
             with output.muted():
                 load_checkpoint(
                     self.namespace, self._checkpoints, tracker.preamble, serial=resident.checkpoint
@@ -108,7 +108,7 @@ class ResidentVariables(Variables):
             PastCell(time.time(), cell.number, cell.program),
             self._checkpointer.newest,
             None if tracker.is_current else GroupSnapshotter(self.namespace, tracker),
-            Rebuild(self.namespace, self._checkpointer.lost.values()) if resident.rebuilds else None,
+            Rebuild(self.namespace, self._checkpointer, checkpoints) if resident.rebuilds else None,
         )
         return []
 
@@ -125,7 +125,8 @@ class ResidentVariables(Variables):
         in_hand.seconds, in_hand.raised = time.time() - in_hand.cell.time, execution.error is not None
         if rebuild := in_hand.rebuild:
             in_hand.rebuild = None
-            rebuild.finish()
+            for note in rebuild.finish():
+                self._send(Warned(note))
             self._tracker.suspect_all()
         else:
             self._tracker.note_cell(in_hand.cell)
@@ -150,11 +151,12 @@ class ResidentVariables(Variables):
     def load_snapshot(self, folder: Path, *, after_undo: bool) -> Changes:
         self._in_hand.resuming = transaction = Transaction(self.namespace, partial=True)
         self._tracker.suspect(variables_needed(folder))
-        if after_undo and (undo := self._undo_for(folder)):
-            transaction.apply(undo)
+        undo, notes = self._undo_for(folder) if after_undo else (Changes(), [])
+        transaction.apply(undo)
         snapshot = read_snapshot(self.namespace, folder)
         self._tracker.suspect(name for name in snapshot.bound if isinstance(name, str))
         transaction.apply(snapshot)
+        snapshot.notes += notes + self._notes_on_ties(snapshot)
         return snapshot
 
     def snapshot_cost(self) -> float:
@@ -206,9 +208,14 @@ class ResidentVariables(Variables):
             self._undos[in_hand.snapshots] = Undo(
                 in_hand.before, in_hand.snapshotter, tracker, self.namespace
             )
+            self._undos[in_hand.snapshots].record_in(in_hand.snapshots)
             self._undos = dict(list(self._undos.items())[-_MOST_UNDOS:])
         self._in_hand = _CellInHand(in_hand.cell, None, None, None)
-        self._send(Checkpointed(saved.manifest.serial, saved.notes + take_fault_notes()))
+        self._send(
+            Checkpointed(
+                saved.manifest.serial, saved.notes + take_fault_notes(), size_of(saved.manifest.parts)
+            )
+        )
 
     def load(self, command: LoadCheckpoint) -> None:
         settings = command.checkpointing
@@ -237,8 +244,9 @@ class ResidentVariables(Variables):
         folder = Path(command.folder)
         self._learn_secrets(command.checkpointing)
         self._tracker.suspect_all()
-        changes = restore_snapshot(self.namespace, folder, self._undo_for(folder), partial=command.partial)
-        self._tell_loaded(Loaded([], changes.notes + self._notes_on_ties(changes)))
+        undo, notes = self._undo_for(folder)
+        changes = restore_snapshot(self.namespace, folder, undo, partial=command.partial)
+        self._tell_loaded(Loaded([], changes.notes + notes + self._notes_on_ties(changes)))
 
     def _notes_on_ties(self, changes: Changes) -> list[str]:
         """On variables that were made since the snapshot, from objects that it has just replaced."""
@@ -255,9 +263,11 @@ class ResidentVariables(Variables):
             else []
         )
 
-    def _undo_for(self, snapshot: Path) -> Changes | None:
+    def _undo_for(self, snapshot: Path) -> tuple[Changes, list[str]]:
+        """What takes back the end of a cell that raised, and a note on what that leaves."""
         undo = self._undos.get(snapshot.parent.resolve())
-        return undo.changes(self._checkpoints) if undo and self._checkpoints else None
+        changes = undo.changes(self._checkpoints) if undo and self._checkpoints else Changes()
+        return changes, notes_on_later_changes(snapshot, changes, self._tracker, self.namespace)
 
     def _learn_secrets(self, settings: Checkpointing) -> None:
         self._salt = settings.salt

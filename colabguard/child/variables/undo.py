@@ -6,17 +6,23 @@ of before the cell.
 
 from __future__ import annotations
 
+import contextlib
+from pathlib import Path
+
+import xxhash
+
 from colabguard.log import OptionalFeature
 from colabguard.model.checkpoint import Group, Manifest, size_of
-from colabguard.model.units import MIB
+from colabguard.model.units import GIB, listed
 from colabguard.rundir.checkpoints import Checkpoints
+from colabguard.rundir.snapshots import amend, read_info, read_snapshots
 from colabguard.transfer.changes import Changes
 from colabguard.transfer.checkpoint.loading import GroupLoader
 from colabguard.transfer.checkpoint.snapshots import GroupSnapshotter
 from colabguard.transfer.checkpoint.tracking import Tracker
 from colabguard.transfer.namespace import Namespace
 
-_LARGEST = 64 * MIB  # a larger one would be loaded beside the one in use
+_LARGEST = GIB  # a larger one would be loaded beside the one in use
 
 
 class Undo:
@@ -37,19 +43,28 @@ class Undo:
             for group in before.groups
             if saved.isdisjoint(group.names)
             and snapshotter.plain_values.keys().isdisjoint(group.names)
-            and size_of([group]) < _LARGEST
             and (keys := self._keys(group)) != {group.key}
         ]
 
     def _keys(self, group: Group) -> set[str]:
         return {tracked.key if (tracked := self._tracker.groups.get(name)) else "" for name in group.names}
 
+    def record_in(self, folder: Path) -> None:
+        """In the run's snapshots, so that a later child can at least name these variables."""
+        before = {name: _key_of(old) for name, (old, _) in self._values.items()}
+        before |= {
+            name: group.key for group, _ in self._groups for name in group.names if name.isidentifier()
+        }
+        with contextlib.suppress(OSError):
+            for snapshot in read_snapshots(folder)[0] if before else ():
+                amend(snapshot, changed_later=before)
+
     def changes(self, checkpoints: Checkpoints) -> Changes:
         """Without the variables that later cells have changed."""
         scope, loader = self._namespace.globals, GroupLoader(self._namespace, checkpoints)
         bound = {name: old for name, (old, left) in self._values.items() if scope.get(name) is left}
         for group, keys in self._groups:
-            if self._keys(group) == keys and not group.lost:
+            if self._keys(group) == keys and not group.lost and size_of([group]) < _LARGEST:
                 with OptionalFeature(
                     f"`{group.names[0]}` is as the cell left it, not as it was at the snapshot"
                 ):
@@ -57,3 +72,25 @@ class Undo:
                         name: value for name, (place, value) in loader.read(group).items() if place == name
                     }
         return Changes(bound)
+
+
+def notes_on_later_changes(
+    snapshot: Path, undone: Changes, tracker: Tracker, namespace: Namespace
+) -> list[str]:
+    """Of the variables that are neither taken back, nor as they were before the cell."""
+    names = []
+    for name, before in read_info(snapshot).changed_later.items():
+        if name not in undone.bound and (group := tracker.groups.get(name)):
+            now = _key_of(namespace.globals.get(name)) if group.is_pool else group.key
+            names += [f"`{name}`"] if now != before else []
+    if not names:
+        return []
+    return [
+        f"Not put back to the snapshot's step: {listed(names)}. "
+        "The cell had changed that after the snapshot, "
+        "before it raised. Run the cell that makes it again."
+    ]
+
+
+def _key_of(plain_value: object) -> str:
+    return xxhash.xxh3_64_hexdigest(ascii(plain_value).encode())

@@ -44,7 +44,7 @@ class CheckpointStore:
             self.local = Checkpoints(scratch.path / CHECKPOINTS / name)
             self.local.create()
         self._origin: Origin | None = None
-        self._wanted: queue.SimpleQueue[tuple[Path, int]] = queue.SimpleQueue()
+        self._wanted: queue.SimpleQueue[tuple[Path, int, int]] = queue.SimpleQueue()
         self._notes: list[str] = []
         self._told: set[str] = set()
         self._made_room_at: tuple[Path, float] | None = None
@@ -59,19 +59,19 @@ class CheckpointStore:
                 self.local.write_origin(origin)
                 self._origin = origin
 
-    def publish(self, disk_limit: int) -> None:
+    def publish(self, size: int, disk_limit: int) -> None:
         """After a checkpoint has been taken. It does not wait."""
-        self._wanted.put((self._archive.runs.folder, disk_limit))
+        self._wanted.put((self._archive.runs.folder, size, disk_limit))
 
     def take_notes(self) -> list[str]:
         return [self._notes.pop(0) for _ in range(len(self._notes))]
 
     def _work(self) -> None:
         while True:
-            folder, disk_limit = self._wanted.get()
+            folder, size, disk_limit = self._wanted.get()
             if self._wanted.empty():
                 try:
-                    self._publish(folder, disk_limit)
+                    self._publish(folder, size, disk_limit)
                 except Exception as error:
                     log.warning("a checkpoint could not be copied", exc_info=True)
                     self._tell_once(
@@ -83,13 +83,11 @@ class CheckpointStore:
             self._told.add(problem)
             self._notes.append(f"{problem} ({describe(error)}).")
 
-    def _publish(self, folder: Path, disk_limit: int) -> None:
+    def _publish(self, folder: Path, size: int, disk_limit: int) -> None:
         if mount := unmounted_drive(folder):
             raise GuardError(mount_advice(mount))
-        if (manifest := self.local.newest()) is None:
-            return
-        target, size = Checkpoints(folder / CHECKPOINTS / self.local.name), size_of(manifest.parts)
-        if target != self.local:
+        target = Checkpoints(folder / CHECKPOINTS / self.local.name)
+        if target != self.local and (manifest := self.local.newest()):
             _copy(self.local, target, manifest, disk_limit)
         last = self._made_room_at
         if last is None or last[0] != folder or size > last[1]:

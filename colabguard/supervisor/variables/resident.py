@@ -223,11 +223,11 @@ class ResidentVariables(Variables):
             case Checkpointed(None, notes):
                 self._notes += notes if not self._last_problem else []
                 self._last_problem = notes
-            case Checkpointed(int(serial), notes):
+            case Checkpointed(int(serial), notes, size):
                 self.serial, self._last_problem = serial, []
                 self._unsaved = self._unsaved if self.host.deaths else None
                 self._notes += notes
-                self.store.publish(self.disk_limit)
+                self.store.publish(size, self.disk_limit)
             case Loaded():
                 self.last_loaded = event
                 self._names = set(event.variables)

@@ -20,7 +20,7 @@ from colabguard.rundir.snapshots import checksums_of
 from colabguard.transfer.buffers.mailboxes import Inbox
 from colabguard.transfer.buffers.store import digest
 from colabguard.transfer.checkpoint.pickles import CLASS_CODE, Entry
-from colabguard.transfer.checkpoint.preamble import Preamble
+from colabguard.transfer.checkpoint.preamble import Preamble, edited_modules
 from colabguard.transfer.checkpoint.saving import PROCESS
 from colabguard.transfer.graph import locations
 from colabguard.transfer.graph.class_code import ClassCode, first_difference
@@ -57,12 +57,18 @@ def load_checkpoint(
     saved = loader.read(manifest.process)[PROCESS][1]
     loader.lacking_secrets.clear()
     notes += preamble.begin(saved)
-    for module in dict.fromkeys([*saved["imports"], *saved["modules"]]):
+    for module in dict.fromkeys([*saved["imports"], *saved["own modules"], *saved["modules"]]):
         if module not in sys.modules and (step := f"import {module}") not in skip:
             announce([step])
             import_quietly([module])
     if missing := [f"`{module}`" for module in saved["imports"] if module not in sys.modules]:
         notes.append(f"{listed(missing)} could not be imported. Is it installed?")
+
+    loader.edited = edited_modules(saved)
+    if names := listed([f"`{name}`" for name in sorted(loader.edited)]):
+        notes.append(
+            f"{names} has been edited since its import, and is now as the file has it: code and data."
+        )
 
     problems = dict.fromkeys(damaged, "its files are damaged")
     problems |= {group.key: skip[name] for group in manifest.groups for name in group.names if name in skip}
@@ -139,6 +145,7 @@ class GroupLoader:
         self.placeholders: list[Placeholder] = []
         self.lacking_secrets: list[str] = []
         self._notes: list[str] = []
+        self.edited: set[str] = set()  # modules whose old data must not meet their new code
         self._class_code: ClassCode = {}
         self._outputs: dict[int, Any] = {}
 
@@ -161,7 +168,7 @@ class GroupLoader:
         for location, value in self.read(group).values():
             if isinstance(location, tuple) and location[0] == "output":
                 self._outputs[location[1]] = value
-            else:
+            elif getattr(locations.module_of(location), "__name__", None) not in self.edited:
                 locations.write(self._namespace, location, value)
 
     def bind_outputs(self, last: list[int]) -> None:

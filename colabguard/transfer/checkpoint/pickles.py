@@ -6,6 +6,7 @@ import itertools
 import logging
 import marshal
 import os
+import pickle
 import shutil
 import tempfile
 import time
@@ -27,6 +28,7 @@ from colabguard.transfer.graph.class_code import fingerprint
 from colabguard.transfer.graph.locations import Location
 from colabguard.transfer.namespace import Namespace
 from colabguard.transfer.pickling.placeholder import kind_of
+from colabguard.transfer.pickling.type_adapter import type_support
 from colabguard.transfer.pickling.writer import Writer
 from colabguard.transfer.send import OBJECTS
 from colabguard.transfer.source.names import Uses
@@ -46,7 +48,13 @@ _WITHOUT_IDENTITY = {
     types.BuiltinFunctionType,
     types.MethodType,
 }
+_BYTES = (bytes, bytearray, pickle.PickleBuffer)
 _FINDERS = (lookup, load_module, logging.getLogger)  # these give the loading process's own object
+
+
+def token_of(obj: object) -> str:
+    """For the placeholder of an object that a checkpoint cannot hold."""
+    return f"{os.getpid()}-{id(obj):x}"
 
 
 class CheckpointWriter(Writer):
@@ -64,7 +72,7 @@ class CheckpointWriter(Writer):
         return reduced
 
     def leave(self, obj: object) -> tuple[str, str | None, str]:
-        _, token = self.blocked.setdefault(id(obj), (obj, f"{os.getpid()}-{id(obj):x}"))
+        _, token = self.blocked.setdefault(id(obj), (obj, token_of(obj)))
         return kind_of(obj), token, "checkpoint"
 
 
@@ -74,7 +82,11 @@ class MaskingWriter(CheckpointWriter):
     def persistent_id(self, obj: object) -> object:
         if type(obj) is str and (masked := self.namespace.secrets.mask(obj)) != obj:
             return [masked]
-        return self.namespace.secrets.mask_bytes(obj) if type(obj) is bytes else None
+        if not isinstance(obj, bytes | bytearray | pickle.PickleBuffer) or type(obj) not in _BYTES:
+            return None
+        view = memoryview(obj)
+        pieces = self.namespace.secrets.mask_bytes(obj if isinstance(obj, bytes) else view.tobytes())
+        return pieces and [view.readonly, *pieces]
 
 
 class _Sink:
@@ -146,9 +158,14 @@ class GroupPickle:
         writer, together = self.writer, Uses()
         for uses in writer.uses:
             together.read |= uses.read | uses.written | uses.mentioned
+            together.words |= uses.words
             together.everything |= uses.everything
         together.everything |= writer.hides_references or bool(writer.blocked)
         return together
+
+    def is_held_by_a_library(self) -> bool:
+        held = {id(obj) for support in type_support() for obj in support.holds()}
+        return bool(held) and not held.isdisjoint(self.writer.memo.copy())
 
     def size(self) -> int:
         return self._sink.size + sum(

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import pickle
 import sys
+import types
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import cloudpickle
+import xxhash
 from IPython.core.getipython import get_ipython
 
 from colabguard.log import OptionalFeature
@@ -20,7 +24,7 @@ from colabguard.transfer.pickling.placeholder import Placeholder
 from colabguard.transfer.services import services
 from colabguard.transfer.source.magics import is_our_magic, line_magic_in
 from colabguard.transfer.source.names import assigned_attributes, imports_in, parse
-from colabguard.transfer.source.origins import is_installed
+from colabguard.transfer.source.origins import is_installed, local_modules
 
 _SETTING_MAGICS = {"load_ext", "autoreload", "aimport", "matplotlib", "config", "alias"}
 
@@ -32,6 +36,9 @@ class Preamble:
     imports: dict[str, None] = field(default_factory=dict)
     magics: dict[tuple[str, str], None] = field(default_factory=dict)  # the name and the line of each
     assignments: set[tuple[str, ...]] = field(default_factory=set)  # `a.b = ...`
+    _texts: dict[str, tuple[object, str]] = field(
+        default_factory=dict
+    )  # of own modules: the spec, and a hash
 
     def note_code(self, python: str) -> None:
         """After it has run."""
@@ -56,6 +63,7 @@ class Preamble:
         return {
             "imports": list(self.imports),
             "modules": [setting.module for setting in process_settings.in_use().values()],
+            "own modules": self._own_modules(),
             "magics": list(self.magics),
             "assignments": sorted(self.assignments),
             "environment": {
@@ -65,6 +73,13 @@ class Preamble:
             # One by one, as a library may be missing when they are read.
             "settings": {name: cloudpickle.dumps(values) for name, values in settings.items()},
         }
+
+    def _own_modules(self) -> dict[str, str]:
+        """A hash of each one's file, as it was when it was imported or reloaded."""
+        for module in local_modules():
+            if (spec := vars(module).get("__spec__")) is not self._texts.get(module.__name__, [self])[0]:
+                self._texts[module.__name__] = spec, _hash_of(module)
+        return {name: text for name, (_, text) in self._texts.items()}
 
     def begin(self, saved: dict[str, Any]) -> list[str]:
         """Before anything is imported. Returns what to tell the user."""
@@ -97,6 +112,18 @@ class Preamble:
                 with OptionalFeature(f"{setting.title} could not be put back"):
                     settings[name] = pickle.loads(saved["settings"][name])
         return notes + process_settings.apply(settings, process_settings.LATE, whole=True)
+
+
+def edited_modules(saved: dict[str, Any]) -> set[str]:
+    """The user's own that have been imported from another text than the checkpoint's process had."""
+    texts = saved["own modules"].items()
+    return {name for name, text in texts if name in sys.modules and _hash_of(sys.modules[name]) != text}
+
+
+def _hash_of(module: types.ModuleType) -> str:
+    with contextlib.suppress(OSError):
+        return xxhash.xxh3_64_hexdigest(Path(module.__file__ or "").read_bytes())
+    return ""
 
 
 def _merged_path(saved: list[Any]) -> list[str]:

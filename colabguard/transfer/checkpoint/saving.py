@@ -81,7 +81,7 @@ class Checkpointer:
                 )
                 pickles = [*grouping.pools.values(), *grouping.groups]
                 made += [self._store(group, group not in grouping.groups, shelf, losses) for group in pickles]
-                process = self._store_process(unchanged + made, shelf, settings.inherited, notes)
+            process = self._store_process(unchanged + made, shelf, settings.inherited, notes)
             manifest = self._manifest(checkpoints, cell, process, unchanged + made)
             if not self._kept or manifest.serial != self._kept[0].serial:
                 checkpoints.commit(manifest)
@@ -128,6 +128,7 @@ class Checkpointer:
             pickled.key(shelf.digests),
             uses=pickled.uses(),
             is_pool=is_pool,
+            is_held=pickled.is_held_by_a_library(),
             has_local_code=any(map(is_local, writer.modules)),
             code_files=writer.code_files,
             large_buffers={shelf.digests(region) for region in writer.outbox.regions if region.size >= LARGE},

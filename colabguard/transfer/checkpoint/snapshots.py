@@ -95,13 +95,13 @@ class GroupSnapshotter:
         data = [
             locations.name_of(location)
             for location, value in bound.items()
-            if not issubclass(type(value), CODE)
+            if not issubclass(type(value), CODE) and not locations.name_of(location).endswith("defaults__")
         ]
         return Written(PYTHON if writer.code_files else "", data, sorted(writer.outbox.stored), [])
 
     def _compare(self, entries: dict[str, Entry], digests: Digests) -> tuple[set[str], list[GroupPickle]]:
         """The names whose values differ from the checkpoint's, and the groups in reach that do not."""
-        tracker, adapters, unchanged = self._tracker, AdapterCache(), []
+        tracker, unchanged = self._tracker, []
         changed = tracker.rebound(entries) - self.plain_values.keys()
         changed |= {
             name
@@ -111,15 +111,11 @@ class GroupSnapshotter:
         for group in tracker.suspects() | {
             tracker.groups[name] for name in changed if name in tracker.groups
         }:
-            if group.is_pool:
+            if group.is_pool or not group.key:
                 continue
-            pickled = GroupPickle(self._namespace, adapters, None)
-            if changed.isdisjoint(group.names) and group.key:
-                for name in group.names:
-                    pickled.add(name, entries[name])
-            if pickled.entries and pickled.key(digests) == group.key:
+            if changed.isdisjoint(group.names) and (pickled := tracker.as_it_was(group, entries, digests)):
                 unchanged.append(pickled)
-            elif group.key:
+            else:
                 changed.update(group.names)
         return changed, unchanged
 

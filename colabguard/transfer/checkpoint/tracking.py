@@ -5,13 +5,16 @@ from __future__ import annotations
 import ast
 import re
 import sys
+import time
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from colabguard.model.checkpoint import Group, Lost, PastCell
+from colabguard.transfer.adapters.registry import AdapterCache
+from colabguard.transfer.buffers.store import Digests
 from colabguard.transfer.checkpoint.grouping import pool_of
-from colabguard.transfer.checkpoint.pickles import Entry
+from colabguard.transfer.checkpoint.pickles import Entry, GroupPickle
 from colabguard.transfer.checkpoint.preamble import Preamble
 from colabguard.transfer.graph import locations
 from colabguard.transfer.namespace import Namespace
@@ -21,6 +24,7 @@ from colabguard.transfer.source.origins import is_local, local_modules
 _OUTPUT_NAME = re.compile(r"_{1,3}|_\d+|_oh|Out")
 _MOST_OUTPUTS, _MOST_MAKERS = 50, 10
 _LEAST_SWEEP, _SWEEP_SHARE = 0.01, 0.02  # seconds, and a share of the cell's own time
+_OVERHEAD = 0.0004  # seconds for each group, beside pickling and hashing it
 
 
 @dataclass(eq=False)
@@ -33,11 +37,13 @@ class Tracked:
     left_out: dict[str, Lost] = field(default_factory=dict)
     uses: Uses = field(default_factory=Uses)
     is_pool: bool = False
+    is_held: bool = False  # by a library, through which any cell may change it
     has_local_code: bool = False  # of the user's own modules
     code_files: set[str] = field(default_factory=set)
     large_buffers: set[str] = field(default_factory=set)  # their digests
     size: int = 0
     seconds: float = 0.0  # that it takes to look at
+    looked_at: float = field(default_factory=time.monotonic)
 
 
 class Tracker:
@@ -104,6 +110,8 @@ class Tracker:
     def suspect(self, names: Iterable[str]) -> None:
         self.is_current = False
         pending, seen = list(names), set[Tracked]()
+        pending += [name for name, group in self.groups.items() if group.is_held]
+        own_modules = {module.__name__ for module in local_modules()}  # a function may import one
         for name in pending:
             if (group := self.groups.get(name)) is None or group in seen:
                 continue
@@ -112,7 +120,7 @@ class Tracker:
                 return
             seen.add(group)
             pending += group.uses.read
-            pending += self._module_data() if group.has_local_code else ()
+            pending += self._module_data() if group.has_local_code or group.uses.words & own_modules else ()
         self._suspects |= seen
 
     def suspect_all(self) -> None:
@@ -120,15 +128,26 @@ class Tracker:
         self._suspects.update(self.groups.values())
 
     def sweep(self, cell_seconds: float) -> None:
-        """Suspect what is cheap to look at too.
+        """Suspect what is cheap to look at too, in turns.
 
         A library may hold an object that no name of the cell leads to.
         """
         budget = max(_LEAST_SWEEP, _SWEEP_SHARE * cell_seconds)
-        for group in sorted(set(self.groups.values()) - self._suspects, key=lambda group: group.seconds):
-            if (budget := budget - group.seconds) < 0:
-                break
-            self._suspects.add(group)
+        for group in sorted(set(self.groups.values()) - self._suspects, key=lambda group: group.looked_at):
+            if (cost := _OVERHEAD + group.seconds) < budget and not group.is_pool:
+                budget -= cost
+                self._suspects.add(group)
+
+    def as_it_was(self, group: Tracked, entries: dict[str, Entry], digests: Digests) -> GroupPickle | None:
+        """A new pickle of the group, if it has not changed since the last checkpoint."""
+        if not group.key or any(
+            name not in entries or self._ids[name] != id(entries[name][1]) for name in group.names
+        ):
+            return None
+        pickled = GroupPickle(self._namespace, AdapterCache(), None)
+        for name in group.names:
+            pickled.add(name, entries[name])
+        return pickled if pickled.key(digests) == group.key else None
 
     def suspects(self) -> set[Tracked]:
         return set(self._suspects)

@@ -19,6 +19,8 @@ from colabguard.transfer.namespace import Namespace, bulk_work
 from colabguard.transfer.pickling.placeholder import Placeholder
 from colabguard.transfer.pickling.writer import Writer
 
+_never_dropped: list[Any] = []
+
 
 def form_of(region: Region) -> str:
     """Equal bytes are the same buffer only if they are read in the same way."""
@@ -63,8 +65,14 @@ class LiveParts:
             for key, path in paths.find(self._namespace, self._roots, blocked.keys()).items()
         }
 
-    def with_finalizers(self) -> list[Any]:
-        """The objects that would close or delete something, if their copies displaced them."""
+    def unsaved(self) -> dict[int, object]:
+        """What cannot be pickled, by id."""
+        return {key: obj for key, (obj, _) in self._writer.blocked.items()}
+
+    def keep_finalizers(self) -> None:
+        """Before copies displace the variables: nothing may close or delete what the copies use."""
         objects = self._writer.numbered()
         duties = filter(None, (obj.peek() for obj in objects if type(obj) is weakref.finalize))
-        return [*(obj for obj in objects if has_finalizer(type(obj))), *(duty[0] for duty in duties)]
+        _never_dropped.extend(
+            [*(obj for obj in objects if has_finalizer(type(obj))), *(duty[0] for duty in duties)]
+        )

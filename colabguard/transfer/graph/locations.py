@@ -14,6 +14,7 @@ from __future__ import annotations
 import contextlib
 import enum
 import functools
+import gc
 import logging
 import pkgutil
 import sys
@@ -169,7 +170,15 @@ def module_data(modules: Iterable[types.ModuleType]) -> Iterator[Location]:
 
 
 def data_of(owner: Any) -> Iterator[Location]:
-    """The attributes of a class or a function that are data."""
+    """The attributes of a class or a function that are data, as `def f(net=model)` has."""
+    if isinstance(owner, types.FunctionType):
+        defaults = {
+            "__defaults__": owner.__defaults__ or (),
+            "__kwdefaults__": (owner.__kwdefaults__ or {}).values(),
+        }
+        yield from (
+            ("attribute", owner, name) for name, held in defaults.items() if any(map(gc.is_tracked, held))
+        )
     for name, value in list(vars(owner).items()):
         if _is_data(name, value, of_class=isinstance(owner, type)):
             yield "attribute", owner, name

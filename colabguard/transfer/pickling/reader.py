@@ -99,9 +99,10 @@ def _unmasked(pieces: list[Any]) -> Any:
         text = reader.namespace.secrets.unmask(pieces[0])
         reader.lacks_a_secret |= text is None
         return Placeholder("A secret", left_in="vault") if text is None else text
-    data, is_whole = reader.namespace.secrets.unmask_bytes(pieces)
+    data, is_whole = reader.namespace.secrets.unmask_bytes(pieces[1:])
     reader.lacks_a_secret |= not is_whole
-    return data
+    is_read_only = pieces[0]
+    return data if is_read_only else bytearray(data)
 
 
 def try_to_build(what: str, function: Any, args: tuple[Any, ...]) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -51,6 +51,7 @@ class TypeSupport:
     links: Mapping[str, Callable[[Any, Any], Any]] = field(default_factory=dict)
     unspoken: tuple[str, ...] = ()  # attributes that users leave out of a path: `model._modules["fc"]`
     reduce_function: Callable[[Any], Any] | None = None  # for functions that it makes; None for others
+    holds: Callable[[], Iterable[object]] = tuple  # the user's objects that its functions change unasked
     patches_lazily: tuple[str, ...] = ()  # packages that patch classes on first use, in each process
     pickles_for_checkpoints: tuple[str, ...] = ()  # packages whose `__getstate__` drops what a cell needs
 
