@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
 from IPython.core.getipython import get_ipython
 
-from colabguard.transfer.adapters.instances import shared_or_copied
-from colabguard.transfer.pickling.type_adapter import TypeSupport
 from colabguard.transfer.process_settings import Setting
 
 
@@ -40,15 +37,6 @@ def _write_figure_formats(module: Any, key: str, value: Any) -> None:
     setattr(module.InlineBackend.instance(parent=get_ipython()), key, value)
 
 
-def _open_figures() -> list[Any]:
-    """`plt.title` changes the current one. `plt.figure(number)` would make another one current."""
-    helpers = sys.modules.get("matplotlib._pylab_helpers")
-    return [manager.canvas.figure for manager in helpers.Gcf.get_all_fig_managers()] if helpers else []
-
-
-ADAPTERS = TypeSupport(
-    {"matplotlib.RcParams": shared_or_copied("matplotlib", "rcParams")}, holds=_open_figures
-)
 SETTINGS = {
     "matplotlib": Setting("The settings of Matplotlib", "matplotlib", _read_rc, _write_rc),
     "figures": Setting(

@@ -1,0 +1,3 @@
+"""Matplotlib."""
+
+PACKAGES = ("matplotlib",)
