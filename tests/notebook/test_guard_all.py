@@ -4,7 +4,7 @@ import pytest
 
 from colabguard.rundir.runs import Runs
 from tests.differential import play, scenarios, seen
-from tests.driver import ANSI, WIDGET
+from tests.driver import ANSI
 
 
 def request(notebook, kind, **content):
@@ -66,8 +66,8 @@ def test_a_widgets_callback_runs_in_the_child_and_its_work_outlives_a_crash(star
             clicks[0] += 1
             print('clicked', int(clicks[0]))
         button.on_click(clicked)
-        button
-    """).of_type("execute_result")[0]["content"]["data"][WIDGET]["model_id"]
+        display(button)
+    """).shown_widgets()[0]
     assert model in request(notebook, "comm_info", target_name="jupyter.widget")["comms"]
     for count in (1, 2):
         notebook.tell_widget(model, {"method": "custom", "content": {"event": "click"}})
