@@ -64,7 +64,7 @@ def test_a_widgets_callback_runs_in_the_child_and_its_work_outlives_a_crash(star
         button, clicks = ipywidgets.Button(), np.zeros(5_000_000)
         def clicked(_):
             clicks[0] += 1
-            print('clicked', int(clicks[0]))
+            print(f'clicked {clicks[0]:.0f}')
         button.on_click(clicked)
         display(button)
     """).shown_widgets()[0]
@@ -72,8 +72,8 @@ def test_a_widgets_callback_runs_in_the_child_and_its_work_outlives_a_crash(star
     for count in (1, 2):
         notebook.tell_widget(model, {"method": "custom", "content": {"event": "click"}})
         message = notebook.wait_for("stream")
-        assert (message["content"]["text"], message["parent_header"]["msg_type"]) == (
-            f"clicked {count}\n",
+        assert (message["content"]["text"].strip(), message["parent_header"]["msg_type"]) == (
+            f"clicked {count}",
             "comm_msg",
         )
         notebook.ok("pass")
