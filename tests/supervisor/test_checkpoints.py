@@ -146,6 +146,9 @@ def test_an_object_that_kills_the_child_as_it_is_loaded_costs_only_itself(start)
     output = notebook.ok("print(rows)")
     assert output.stdout == "[1]\n" and "while it loaded `mine`" in output.stderr
     assert "`mine`" in notebook.run("mine.size").traceback
+    notebook.ok("mine = [2]")
+    crash(notebook)
+    assert notebook.value("mine") == [2]
 
 
 def test_only_what_a_cell_can_reach_is_looked_at_and_only_what_changed_is_written(start):

@@ -124,16 +124,8 @@ class ResidentVariables(Variables):
         self._cell, self.disk_limit = task.cell.number, task.options.disk_limit
         self.host.patience = time_limits.for_saving(task.options)
         start = self._history_sent[1] if self._history_sent[0] is child else 1
-        cells = [
-            *map(
-                list,
-                zip(
-                    self._history.input_hist_parsed[start:],
-                    self._history.input_hist_raw[start:],
-                    strict=False,
-                ),
-            )
-        ]
+        parsed, raw = self._history.input_hist_parsed[start:], self._history.input_hist_raw[start:]
+        cells = [[python, text] for python, text in zip(parsed, raw, strict=False)]
         self._history_sent = child, start + len(cells)
         environment = start_services(task.cell.python)
         resident = Resident(self.checkpointing(), self.serial, start, cells, environment, task.rebuilds)
@@ -216,7 +208,11 @@ class ResidentVariables(Variables):
     def _note(self, event: Event) -> None:
         match event:
             case ResultsKept(variables, needs_checkpoint):
-                self._names = self._names if variables is None else set(variables)
+                before, self._names = self._names, self._names if variables is None else set(variables)
+                for name in (
+                    self.host.skip.keys() & before
+                ) - self._names:  # deleted, so the name is free again
+                    del self.host.skip[name]
                 self._wants_checkpoint = needs_checkpoint
                 if needs_checkpoint and self._unsaved is None:
                     self._unsaved = self._cell

@@ -58,6 +58,7 @@ class ResidentChild:
         self.blocking: bool | None = None
         self.patience = time_limits.LONGEST_SAVING
         self.skip: dict[str, str] = {}  # what has killed a child while it was saved or loaded, and how
+        self._unloadable: set[str] = set()  # those of them that are skipped only until a load gets through
         self.deaths: list[str] = []  # between cells, that the user has yet to hear of
         self.child: Child | None = None
         self._handling: list[str] = []
@@ -200,6 +201,9 @@ class ResidentChild:
                 self.deaths.append(f"Your variables are lost. {why}")
             self._is_new = False
             self._is_loading = False
+        if isinstance(event, Loaded):
+            self.skip = {name: why for name, why in self.skip.items() if name not in self._unloadable}
+            self._unloadable.clear()
         self._pass_event(event)
 
     def _bury(self, child: Child) -> None:
@@ -213,6 +217,7 @@ class ResidentChild:
             )
             if child.process.returncode != -signal.SIGKILL or self._is_loading:
                 self.skip |= dict.fromkeys(self._handling, f"the child {ending} over it")
+                self._unloadable.update(self._handling if self._is_loading else ())
         threads = stacks.of_the_dead(child.folder, child.process.pid or 0, self._sources).threads
         frame = next((innermost_own(thread.frames) for thread in threads if thread.current), None)
         where = f", at {frame.place}: `{frame.source}`" if frame else ""
