@@ -14,6 +14,7 @@ from pathlib import Path
 
 from benchmarks import workloads
 from benchmarks.measuring import MB, race, show, timed
+from benchmarks.memory import device_memory, host_memory
 from benchmarks.whole_notebook import whole_notebook
 from colabguard.supervisor.process.probes import memory_of
 from tests.driver import Notebook
@@ -180,6 +181,8 @@ GROUPS = {
         large_data,
         small_objects,
         growth,
+        host_memory,
+        device_memory,
         whole_notebook,
     )
 }

@@ -13,6 +13,10 @@ opt = torch.optim.SGD(model.parameters(), lr=0.01)
 X, labels = torch.randn(10, 16, 8), torch.randint(5, (10, 16))
 """
 WEIGHTS = "[t.flatten().tolist() for t in model.state_dict().values()]"
+ASSERT = (
+    "Loss.cu:250: nll_loss_forward: block: [0,0,0], thread: "
+    "[{},0,0] Assertion `t >= 0 && t < n_classes` failed.\n"
+)
 SEGFAULT = "__import__('ctypes').string_at(0)"
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests import devices
 from tests.driver import Notebook
 
 settings.register_profile(
@@ -16,10 +17,13 @@ settings.load_profile("seeded")
 _KERNELS = {"shared", "start", "python_without_torch", "libraries"}  # the fixtures that start one
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
         if _KERNELS.isdisjoint(item.fixturenames) and not item.get_closest_marker("browser"):
             item.add_marker(pytest.mark.quick)
+        if "device" in item.fixturenames:
+            item.add_marker(pytest.mark.gpu)
 
 
 class Shared:
@@ -69,6 +73,13 @@ def shared(tmp_path_factory, python_without_torch):
         ),
         "plain": Shared(tmp_path_factory.mktemp("plain"), guarded=False),
     }
+    for name, options in {
+        "gpu": {},
+        "whole_gpu": {"resident": True},
+        "plain_gpu": {"guarded": False},
+    }.items():
+        device = devices.environment(tmp_path_factory.mktemp("device"))
+        notebooks[name] = Shared(tmp_path_factory.mktemp(name), env=device, **options)
     yield notebooks
     for notebook in notebooks.values():
         notebook.close()
@@ -99,6 +110,41 @@ def whole_light(shared, request):
 @pytest.fixture
 def plain(shared, request):
     yield from shared["plain"].lend(request)
+
+
+@pytest.fixture(params=devices.KINDS)
+def device(request):
+    return request.param
+
+
+def _on_device(shared, name, request, device):
+    for notebook in shared[name].lend(request):
+        notebook.ok("import gc; gc.collect()\n" + devices.opening(device))
+        assert device != "sim" or notebook.value("gpu.memory_allocated()") == 0
+        yield notebook
+        notebook.run("%reset -f\nimport gc; gc.collect()\n__import__('torch').cuda.empty_cache()")
+
+
+@pytest.fixture
+def gpu(shared, request, device):
+    """With `D` and `gpu` for the device and its module."""
+    yield from _on_device(shared, "gpu", request, device)
+
+
+@pytest.fixture
+def whole_gpu(shared, request, device):
+    yield from _on_device(shared, "whole_gpu", request, device)
+
+
+@pytest.fixture
+def plain_gpu(shared, request, device):
+    yield from _on_device(shared, "plain_gpu", request, device)
+
+
+@pytest.fixture(params=["gpu", "whole_gpu"])
+def either_gpu(shared, request, device):
+    """In each of the two modes."""
+    yield from _on_device(shared, request.param, request, device)
 
 
 @pytest.fixture

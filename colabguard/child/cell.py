@@ -17,6 +17,7 @@ from colabguard.child.steps.counter import StepCounter
 from colabguard.child.steps.framework import Training
 from colabguard.child.steps.health import Health
 from colabguard.child.steps.loops import Loops
+from colabguard.child.steps.observers import StepObserver
 from colabguard.child.steps.snapshots import Snapshots
 from colabguard.child.variables.interface import Variables
 from colabguard.model.commands import RunCell
@@ -27,6 +28,16 @@ from colabguard.rundir.childdir import ChildDir
 from colabguard.rundir.scoreboard import LINE, Scoreboard
 from colabguard.rundir.snapshots import read_info
 from colabguard.transfer.source.names import parse
+
+
+class _Freeing(StepObserver):
+    """Frees the gradients from before the cell, say, before their successors need the room."""
+
+    def __init__(self, variables: Variables) -> None:
+        self._variables = variables
+
+    def before_computing(self) -> None:
+        self._variables.free_abandoned()
 
 
 class WatchedCell:
@@ -52,6 +63,7 @@ class WatchedCell:
             sites, variables.namespace.globals, steps, self._line, remember=command.options.snapshots.enabled
         )
 
+        steps.add_observer(_Freeing(variables))
         if command.options.snapshots.enabled:
             steps.add_observer(
                 Snapshots(folder.current_run, command, variables, steps, loops, training, health, board, send)

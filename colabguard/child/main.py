@@ -17,6 +17,7 @@ from colabguard.child.variables.resident import ResidentVariables
 from colabguard.model.codec import decode
 from colabguard.model.commands import (
     LoadCheckpoint,
+    OffloadDevices,
     RememberReport,
     RestoreSnapshot,
     RunCell,
@@ -70,6 +71,7 @@ def _serve_resident(kernel: Any, runner: Runner, variables: ResidentVariables) -
 
     take(LoadCheckpoint, variables.load)
     take(SaveCheckpoint, variables.save)
+    take(OffloadDevices, variables.offload)
     take(RestoreSnapshot, variables.restore)
     take(RememberReport, lambda command: setattr(this_process, "last_report", command.report))
     for kind in ("execute_request", "comm_open", "comm_msg", "comm_close"):

@@ -26,7 +26,7 @@ from colabguard.child.steps.loop_variables import forget_sources
 from colabguard.child.variables.copied import CopiedVariables
 from colabguard.child.variables.interface import Variables
 from colabguard.child.variables.resident import ResidentVariables
-from colabguard.log import BestEffort, log, log_to, take_fault_notes
+from colabguard.log import BestEffort, OptionalFeature, log, log_to, take_fault_notes
 from colabguard.model.commands import Command, RunCell, WarmUp
 from colabguard.model.errors import GuardError, describe
 from colabguard.model.events import (
@@ -145,7 +145,7 @@ class Runner:
         if execution.error is None:
             cell.finish()
 
-        ending = self._ending(execution)
+        ending = self._ending(execution, cell)
         notes = self._variables.notes(command) + take_fault_notes()
         self._send(Ended(ending, self._preloader.runtime(), notes, execution.payloads))
         if ending.device_error:  # freeing a tensor of a dead context may abort
@@ -165,7 +165,7 @@ class Runner:
         frames.register(command.sources, self._kernel.shell)
         forget_sources()
 
-    def _ending(self, execution: Execution) -> Ending:
+    def _ending(self, execution: Execution, cell: WatchedCell) -> Ending:
         error, device_error = execution.error, device_failure()
         if error is not None:
             self._secrets.look_at_traceback(error)
@@ -175,7 +175,12 @@ class Runner:
         with BestEffort("finding the ops that raised"):
             running = self._preloader.framework.failing_ops(error)
         summary = summarise(error, execution.traceback, running, can_read_values=device_error is None)
-        return Ending(summary, device_error)
+        full = None
+        with OptionalFeature("What holds the GPU's memory could not be found"):
+            full = None if device_error else self._preloader.framework.survey_full_device(error)
+        return Ending(
+            summary, device_error, full and dataclasses.replace(full, per_step=cell.health.device_growth())
+        )
 
     def _survey(self, frame: FrameType | None) -> None:
         self._send(Surveyed(survey(frame, self._variables.buffers_from_before())))

@@ -85,7 +85,7 @@ def explain_memory(draft: Draft, memory: Memory) -> Draft:
         rate, unit = (memory.per_step, "step") if memory.per_step else (memory.per_second or 0, "second")
         growth = f", growing by {size_text(rate)} per {unit}"
     draft.observations.append(f"The cell and its subprocesses used {size_text(memory.used)}{growth}.")
-    holders = list(map(_what_it_holds, memory.holders))
+    holders = list(map(what_it_holds, memory.holders))
     draft.observations += [f"{holder}." for holder in holders[1:]]
     if holders and memory.holders[0].holds != "data":
         draft.because("graphs-kept", holders[0], "Keep `loss.item()` or `.detach()`, not the tensor itself.")
@@ -97,7 +97,7 @@ def explain_memory(draft: Draft, memory: Memory) -> Draft:
     return draft
 
 
-def _what_it_holds(holder: Holder) -> str:
+def what_it_holds(holder: Holder) -> str:
     name, about = f"`{holder.name}`", f"about {size_text(holder.size)}"
     if holder.holds == "graphs":
         return (

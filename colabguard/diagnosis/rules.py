@@ -185,8 +185,7 @@ FAULTS = (
             "[CUDA]: out of memory",
         ),
         "the GPU's memory is full",
-        "Use a smaller batch. GPU variables of earlier cells exist twice during a guarded cell: "
-        "move them to the GPU inside it.",
+        "Use a smaller batch or model, and delete the GPU variables that you no longer need.",
     ),
     Rule(
         "cuda-in-forked-process",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 
-from colabguard.diagnosis import causes, deaths, freezes
+from colabguard.diagnosis import causes, deaths, freezes, full_device
 from colabguard.diagnosis.draft import Draft
 from colabguard.diagnosis.workers import dead_worker
 from colabguard.model.errors import describe
@@ -161,6 +161,8 @@ def _errors(draft: Draft, evidence: Evidence, raised: Raised | None, running: li
         errors += causes.last_lines(str(raised), 100)[:2]
     elif evidence.ending and evidence.ending.device_error:
         errors.append(evidence.ending.device_error)
+    if raised and evidence.ending and (full := evidence.ending.full_device):
+        full_device.explain(draft, full, raised, running, evidence.good_steps)
     if draft.cause or draft.kind not in ("crash", "exit", "cuda", "exception", "worker"):
         return errors
     if (found := causes.find(evidence, running)) and not (

@@ -134,6 +134,17 @@ class RestoreSnapshot:
 
 
 @dataclass(frozen=True)
+class OffloadDevices:
+    """Empty the large device storages while another child needs the room, or fill them again."""
+
+    MESSAGE_TYPE: ClassVar[str] = "colabguard_offload"
+
+    checkpoints: str  # the folder that has most of their bytes already
+    empty: bool
+    logs: bool = False
+
+
+@dataclass(frozen=True)
 class RememberReport:
     """What `colabguard.last_report()` is to return."""
 
@@ -143,4 +154,6 @@ class RememberReport:
     logs: bool = False
 
 
-Command = WarmUp | RunCell | LoadCheckpoint | SaveCheckpoint | RestoreSnapshot | RememberReport
+Command = (
+    WarmUp | RunCell | LoadCheckpoint | SaveCheckpoint | RestoreSnapshot | OffloadDevices | RememberReport
+)

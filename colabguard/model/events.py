@@ -113,6 +113,7 @@ class ResultsWritten:
     folder: str
     await_done: bool = False  # the notebook needs the memory that the child is about to free
     notes: list[str] = field(default_factory=list)
+    abandoned: list[int] = field(default_factory=list)  # the numbers of device memory that it let go of
 
 
 @dataclass(frozen=True)

@@ -55,14 +55,6 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class Ending:
-    """How the cell's code ended, in a child that lived to tell."""
-
-    raised: Raised | None = None
-    device_error: str | None = None
-
-
-@dataclass(frozen=True)
 class Holder:
     """A variable that held much memory when the cell was stopped for it."""
 
@@ -70,6 +62,31 @@ class Holder:
     size: int
     items: int | None = None  # set for a container
     holds: Literal["data", "graphs", "growing graph"] = "data"
+
+
+@dataclass(frozen=True)
+class FullDevice:
+    """What held a device's memory when an allocation failed, in bytes."""
+
+    name: str
+    weights: int
+    gradients: int
+    optimizer: int
+    variables: list[Holder]  # largest first, without what is counted above
+    activations: int | None  # all other tensors. This and the rest are None if the device does not say.
+    cache: int | None
+    others: int | None  # other processes, and the contexts
+    total: int | None
+    per_step: float | None = None
+
+
+@dataclass(frozen=True)
+class Ending:
+    """How the cell's code ended, in a child that lived to tell."""
+
+    raised: Raised | None = None
+    device_error: str | None = None
+    full_device: FullDevice | None = None
 
 
 @dataclass(frozen=True)

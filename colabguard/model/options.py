@@ -32,4 +32,5 @@ class Options:
     resume: str | None = None  # the run to resume; "" for the last one of this cell
     why: bool = False
     blocking: bool | None = None  # CUDA_LAUNCH_BLOCKING; None: on, unless there are several GPUs
+    offload: bool = True  # free the notebook's GPU memory while the child has a large copy
     notice_after: float = 30.0

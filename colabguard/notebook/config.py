@@ -53,6 +53,7 @@ class ColabGuard(Configurable):
     blocking = traitlets.Bool(_DEFAULTS.blocking, allow_none=True, help=flags.HELP["blocking"]).tag(
         config=True
     )
+    offload = traitlets.Bool(_DEFAULTS.offload, help=flags.HELP["offload"]).tag(config=True)
     view = traitlets.CaselessStrEnum(
         ["auto", "widget", "html", "text"], "auto", help="how a run is shown"
     ).tag(config=True)
@@ -79,7 +80,12 @@ class ColabGuard(Configurable):
         }
         nan: Any = self.nan
         return Options(
-            snapshots=read.pop("snapshot_every"), nan=nan, why=self.why, blocking=self.blocking, **read
+            snapshots=read.pop("snapshot_every"),
+            nan=nan,
+            why=self.why,
+            blocking=self.blocking,
+            offload=self.offload,
+            **read,
         )
 
     def runs_folder(self) -> Path:

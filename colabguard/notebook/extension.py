@@ -32,6 +32,7 @@ from colabguard.supervisor.history.archive import Archive
 from colabguard.supervisor.history.checkpoint_store import CheckpointStore
 from colabguard.supervisor.history.identity import NotebookIdentity
 from colabguard.supervisor.history.secrets import Secrets
+from colabguard.supervisor.listener import WarningsOnly
 from colabguard.supervisor.process.machine import MachineMemory
 from colabguard.supervisor.process.pool import ChildPool
 from colabguard.supervisor.process.scratch import Scratch
@@ -70,8 +71,8 @@ class Extension:
         )
         identity.names = lambda: variables.current.names()
         dispatcher = Dispatcher(children, sources, machine)
-        guard = Guard(variables, dispatcher, children, archive, sources, last_failure)
-        replayer = Replayer(dispatcher, archive)
+        self._guard = guard = Guard(variables, dispatcher, children, archive, sources, last_failure)
+        replayer = Replayer(dispatcher, archive, variables)
         reproducer = Reproducer(replayer, scratch, secrets)
         self._observer = CellObserver(variables, children, secrets, identity, archive)
 
@@ -163,6 +164,7 @@ class Extension:
         self._catch_up()
         self._whole.after_cell()
         with self._turn:
+            self._guard.tidy(WarningsOnly())
             self._variables.current.warm(self._blocking)
 
     def _catch_up(self) -> None:

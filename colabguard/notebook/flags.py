@@ -32,6 +32,7 @@ HELP = {
     "snapshot_every": "take a snapshot every N steps, or on a timer, such as 5m",
     "why": "replay a failure at once, to find where it began",
     "blocking": "set CUDA_LAUNCH_BLOCKING or not; by default it is set unless there are several GPUs",
+    "offload": "free the notebook's GPU memory while the child has a large copy of it; on by default",
 }
 NAN_POLICIES = typing.get_args(NanPolicy)
 
@@ -158,6 +159,7 @@ def _options_parser(prog: str, description: str, *, for_one_cell: bool) -> Parse
         action=argparse.BooleanOptionalAction,
         help=HELP["blocking"],
     )
+    flag("--offload", action=argparse.BooleanOptionalAction, help=HELP["offload"])
     return parser
 
 

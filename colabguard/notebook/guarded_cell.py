@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import traceback
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -56,6 +57,11 @@ class GuardedCells:
             outcome = self.guard.run(request, relay)
         except BaseException as error:
             view.dismiss()
+            for each in (
+                error,
+                error.__context__,
+            ):  # the shell keeps the traceback, and with it the variables
+                traceback.clear_frames(each.__traceback__ if each else None)
             if isinstance(error, KeyboardInterrupt):
                 raise_as_cell(
                     shell, error, ["KeyboardInterrupt: the cell had not begun, and nothing has changed."]

@@ -14,20 +14,19 @@ from typing import Any
 
 from colabguard.model.checkpoint import Lost, notes_on
 from colabguard.model.errors import GuardError
-from colabguard.model.evidence import Progress
 from colabguard.model.options import Options
 from colabguard.model.units import counted, listed
 from colabguard.notebook.cells import Magic, split, transformed
 from colabguard.notebook.config import ColabGuard
 from colabguard.notebook.guarded_cell import GuardedCells
 from colabguard.notebook.routing import Routing
-from colabguard.notebook.view import View, Views
+from colabguard.notebook.view import Views
 from colabguard.supervisor.evidence.sources import Sources
 from colabguard.supervisor.history.archive import Archive
 from colabguard.supervisor.history.earlier_kernels import candidates, commands_for, to_recover
 from colabguard.supervisor.history.identity import NotebookIdentity
 from colabguard.supervisor.history.secrets import Secrets
-from colabguard.supervisor.listener import Listener
+from colabguard.supervisor.listener import Listener, ProgressOnly
 from colabguard.supervisor.slow_disks import unless_stalled
 from colabguard.supervisor.variables.resident import ResidentVariables
 from colabguard.supervisor.variables.switch import VariablesSwitch
@@ -206,20 +205,9 @@ class WholeNotebook:
     def _progress(self) -> Iterator[Listener]:
         view = self.views.new()
         try:
-            yield _Waiting(view)
+            yield ProgressOnly(view.progress)
         finally:
             view.dismiss()
-
-
-class _Waiting(Listener):
-    def __init__(self, view: View) -> None:
-        self._view = view
-
-    def progress(self, progress: Progress) -> None:
-        self._view.progress(progress)
-
-    def warning(self, text: str) -> None:
-        print(f"colabguard: {text}", file=sys.stderr)
 
 
 def _leaves(part: str | Magic) -> bool:

@@ -41,9 +41,10 @@ DTYPES = {
     "float8_e5m2": "f8e5m2", "float8_e4m3fn": "f8e4m3fn", "float8_e5m2fnuz": "f8e5m2fnuz",
     "float8_e4m3fnuz": "f8e4m3fnuz", "uint16": "u16", "uint32": "u32", "uint64": "u64",
 }  # fmt: skip
+ADDED_DEVICE = "privateuseone"  # a back end from outside torch
 DEVICES = (
     "cpu", "cuda", "mkldnn", "opengl", "opencl", "ideep", "hip", "fpga", "maia", "xla",
-    "vulkan", "metal", "xpu", "mps", "meta", "hpu",
+    "vulkan", "metal", "xpu", "mps", "meta", "hpu", "ve", "lazy", "ipu", "mtia", ADDED_DEVICE,
 )  # fmt: skip
 _WRAPPER = "autograd::engine::evaluate_function: "
 _DTYPE_NAMES = dict(enumerate(DTYPES.values()))

@@ -27,6 +27,7 @@ class SnapshotInfo:
     names: list[str] = field(default_factory=list)
     stored: list[str] = field(default_factory=list)  # files in the run's store
     memory: list[int] = field(default_factory=list)  # numbers of the storages and arrays in it
+    overwritten: dict[str, list[int]] = field(default_factory=dict)  # the same for other components, by name
     checksums: dict[str, str] = field(default_factory=dict)
     next_item: dict[str, str] = field(default_factory=dict)  # by loop: a hash of what it drew next
     changed_later: dict[str, str] = field(default_factory=dict)  # by a cell that raised: a hash from before

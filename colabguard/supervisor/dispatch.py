@@ -46,6 +46,7 @@ class Dispatcher:
         listener: Listener,
         request_id: str | None,
         meanwhile: Callable[[], None],
+        on_memory: Callable[[int], None],
     ) -> Observed:
         """In the current child. Raises GuardError if that refuses, or if colabguard fails in it."""
         for is_last_try in (False, True):
@@ -55,7 +56,7 @@ class Dispatcher:
                 link()
             try:
                 observed = self._submit(child, job, listener, request_id).follow(
-                    meanwhile, None if is_open else link
+                    meanwhile, None if is_open else link, on_memory
                 )
             except BaseException:
                 self._children.discard()

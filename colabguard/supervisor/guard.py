@@ -99,8 +99,12 @@ class Guard:
                 self.archive.abandon(run.opened, error)
             raise
         finally:
-            failure = self.last_failure.failure
-            variables.tidy(keep=failure.inputs if failure else None)
+            self.tidy(listener)
+
+    def tidy(self, listener: Listener) -> None:
+        """After any cell, guarded or plain."""
+        failure = self.last_failure.failure
+        self.variables.current.tidy(failure.inputs if failure else None, listener)
 
     def _run(
         self,
@@ -111,7 +115,9 @@ class Guard:
         listener: Listener,
     ) -> Outcome:
         job = self._job(request, resumed, checkout.inputs)
-        observed = self.dispatcher.run(job, pending, listener, request.message_id, checkout.while_child_loads)
+        observed = self.dispatcher.run(
+            job, pending, listener, request.message_id, checkout.while_child_loads, checkout.note_child_memory
+        )
 
         # A user who keeps pressing Stop must not lose the work that the first press saved.
         with (interrupts := Interrupts()).held():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 
 from colabguard.model.events import Event
@@ -27,8 +28,15 @@ class Listener:
         return "\x04"  # ipykernel raises EOFError for it
 
 
-class ProgressOnly(Listener):
-    """A listener for replays, whose output has been seen once already."""
+class WarningsOnly(Listener):
+    """A listener for work between cells."""
+
+    def warning(self, text: str) -> None:
+        print(f"colabguard: {text}", file=sys.stderr)
+
+
+class ProgressOnly(WarningsOnly):
+    """A listener for work that has no output worth showing, such as a replay."""
 
     def __init__(self, show: Callable[[Progress], None]) -> None:
         self._show = show

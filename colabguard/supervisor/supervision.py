@@ -54,7 +54,10 @@ class Supervision:
         self._next_tick, self._next_refresh = self._started + _TIGHT_TICK, self._started + _TICK
 
     def follow(
-        self, meanwhile: Callable[[], None] | None = None, if_it_lasts: Callable[[], None] | None = None
+        self,
+        meanwhile: Callable[[], None] | None = None,
+        if_it_lasts: Callable[[], None] | None = None,
+        on_memory: Callable[[int], None] | None = None,
     ) -> Observed:
         """To the cell's end. `meanwhile` is work for this process while the child takes in the variables."""
         state, monitor = self._state, self._monitor
@@ -69,6 +72,8 @@ class Supervision:
                     self._do(monitor.on_interrupt(self._probe.sample(monitor), self._interrupts.count))
                 elif time.monotonic() >= self._next_tick:
                     self._tick()
+                    if on_memory and monitor.memory.used:
+                        on_memory(monitor.memory.used)
                 if if_it_lasts and time.monotonic() > self._started + _REFRESH:
                     if_it_lasts()
                     if_it_lasts = None

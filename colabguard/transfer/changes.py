@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import pickle
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,6 @@ from colabguard.log import log
 from colabguard.model.errors import describe
 from colabguard.model.units import as_sentence
 from colabguard.transfer import process_settings
-from colabguard.transfer.adapters.memory import MemoryComponent
 from colabguard.transfer.buffers.mailboxes import Inbox, Meter
 from colabguard.transfer.graph import locations, paths
 from colabguard.transfer.graph.class_code import ClassCode, first_difference
@@ -75,14 +74,21 @@ class Changes:
             ]
         return []
 
-    def inverse(self, namespace: Namespace, skip: Collection[int]) -> Changes:
-        """What would take these changes back, less the memory of the objects whose ids are in `skip`."""
+    def inverse(
+        self,
+        namespace: Namespace,
+        is_covered: Callable[[Patch], bool] = lambda patch: False,
+        covered: Collection[str] = (),
+    ) -> Changes:
+        """What would take these changes back, less the patches and the variables that are `covered`."""
         patches = [
-            Patch(target, component, component.backup(target))
-            for target, component, _ in self.patches
-            if not (isinstance(component, MemoryComponent) and id(target) in skip)
+            patch._replace(content=patch.component.backup(patch.target))
+            for patch in self.patches
+            if not is_covered(patch)
         ]
-        names = [name for name in (*self.bound, *self.deleted) if name in namespace.globals]
+        names = [
+            name for name in (*self.bound, *self.deleted) if name in namespace.globals and name not in covered
+        ]
         return Changes({name: namespace.globals[name] for name in names}, patches=patches)
 
 

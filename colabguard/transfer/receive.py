@@ -11,7 +11,7 @@ from typing import Any
 
 import cloudpickle
 
-from colabguard.log import log
+from colabguard.log import OptionalFeature, log
 from colabguard.model.errors import CannotCross
 from colabguard.model.units import as_sentence, listed
 from colabguard.transfer import process_settings
@@ -42,6 +42,7 @@ class Received:
         self._comms = locations.comms(namespace)
         self._displaced: dict[locations.Location, Any] = {}
         self._handled: list[Any] = []
+        self._abandoned: list[Any] = []
         self._dicts: dict[int, int] = {}
         self._class_code, self._local_modules = header.class_code, header.local_modules
         self.arrived: dict[locations.Location, Any] = {}
@@ -58,6 +59,7 @@ class Received:
                 self._displaced[location] = locations.read(namespace, location)
                 locations.write(namespace, location, value)
             self._keep_alive = reader.keep_alive  # until `release`
+            del batch, first  # the baseline must see that nothing else holds them
             self.baseline = Baseline(reader.finish(), namespace, reader.inbox, reader.unwatched)
         self._arrived_comms = locations.comms(namespace)
         self._modules = set(sys.modules)
@@ -84,6 +86,21 @@ class Received:
         now, sent = self.namespace.variables(), self.arrived
         bound = {name: value for name, value in now.items() if sent.get(name, locations.NOTHING) is not value}
         return bound, [name for name in sent if isinstance(name, str) and name not in self.namespace.globals]
+
+    def free_abandoned(self) -> list[Any]:
+        """Returns all the device storages and tensors that have been found abandoned so far."""
+        with OptionalFeature("GPU memory that the cell has let go of may stay in use until it ends"):
+            self._abandoned += self.baseline.free_abandoned(self.arrived.values())
+        return self._abandoned
+
+    def write_off(self, storages: list[Any]) -> None:
+        """These have been emptied, unchanged, and are of no more use."""
+        for storage in storages:
+            if self.baseline.inbox.owners.pop(id(storage), None) is not None:
+                self._abandoned.append(storage)
+
+    def module_data(self) -> list[Any]:
+        return [locations.read(self.namespace, location) for location in self._module_data()]
 
     def attachable(self, bound: dict[Any, Any]) -> Callable[[str], bool]:
         """New functions take along the new code that they name: unpickling may call them."""

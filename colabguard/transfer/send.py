@@ -29,6 +29,7 @@ from colabguard.transfer.source.names import Needs
 from colabguard.transfer.source.origins import is_local, local_modules
 
 OBJECTS = "objects"
+_PER_OBJECT = 250  # bytes: its copy, and its number in both processes
 _RESIZERS = {"resize", "resize_", "resize_as_"}
 
 
@@ -41,7 +42,6 @@ class SendPlan:
     assignments: Iterable[tuple[str, ...]] = ()  # `a.b = ...` anywhere in the notebook
     extra: Any = None
     free_memory: int | None = None
-    first_device_use: bool = False
     source: str = ""  # of the cell
 
 
@@ -63,7 +63,7 @@ class Sent:
     def __init__(self, writer: Writer, header: Header, names: set[str], notes: list[str]) -> None:
         self._writer, self._objects = writer, list[Any]()
         self.header, self.names, self.notes = header, names, notes
-        self.stored = writer.outbox.stored
+        self.regions, self.files = writer.outbox.regions, writer.outbox.files
 
     def index(self) -> None:
         """Make `object` quick. It takes longer than the pickling did, so call it while the child loads."""
@@ -71,6 +71,10 @@ class Sent:
             with bulk_work():
                 self._objects = self._writer.numbered()
             self._writer.clear_memo()
+
+    def release(self) -> None:
+        """Let go of the objects, so that those which the cell has replaced can be freed."""
+        vars(self).clear()
 
     def skip_what_the_child_wrote(self) -> None:
         """After a crash, the notebook's next write to an open file must not overwrite the child's."""
@@ -103,6 +107,9 @@ def send(namespace: Namespace, plan: SendPlan, folder: Path, store: Store, meter
                 [location for location in _more(namespace, plan, writer) if location not in sent],
                 None,
             )
+        # What the cell only deletes needs no copy, but only something to delete.
+        doomed = (needs.uses.deleted & namespace.variables().keys()) - names - writer.attached
+        writer.dump(({name: [] for name in doomed}, None))
         writer.dump(None)
         size = file.tell()
         _refuse_if_blocked(
@@ -114,12 +121,15 @@ def send(namespace: Namespace, plan: SendPlan, folder: Path, store: Store, meter
         header = Header(
             settings=values,
             modules_with_settings=[setting.module for setting in process_settings.in_use().values()],
-            submodules=_submodules(writer.modules, words),
+            submodules=[
+                *(name for devices in device_support() for name in devices.providers()),
+                *_submodules(writer.modules, words),
+            ],
             lazy=not words & _RESIZERS,
             class_code=fingerprint(writer.classes),
             local_modules=[module.__name__ for module in _local_modules(plan, writer)],
         )
-        _check_room(writer, plan, size, header.lazy)
+        _check_ram(writer, plan, size, header.lazy)
         writer.outbox.write(folder, store, meter)
     return Sent(writer, header, names | writer.attached, [*notes, *dict.fromkeys(writer.notes)])
 
@@ -204,16 +214,16 @@ def _submodules(modules: list[types.ModuleType], words: set[str]) -> list[str]:
     return found
 
 
-def _check_room(writer: Writer, plan: SendPlan, pickled: int, lazy: bool) -> None:
+def _check_ram(writer: Writer, plan: SendPlan, pickled: int, lazy: bool) -> None:
     regions = writer.outbox.regions
-    for devices in device_support():
-        devices.check_room(regions, first_use=plan.first_device_use)
     copied = sum(
         region.size for region in regions if not region.device and not (lazy and region.size >= LARGE)
     )
-    if plan.free_memory is not None and copied + pickled > plan.free_memory:
+    # A pickler's size is that of its table of objects, which has 16 bytes a slot and is about a third full.
+    needed = copied + pickled + writer.bulk_size + sys.getsizeof(writer) // 48 * _PER_OBJECT
+    if plan.free_memory is not None and needed > plan.free_memory:
         raise CannotCross(
-            f"The child's copy of the variables needs at least {size_text(copied + pickled)} of RAM, and "
+            f"The child's copy of the variables needs about {size_text(needed)} of RAM, and "
             f"{size_text(plan.free_memory)} is free. Load the data inside the guarded cell, or hold it in "
             "a few large arrays or tensors, which are not copied. After `%guard all`, nothing is."
         )

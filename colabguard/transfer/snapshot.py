@@ -17,9 +17,11 @@ from typing import Any, NamedTuple
 
 from colabguard.log import log
 from colabguard.model.errors import GuardError, NotApplied
+from colabguard.rundir.snapshots import read_info
 from colabguard.transfer import process_settings
 from colabguard.transfer.adapters.memory import MemoryComponent
 from colabguard.transfer.adapters.registry import AdapterCache
+from colabguard.transfer.buffers.devices import demands, devices_in_use
 from colabguard.transfer.buffers.mailboxes import Inbox, Meter
 from colabguard.transfer.buffers.store import Store, digest
 from colabguard.transfer.changes import Changes
@@ -27,6 +29,7 @@ from colabguard.transfer.graph import locations, paths
 from colabguard.transfer.graph.baseline import Baseline
 from colabguard.transfer.graph.live_parts import LiveParts
 from colabguard.transfer.namespace import Namespace, bulk_work
+from colabguard.transfer.offload import Offload, device_regions
 from colabguard.transfer.pickling.components import Link, Patch
 from colabguard.transfer.pickling.placeholder import Placeholder
 from colabguard.transfer.pickling.reader import Reader
@@ -57,6 +60,7 @@ class Written(NamedTuple):
     names: list[str]
     stored: list[str]
     memory: list[int]
+    overwritten: dict[str, list[int]]
 
 
 def _size(obj: object, adapters: Mapping[type, TypeAdapter]) -> int:
@@ -191,8 +195,16 @@ class Snapshotter:
         memory = [
             baseline.numbers[id(obj)] for obj, component in changes if isinstance(component, MemoryComponent)
         ]
+        overwritten: dict[str, list[int]] = {}
+        for patch, is_changed in patches if devices_in_use() else ():  # only there does the room matter
+            if is_changed and id(patch.target) in baseline.numbers:
+                overwritten.setdefault(type(patch.component).__name__, []).append(
+                    baseline.numbers[id(patch.target)]
+                )
         python = PYTHON if writer.code_files else ""
-        return Written(python, list(dict.fromkeys(roots + data)), sorted(writer.outbox.stored), memory)
+        return Written(
+            python, list(dict.fromkeys(roots + data)), sorted(writer.outbox.stored), memory, overwritten
+        )
 
     def _spares(self, holders: set[int]) -> set[int]:
         """Small, unchanged things beside the changed ones, such as the early entries of a history.
@@ -274,8 +286,18 @@ def _fits(obj: object, kind: str) -> bool:
     return kind in name or name in kind or any(base.__name__ == kind for base in type(obj).__mro__)
 
 
-def read_snapshot(namespace: Namespace, folder: Path, *, partial: bool = False) -> Changes:
-    """Decode a snapshot against the namespace's objects. Nothing is changed yet.
+def _make_room(
+    namespace: Namespace, folder: Path, inbox: Inbox, anchored: list[Any], offload: Offload
+) -> None:
+    """On a device that may not hold both, empty what the snapshot is likely to replace."""
+    regions = device_regions(namespace, read_info(folder).names)
+    if any(sum(span.size for span in inbox.spans) > room.free for _, _, room in demands(regions)):
+        needed = set(map(id, anchored))
+        offload.empty(region for region in regions if id(region.owner) not in needed)
+
+
+def read_snapshot(namespace: Namespace, folder: Path, offload: Offload, *, partial: bool = False) -> Changes:
+    """Decode a snapshot against the namespace's objects. Nothing is changed yet, but the caller must refill.
 
     With `partial`, a part that the snapshot needs and that does not exist here gets a placeholder.
     """
@@ -294,6 +316,7 @@ def read_snapshot(namespace: Namespace, folder: Path, *, partial: bool = False) 
     inbox = Inbox(folder, lazy=False)
     if any(digest(region) != name for name, region in inbox.stored().items()):
         raise ValueError("a buffer does not match its checksum")
+    _make_room(namespace, folder, inbox, objects, offload)
     with bulk_work(), (folder / OBJECTS).open("rb") as file:
         reader = Reader(file, namespace, inbox, at)
         try:
@@ -325,10 +348,15 @@ def read_snapshot(namespace: Namespace, folder: Path, *, partial: bool = False) 
 
 def restore_snapshot(namespace: Namespace, folder: Path, undo: Changes | None, *, partial: bool) -> Changes:
     """Apply `undo`, then the snapshot. If this raises, nothing has changed."""
-    with Transaction(namespace, partial=partial) as transaction:
-        if undo:
-            transaction.apply(undo)
-        changes = read_snapshot(namespace, folder, partial=partial)
-        transaction.apply(changes)
-    changes.notes += [f"A snapshot cannot hold `{name}`." for name in changes.extra["lost"]]
+    offload = Offload(namespace)
+    try:
+        with Transaction(namespace, partial=partial) as transaction:
+            if undo:
+                transaction.apply(undo)
+            changes = read_snapshot(namespace, folder, offload, partial=partial)
+            transaction.apply(changes)
+        del transaction  # it holds what has been replaced
+    finally:
+        notes = offload.refill()
+    changes.notes += notes + [f"A snapshot cannot hold `{name}`." for name in changes.extra["lost"]]
     return changes

@@ -27,7 +27,7 @@ class Transaction:
 
     def apply(self, changes: Changes) -> None:
         try:
-            self._inverses.append(changes.inverse(self._namespace, skip=()))
+            self._inverses.append(changes.inverse(self._namespace))
         except Exception as error:
             if not self._partial:
                 raise NotApplied(f"An object's present state cannot be saved ({describe(error)}).") from None

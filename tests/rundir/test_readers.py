@@ -27,7 +27,7 @@ from colabguard.rundir.runs import Run, RunInfo, Runs, this_notebook
 from colabguard.supervisor.evidence.collect import collect_lost
 from colabguard.supervisor.evidence.curves import Curves
 from colabguard.supervisor.evidence.transcript import Transcript
-from tests.simulated_device import ASSERT
+from tests.cells import ASSERT
 
 pytestmark = pytest.mark.once
 

@@ -114,6 +114,10 @@ class StepCounter:
             self._upgrade(MARK)
             self._examine_and_finish(list(frames.outward()), values)
 
+    def before_computing(self) -> None:
+        for observer in self._observers:
+            observer.before_computing()
+
     def note_backward(self) -> None:
         """Without an optimizer, the loop that calls backward is the one to count."""
         if self.kind == PASS and self.loops and self._counted_loop is not self.loops[-1]:

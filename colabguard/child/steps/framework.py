@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from colabguard.child.steps.counter import StepCounter
 from colabguard.model.commands import Replay
 from colabguard.model.events import Event
-from colabguard.model.findings import Arrival, Runtime
+from colabguard.model.findings import Arrival, FullDevice, Runtime
 from colabguard.model.report import Op
 from colabguard.plugins import ExtensionPoint
 from colabguard.transfer.namespace import Namespace
@@ -62,13 +62,15 @@ class Training:
         """Around our own work in the middle of a cell, which neither the ring nor the user's code may see."""
         return contextlib.nullcontext()
 
-    def take_loss(self) -> float | None:
-        """The loss of the step that is ending."""
-        return None
+    def end_step(self, batch: Iterable[Any] | None) -> tuple[float | None, Hit | None]:
+        """The loss of the step that is ending, and the first weight that it has ruined.
 
-    def find_nonfinite(self, loss: float | None, batch: Iterable[Any]) -> Hit | None:
-        """`batch` holds the loop's own variables, which are looked at only after a hit."""
-        return None
+        `batch` has the loop's own variables, which are looked at only after a hit. None: check no weight.
+        """
+        return None, None
+
+    def weights_are_finite(self) -> bool:
+        return True
 
     def give_up_on_nonfinite(self) -> None:
         """Stop watching what is not finite by now, and go on watching the rest."""
@@ -97,6 +99,10 @@ class Framework:
     def failing_ops(self, error: BaseException) -> list[Op]:
         """The ops that an exception came out of, outermost first."""
         return []
+
+    def survey_full_device(self, error: BaseException) -> FullDevice | None:
+        """If that is what the exception is about. It then frees what the failed step still holds."""
+        return None
 
 
 # Installs a framework's hooks, given the ring and a private folder. Its library sets `PRELOAD`.
@@ -133,11 +139,11 @@ class LateTraining(Training):
     def unrecorded(self) -> AbstractContextManager[None]:
         return self._real.unrecorded()
 
-    def take_loss(self) -> float | None:
-        return self._real.take_loss()
+    def end_step(self, batch: Iterable[Any] | None) -> tuple[float | None, Hit | None]:
+        return self._real.end_step(batch)
 
-    def find_nonfinite(self, loss: float | None, batch: Iterable[Any]) -> Hit | None:
-        return self._real.find_nonfinite(loss, batch)
+    def weights_are_finite(self) -> bool:
+        return self._real.weights_are_finite()
 
     def give_up_on_nonfinite(self) -> None:
         self._real.give_up_on_nonfinite()

@@ -22,6 +22,9 @@ class Loop:
 class StepObserver:
     """Something that follows a cell's steps. Each method runs inside the cell, on the thread that steps."""
 
+    def before_computing(self) -> None:
+        """A forward or a backward pass of the first steps is about to begin."""
+
     def after_step(self) -> None:
         """A step has ended healthy."""
 

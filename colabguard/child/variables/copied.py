@@ -24,11 +24,12 @@ from colabguard.model.events import ResultsWritten
 from colabguard.model.units import MIB
 from colabguard.rundir.scoreboard import Scoreboard
 from colabguard.transfer import process_settings
-from colabguard.transfer.buffers.devices import device_support, devices_in_use
+from colabguard.transfer.buffers.devices import devices_in_use, release_device_memory
 from colabguard.transfer.buffers.store import Store
 from colabguard.transfer.changes import Changes
 from colabguard.transfer.graph import locations
 from colabguard.transfer.namespace import Namespace
+from colabguard.transfer.offload import Offload
 from colabguard.transfer.receive import Received
 from colabguard.transfer.snapshot import Snapshotter, Written, read_snapshot
 from colabguard.transfer.source.names import assigned_attributes, imports_in, parse
@@ -86,8 +87,11 @@ class CopiedVariables(Variables):
         tree = parse(command.cell.program)
         imports = [name for name in imports_in(tree) if "." in name and name in sys.modules]
         extra = {"error": execution.error, "results": execution.results or None, "imports": imports or None}
+        abandoned = [self._received.baseline.numbers[id(obj)] for obj in self._received.free_abandoned()]
         folder, size = self._write_changes(_copies_of(command), assigned_attributes(tree), extra)
-        return ResultsWritten(str(folder), await_done=size >= _LARGE_RESULTS or devices_in_use() > 0)
+        return ResultsWritten(
+            str(folder), await_done=size >= _LARGE_RESULTS or devices_in_use() > 0, abandoned=abandoned
+        )
 
     def _write_changes(
         self, copies: Copies, assignments: set[tuple[str, ...]], extra: Any
@@ -115,10 +119,10 @@ class CopiedVariables(Variables):
             received.release()
         if not any(map(frames.runs_users_code, threading.enumerate())):
             self._clear()
-        if devices_in_use():
-            gc.collect()
-            for devices in device_support():
-                devices.release()
+        release_device_memory()
+
+    def free_abandoned(self) -> None:
+        self._received.free_abandoned()
 
     def rest(self) -> None:
         self._freshness.note_imports()
@@ -135,8 +139,13 @@ class CopiedVariables(Variables):
     def load_snapshot(self, folder: Path, *, after_undo: bool) -> Changes:
         if after_undo and self._received.extra:
             self._received.extra.apply(self.namespace)
-        snapshot = read_snapshot(self.namespace, folder)
+        offload = Offload(self.namespace)
+        snapshot = read_snapshot(self.namespace, folder, offload)
         snapshot.apply(self.namespace)
+        # What the snapshot has replaced would be kept alive by the baseline alone.
+        in_use = self.namespace.variables(), snapshot.extra, self._received.module_data()
+        self._received.write_off(offload.forget_all_but_those_behind(in_use))
+        snapshot.notes += offload.refill()
         return snapshot
 
     def snapshot_cost(self) -> float:

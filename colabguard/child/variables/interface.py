@@ -33,6 +33,9 @@ class Variables(ABC):
     def begin(self) -> None:  # noqa: B027
         """Nothing has refused the cell, and its code is about to run."""
 
+    def free_abandoned(self) -> None:  # noqa: B027
+        """While the cell runs: free the device memory that only our own records keep alive."""
+
     @abstractmethod
     def notes(self, command: RunCell) -> list[str]:
         """What to tell the user once the cell's code has ended."""

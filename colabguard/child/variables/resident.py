@@ -26,6 +26,7 @@ from colabguard.model.checkpoint import Manifest, PastCell, size_of
 from colabguard.model.commands import (
     Checkpointing,
     LoadCheckpoint,
+    OffloadDevices,
     Resident,
     RestoreSnapshot,
     RunCell,
@@ -43,6 +44,7 @@ from colabguard.transfer.checkpoint.loading import load_checkpoint
 from colabguard.transfer.checkpoint.saving import Checkpointer
 from colabguard.transfer.checkpoint.snapshots import GroupSnapshotter
 from colabguard.transfer.namespace import Namespace
+from colabguard.transfer.offload import Offload, device_regions, is_worth_offloading
 from colabguard.transfer.receive import CODE
 from colabguard.transfer.snapshot import Written, read_snapshot, restore_snapshot, variables_needed
 from colabguard.transfer.source.names import changed_by, needs_of, parse
@@ -81,6 +83,7 @@ class ResidentVariables(Variables):
         self._background = BackgroundWork()
         self._names: list[str] = []
         self._salt = ""
+        self._offload = Offload(self.namespace)
         self._place = _place()
 
     def catch_up(self, command: RunCell, early: bytes, *, has_failed_imports: bool) -> bool:
@@ -114,6 +117,7 @@ class ResidentVariables(Variables):
 
     def begin(self) -> None:
         self._in_hand.resuming = None
+        self.refill()
 
     def notes(self, command: RunCell) -> list[str]:
         return []
@@ -141,6 +145,7 @@ class ResidentVariables(Variables):
         if resuming := self._in_hand.resuming:  # the cell was refused
             self._in_hand.resuming = None
             resuming.take_back()
+        self.refill()
 
     def write_snapshot(self, folder: Path, store: Store, extra: Any, local: dict[str, Any]) -> Written:
         assert self._in_hand.snapshotter is not None
@@ -153,7 +158,7 @@ class ResidentVariables(Variables):
         self._tracker.suspect(variables_needed(folder))
         undo, notes = self._undo_for(folder) if after_undo else (Changes(), [])
         transaction.apply(undo)
-        snapshot = read_snapshot(self.namespace, folder)
+        snapshot = read_snapshot(self.namespace, folder, self._offload)
         self._tracker.suspect(name for name in snapshot.bound if isinstance(name, str))
         transaction.apply(snapshot)
         snapshot.notes += notes + self._notes_on_ties(snapshot)
@@ -177,6 +182,19 @@ class ResidentVariables(Variables):
             self._tracker.suspect(read)
         elif changed_by(parse(python)):
             self._tracker.suspect(())
+
+    def offload(self, command: OffloadDevices) -> None:
+        """For a replay, whose child loads the variables once more."""
+        if not command.empty:
+            self.refill()
+        elif is_worth_offloading(regions := device_regions(self.namespace, self.namespace.variables())):
+            self._offload.empty(
+                regions, Store(Checkpoints(Path(command.checkpoints)).store), meter_on(self._board)
+            )
+
+    def refill(self) -> None:
+        for note in self._offload.refill():
+            self._send(Warned(note))
 
     def save(self, command: SaveCheckpoint) -> None:
         in_hand, tracker, settings = self._in_hand, self._tracker, command.checkpointing

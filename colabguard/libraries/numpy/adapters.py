@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+import itertools
+import pickle
+import sys
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,6 +20,7 @@ from colabguard.transfer.pickling.type_adapter import TypeAdapter, TypeSupport
 from colabguard.transfer.pickling.writer import Writer
 
 Array = np.ndarray[Any, Any]
+_BULK = 50_000  # elements
 
 
 def _address(array: Array) -> int:
@@ -104,11 +109,10 @@ class Objects(StateComponent):
 
     def apply(self, obj: Array, content: Any) -> None:
         if content:
-            content = [np.nan if item is Nan else item for item in content]
+            content = (np.nan if item is Nan else item for item in content)
             writeable, obj.flags.writeable = obj.flags.writeable, True
-            np.asarray(obj)[...] = (
-                np.fromiter(content, object, len(content)).astype(obj.dtype).reshape(obj.shape)
-            )
+            items = np.fromiter(content, object, obj.size)
+            np.asarray(obj)[...] = items.astype(obj.dtype, copy=False).reshape(obj.shape)
             obj.flags.writeable = writeable
 
     def edges(self, obj: Array, view: Any) -> Iterable[Edge]:
@@ -135,7 +139,8 @@ def _reduce(writer: Writer, array: Array) -> Any:
     state: list[tuple[StateComponent, Any]] = []
     if dtype.hasobject and (root is array or dtype.kind != "O" or root.dtype.kind != "O"):
         reduced: Any = _blank(array)
-        state.append((OBJECTS, OBJECTS.content(array)))
+        items = OBJECTS.content(array)
+        state.append((OBJECTS, _in_bulk(writer, items) if writer.direction == "in" else items))
     elif root is not array:
         reduced = new_view, (root, _address(array) - _address(root) if array.size else 0, *form)
     else:
@@ -146,6 +151,32 @@ def _reduce(writer: Writer, array: Array) -> Any:
     if not array.flags.writeable:
         state.append((FORM, FORM.content(array)))
     return (*reduced, state, None, None, fill) if state else reduced
+
+
+def _in_bulk(writer: Writer, items: list[Any]) -> Any:
+    """A long column of text as a few pickles of its own. Numbering each string would triple its memory."""
+    if len(items) < _BULK or not set(map(type, items)) <= {str, int, float, bool, type(None), type}:
+        return items
+    if any(type(item) is type and item is not Nan for item in items):
+        return items
+    parts = []
+    for at in range(0, len(items), _BULK):
+        part = items[at : at + _BULK]
+        writer.bulk_size += 32 * len(part) + sum(
+            map(sys.getsizeof, {id(item): item for item in part}.values())
+        )
+        parts.append(pickle.dumps(part, 5))
+    return Bulk(parts)
+
+
+@dataclass
+class Bulk:
+    """The elements of an array, pickled in parts."""
+
+    parts: list[bytes]
+
+    def __iter__(self) -> Iterator[Any]:
+        return itertools.chain.from_iterable(map(pickle.loads, self.parts))
 
 
 def _blank(array: Array) -> tuple[Any, ...]:

@@ -5,9 +5,10 @@ Each is looked up when it is used, so one that has gone turns off only the featu
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -28,7 +29,6 @@ TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 COO_PARTS = ("_indices", "_values")
 SCALER_STATES = "_per_optimizer_states"
 LOADER_WORKERS = "_iterator"
-SAVED_BY_NODE = "_saved_"  # begins the name of each value that a node keeps for backward
 
 # Functions, as a stack names them.
 MODULE_CALL = "_wrapped_call_impl"
@@ -54,6 +54,25 @@ def address_of(tensor_or_storage: Any) -> int:
     """Of its C++ object."""
     address: int = tensor_or_storage._cdata
     return address
+
+
+def has_storage(tensor: Any) -> bool:
+    return bool(_torch._C._has_storage(tensor))
+
+
+def base_of(tensor: Any) -> Any:
+    """Of a view, else None."""
+    return tensor._base
+
+
+def is_held_natively(tensor: Any) -> bool:
+    """By C++, beside its Python object."""
+    return bool(tensor._use_count() > 1)
+
+
+def tensor_count(storage: Any) -> int:
+    """Of those that lie over it, whether or not Python can see them."""
+    return int(_torch._C._storage_Use_Count(storage._cdata)) - 1
 
 
 def stored_values(tensor: Any) -> Any:
@@ -84,8 +103,8 @@ def untyped(storage: Any) -> Any:
 
 
 def norms(tensors: list[Any]) -> Any:
-    """With one kernel launch."""
-    return _torch._foreach_norm(tensors)
+    """With one kernel launch, if they have one dtype. A norm would soon overflow 16 bits."""
+    return _torch._foreach_norm(tensors, 2, dtype=torch.float32 if tensors[0].element_size() == 2 else None)
 
 
 def tree_leaves(tree: Any) -> list[Any]:
@@ -97,6 +116,21 @@ def tree_map(function: Callable[..., Any], tree: Any) -> Any:
 
 
 # Autograd
+
+
+def saved_tensors(node: Any) -> Iterator[tuple[Any, Any]]:
+    """Each slot in which a node still keeps a tensor for backward, with the tensor.
+
+    One behind hooks, as under activation checkpointing, is left out: reading it would run them.
+    """
+    for name in (name for name in dir(node) if name.startswith("_raw_saved_")):
+        with contextlib.suppress(RuntimeError, AttributeError):  # backward has freed it
+            slots = found if isinstance(found := getattr(node, name), tuple) else (found,)
+            if not any(getattr(slot, "unpack_hook", None) for slot in slots):
+                own = name == "_raw_saved_tensors" and hasattr(node, "saved_tensors")
+                saved = node.saved_tensors if own else getattr(node, name.removeprefix("_raw"))
+                pairs = zip(slots, saved if isinstance(saved, tuple) else (saved,), strict=True)
+                yield from ((slot, tensor) for slot, tensor in pairs if tensor is not None)
 
 
 def next_node_number() -> int:
@@ -117,6 +151,11 @@ def is_in_backward() -> bool:
 
 def name_backward_node(function: Any, name: str) -> None:
     function._backward_cls.__name__ = name
+
+
+def is_wrapped(tensor: Any) -> bool:
+    """By `vmap` or another transform."""
+    return bool(_torch._C._functorch.is_functorch_wrapped_tensor(tensor))
 
 
 def is_transforming() -> bool:
@@ -245,6 +284,11 @@ def compile_options(context: Any) -> dict[str, Any] | None:
 
 
 # Settings and devices
+
+
+def added_device_type() -> str:
+    """That of a back end from outside torch, if one has been added."""
+    return str(_torch._C._get_privateuse1_backend_name())
 
 
 def default_device() -> str | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import weakref
 from collections import deque
@@ -12,7 +13,7 @@ import torch
 
 from colabguard.child import frames
 from colabguard.child.steps.framework import Hit
-from colabguard.libraries.torch import compat, devices
+from colabguard.libraries.torch import accelerators, compat
 from colabguard.log import note_fault
 from colabguard.model.findings import Arrival
 from colabguard.transfer.namespace import Namespace
@@ -31,23 +32,53 @@ def _checkable(tensor: Any) -> bool:
     )
 
 
+class _Totals:
+    """A number for each of some tensors that is finite if they are.
+
+    Those on a device stay there until `read`.
+    """
+
+    def __init__(self, tensors: list[torch.Tensor]) -> None:
+        self.tensors: list[Any] = [tensor for tensor in tensors if tensor.is_cpu]
+        self.parts: list[torch.Tensor] = []
+        groups: dict[tuple[torch.device, torch.dtype], list[torch.Tensor]] = {}
+        for tensor in tensors if len(self.tensors) < len(tensors) else ():
+            if not tensor.is_cpu:
+                groups.setdefault((tensor.device, tensor.dtype), []).append(tensor)
+        with torch.no_grad():
+            self.values: list[float] = [abs(tensor.sum().item()) for tensor in self.tensors]
+            for group in groups.values():
+                self.tensors += group
+                self.parts.append(torch.stack(compat.norms(group)))
+
+    def suspects(self) -> list[Any]:
+        return [
+            tensor
+            for tensor, total in zip(self.tensors, self.values, strict=True)
+            if not math.isfinite(total)
+        ]
+
+
+def _read(loss: torch.Tensor | None, *all_totals: _Totals) -> float | None:
+    """Returns the loss. All comes to the host in one copy, as each copy waits for the device."""
+    parts = [part for totals in all_totals for part in totals.parts]
+    if not parts:
+        return None if loss is None else float(loss.item())
+    parts += [] if loss is None else [loss.detach().reshape(1)]
+    values = iter(torch.cat([part.to(parts[0].device) for part in parts]).tolist())
+    for totals in all_totals:
+        totals.values += itertools.islice(values, len(totals.tensors) - len(totals.values))
+    return next(values, None)
+
+
 def _nonfinite(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    groups: dict[torch.device, list[torch.Tensor]] = {}
-    for tensor in tensors:
-        groups.setdefault(tensor.device, []).append(tensor)
-    found = []
-    with torch.no_grad():
-        for where, group in groups.items():
-            if where.type == "cpu":
-                totals = [abs(tensor.sum().item()) for tensor in group]
-            else:
-                totals = torch.stack(compat.norms(group)).tolist()
-            # A total can overflow, so each hit is confirmed.
-            suspects = (
-                tensor for tensor, total in zip(group, totals, strict=True) if not math.isfinite(total)
-            )
-            found += [tensor for tensor in suspects if not tensor.isfinite().all()]
-    return found
+    _read(None, totals := _Totals(tensors))
+    return _confirmed(totals)
+
+
+def _confirmed(totals: _Totals) -> list[torch.Tensor]:
+    """A total can overflow."""
+    return [tensor for tensor in totals.suspects() if not tensor.isfinite().all()]
 
 
 def _is_nonfinite(value: Any) -> bool:
@@ -74,8 +105,8 @@ class FiniteCheck:
         self._buffers: list[tuple[weakref.ref[Any], str]] = []  # by name: a buffer may be replaced
         self._optimizers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._exempt: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
-        # Without an optimizer: the parameters whose gradient was not finite in this step, and their names.
-        self._bad_gradients: dict[int, str | None] = {}
+        # Without an optimizer: the totals of this step's gradients, by the id and the name of each parameter.
+        self._gradients: deque[_Totals] = deque(maxlen=16)
         self._inputs: deque[torch.Tensor] = deque(maxlen=16)
 
     def note_inputs(self, args: Any, kwargs: Any) -> None:
@@ -86,7 +117,7 @@ class FiniteCheck:
 
     def watch_module(self, root: Any) -> None:
         """Watch the parameters and buffers of a module and of those in it."""
-        if devices.is_capturing():
+        if accelerators.is_capturing():
             return
         for module in [module for module in root.modules() if id(module) not in self.modules]:
             key = id(module)
@@ -107,7 +138,7 @@ class FiniteCheck:
         return self._optimizers.get(optimizer) == len(optimizer.param_groups)
 
     def watch_optimizer(self, optimizer: Any) -> None:
-        if not devices.is_capturing():
+        if not accelerators.is_capturing():
             self._optimizers[optimizer] = len(optimizer.param_groups)
             self._watch(parameter for group in optimizer.param_groups for parameter in group["params"])
 
@@ -124,17 +155,22 @@ class FiniteCheck:
         """Such a loop clears its gradients before the step is seen to end."""
         owners = {id(p.grad): p for p in self._parameters.values() if _checkable(p.grad)}
         gradients: list[Any] = [parameter.grad for parameter in owners.values()]
-        for gradient in _nonfinite(list(filter(self._may_be_nonfinite, gradients))):
-            parameter = owners[id(gradient)]
-            self._bad_gradients[id(parameter)] = frames.name_of(parameter, frames.users_frames())
+        totals = _Totals(list(filter(self._may_be_nonfinite, gradients)))
+        if totals.parts or totals.suspects():
+            names = {
+                id(value): name for name, value in (self._namespace.globals | frames.users_locals()).items()
+            }
+            keys = (id(owners[id(gradient)]) for gradient in totals.tensors)
+            totals.tensors = [(key, names.get(key)) for key in keys]
+            self._gradients.append(totals)
 
-    def _follow_successors(self, names: Iterable[str | None]) -> set[int]:
+    def _follow_successors(self, names: Iterable[str | None]) -> list[torch.Tensor]:
         """`w = (w - lr * w.grad).detach().requires_grad_()` updates a parameter by replacing it."""
         variables = self._namespace.globals | frames.users_locals()
         found: list[Any] = list(filter(_checkable, (variables.get(name) for name in names if name)))
         successors = {id(t): t for t in found if t.requires_grad and t.is_leaf and id(t) not in self._exempt}
         self._parameters.update(successors)
-        return set(successors)
+        return list(successors.values())
 
     def _watch(self, tensors: Iterable[torch.Tensor]) -> None:
         fresh = [
@@ -145,10 +181,8 @@ class FiniteCheck:
         self._exempt.update((id(tensor), tensor) for tensor in _nonfinite(fresh))
         self._parameters.update((id(tensor), tensor) for tensor in fresh if id(tensor) not in self._exempt)
 
-    def check(self, loss: float | None, batch: Iterable[Any]) -> Hit | None:
-        """`batch` holds the loop's own variables, which are looked at only after a hit."""
-        bad, self._bad_gradients = self._bad_gradients, {}
-        by_gradient = bad.keys() | self._follow_successors(bad.values()) if bad else set()
+    def check(self, loss: torch.Tensor | None, batch: Iterable[Any]) -> tuple[float | None, Hit | None]:
+        """The loss's value, and the first hit. `batch` has the loop's own variables, for after a hit."""
         buffers = [
             compat.own_buffers(module).get(name)
             for ref, name in self._buffers
@@ -157,8 +191,25 @@ class FiniteCheck:
         tensors: list[Any] = [*filter(_checkable, buffers), *self._parameters.values()]
         inputs = list(self._inputs)
         self._inputs.clear()
-        suspects = list(filter(self._may_be_nonfinite, tensors))
-        for tensor in _nonfinite(suspects) if suspects else ():
+        suspects, gradients = list(filter(self._may_be_nonfinite, tensors)), list(self._gradients)
+        if not (suspects or gradients):
+            return _read(loss), None
+        self._gradients.clear()
+        value = _read(loss, totals := _Totals(suspects), *gradients)
+        bad = dict(suspect for each in gradients for suspect in each.suspects())
+        successors = self._follow_successors(bad.values()) if bad else []
+        ruined = _confirmed(totals) + _nonfinite(successors)
+        return value, self._first_hit(ruined, value, inputs, batch, {*bad, *map(id, successors)})
+
+    def _first_hit(
+        self,
+        tensors: list[torch.Tensor],
+        loss: float | None,
+        inputs: list[Any],
+        batch: Iterable[Any],
+        by_gradient: set[int],
+    ) -> Hit | None:
+        for tensor in tensors:
             is_parameter = id(tensor) in self._parameters
             if not is_parameter and not _is_ruined(tensor):
                 continue

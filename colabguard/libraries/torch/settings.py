@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from colabguard.libraries.torch import compat, devices
+from colabguard.libraries.torch import accelerators, compat
 from colabguard.log import BestEffort, OptionalFeature
 from colabguard.transfer.process_settings import Setting, Stage
 
@@ -64,7 +64,7 @@ _FLAGS: dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]] = {
     "hooks": (lambda: torch.utils.hooks.RemovableHandle.next_id, _raise_hook_counter),
     "fast attention": (torch.backends.mha.get_fastpath_enabled, torch.backends.mha.set_fastpath_enabled),
     "current device": (
-        lambda: torch.cuda.current_device() if devices.is_started() else 0,
+        lambda: torch.cuda.current_device() if torch.cuda.is_initialized() else 0,
         lambda index: torch.cuda.set_device(index),
     ),
     **{
@@ -104,9 +104,11 @@ def set_cpu_state(state: bytes) -> None:
 
 def _read_generators(_: object) -> dict[Any, Any]:
     states: dict[Any, Any] = {"cpu": get_cpu_state()}
-    if devices.is_started():
-        states |= {index: bytes(state.tolist()) for index, state in enumerate(torch.cuda.get_rng_state_all())}
-    else:
+    for kind in accelerators.started():
+        for device in accelerators.all_of(kind):
+            if (state := accelerators.ask(device, "get_rng_state", device)) is not None:
+                states[device.index if kind == "cuda" else str(device)] = bytes(state.tolist())
+    if not torch.cuda.is_initialized():
         with OptionalFeature("A seed for the GPU does not cross until the GPU has been used"):
             if (seed := compat.queued_cuda_seed()) is not None:
                 states["cuda seed"] = seed
@@ -119,8 +121,11 @@ def _write_generator(_: object, key: Any, state: Any) -> None:
     elif key == "cuda seed":
         torch.cuda.manual_seed_all(state)
     else:
-        torch.cuda.init()  # or a queued seed would later overwrite the state
-        torch.cuda.set_rng_state(torch.tensor(list(state), dtype=torch.uint8, device="cpu"), key)
+        device = torch.device("cuda", key) if isinstance(key, int) else torch.device(key)
+        accelerators.ask(device, "init")  # or a queued seed would later overwrite the state
+        accelerators.ask(
+            device, "set_rng_state", torch.tensor(list(state), dtype=torch.uint8, device="cpu"), device
+        )
 
 
 SETTINGS = {

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import time
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 
 from colabguard.libraries.torch import compat, paged
-from colabguard.libraries.torch.devices import DeviceRegion
+from colabguard.libraries.torch.device_regions import DeviceRegion
 from colabguard.model.errors import CannotCross
 from colabguard.transfer.adapters import memory
 from colabguard.transfer.adapters.instances import fill, reduce_by_protocol
@@ -21,6 +22,7 @@ from colabguard.transfer.pickling.type_adapter import AdapterTable, TypeAdapter,
 from colabguard.transfer.pickling.writer import Writer
 
 _plainly = compat.without_function_modes  # subclasses and modes must not see our bookkeeping
+_DRIVER_LAG = 3.0  # seconds, until the memory of a child that has just died is free
 SPARSE_PARTS = {
     torch.sparse_coo: compat.COO_PARTS,
     torch.sparse_csr: ("crow_indices", "col_indices", "values"),
@@ -86,6 +88,11 @@ def new_storage(where: Any, size: int, device: str) -> Any:
 
 
 def empty_storage(size: int, device: str) -> Any:
+    deadline = time.monotonic() + _DRIVER_LAG
+    while time.monotonic() < deadline:
+        with contextlib.suppress(torch.OutOfMemoryError):
+            return torch.UntypedStorage(size, device=torch.device(device))
+        time.sleep(0.1)
     return torch.UntypedStorage(size, device=torch.device(device))
 
 

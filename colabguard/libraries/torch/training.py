@@ -12,7 +12,7 @@ import torch
 from colabguard.child import frames
 from colabguard.child.steps.counter import StepCounter
 from colabguard.child.steps.framework import Hit, Tracer, Training
-from colabguard.libraries.torch import compat, devices
+from colabguard.libraries.torch import accelerators, compat
 from colabguard.libraries.torch.finite import FiniteCheck
 from colabguard.libraries.torch.hooks import TorchHooks, Unrecorded
 from colabguard.model.commands import Replay
@@ -23,6 +23,7 @@ if TYPE_CHECKING:  # a replay needs more of torch, and is the only thing lost if
     from colabguard.libraries.torch.replay.tracer import TorchTracer
 
 _STEP_WRAPPER = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
+_FIRST_STEPS = 2
 _PROVEN, _FAST_STEP = 100, 0.002  # steps, seconds
 
 
@@ -51,8 +52,18 @@ class TorchTraining(Training):
     def unrecorded(self) -> Unrecorded:
         return Unrecorded(self._hooks.recorder)
 
-    def find_nonfinite(self, loss: float | None, batch: Iterable[Any]) -> Hit | None:
+    def end_step(self, batch: Iterable[Any] | None) -> tuple[float | None, Hit | None]:
+        loss, self._loss = self._loss, None
+        if not (isinstance(loss, torch.Tensor) and loss.numel() == 1 and loss.is_floating_point()):
+            loss = None
+        elif type(loss) is not torch.Tensor or loss.is_meta or compat.is_wrapped(loss):
+            loss = _readable(loss)
+        if batch is None:
+            return None if loss is None else float(loss.item()), None
         return self._finite.check(loss, batch)
+
+    def weights_are_finite(self) -> bool:
+        return self._finite.check(None, ())[1] is None
 
     def give_up_on_nonfinite(self) -> None:
         self._finite.give_up_on_nonfinite()
@@ -70,12 +81,18 @@ class TorchTraining(Training):
         if not depth:
             self._record_each_op()
             self._finite.note_inputs(args, kwargs)
+            self._before_computing()
         if id(module) not in self._finite.modules:
             with self.unrecorded():
                 self._finite.watch_module(module)
         if self._tracer:
             with self.unrecorded():
                 self._tracer.before_module(module, args, kwargs)
+
+    def _before_computing(self) -> None:
+        if self._steps.count < _FIRST_STEPS:
+            with self.unrecorded():
+                self._steps.before_computing()
 
     def before_scale(self, scaler: Any, loss: Any, *_: Any) -> None:
         self._loss, self._scaled = loss, True
@@ -88,6 +105,7 @@ class TorchTraining(Training):
         # A checkpoint calls backward from inside backward.
         if roots and not compat.is_in_backward():
             self._loss, self._scaled = self._loss if self._scaled else roots[0], False
+            self._before_computing()
             self._steps.note_backward()
             if not self._steps.has_optimizer:
                 with self.unrecorded():
@@ -97,7 +115,7 @@ class TorchTraining(Training):
         self._hooks.recorder.before_backward(roots)
 
     def after_backward(self, *_: Any) -> None:
-        if not self._steps.has_optimizer and not compat.is_in_backward() and not devices.is_capturing():
+        if not self._steps.has_optimizer and not compat.is_in_backward() and not accelerators.is_capturing():
             with self.unrecorded(), contextlib.suppress(RuntimeError):  # under vmap, say
                 self._finite.note_gradients()
 
@@ -126,7 +144,9 @@ class TorchTraining(Training):
         self._stepped = True
         stack = list(frames.outward(sys._getframe(1)))
         # An optimizer may step another one, or its base class.
-        if [frame.f_code is _STEP_WRAPPER for frame in stack].count(True) <= 1 and not devices.is_capturing():
+        if [frame.f_code is _STEP_WRAPPER for frame in stack].count(
+            True
+        ) <= 1 and not accelerators.is_capturing():
             self._steps.optimizer_stepped(id(optimizer), stack)
 
     def before_scaled_step(self, scaler: Any, optimizer: Any, *_: Any) -> None:
@@ -136,9 +156,10 @@ class TorchTraining(Training):
         if not self._stepped:  # the scaler skipped it
             self.after_step(optimizer)
 
-    def take_loss(self) -> float | None:
-        loss, self._loss = self._loss, None
-        try:
-            return float(loss.item()) if isinstance(loss, torch.Tensor) and loss.numel() == 1 else None
-        except (RuntimeError, TypeError):
-            return None
+
+def _readable(loss: torch.Tensor) -> torch.Tensor | None:
+    """A loss of a subclass, or from inside `vmap`, may have no value to read."""
+    try:
+        return torch.tensor(loss.item(), dtype=torch.float64, device="cpu")
+    except (RuntimeError, TypeError):
+        return None

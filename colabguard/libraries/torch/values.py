@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 from typing import Any, TypeGuard
 
 import torch
 
 from colabguard.child.values import ValueSupport, Weight
-from colabguard.libraries.torch import compat, culprits
+from colabguard.libraries.torch import culprits
+from colabguard.libraries.torch.graphs import kept_by, nodes_behind
 
 _MOST_NODES = 2000
 _PER_NODE = 500  # bytes
@@ -16,20 +16,11 @@ _PER_NODE = 500  # bytes
 
 def _graph(tensor: Any) -> tuple[int, int]:
     """The nodes of a tensor's autograd graph, and the bytes that they keep."""
-    pending, seen, sizes = [tensor.grad_fn], set[Any](), {}
-    while pending and len(seen) < _MOST_NODES:
-        if (node := pending.pop()) is None or node in seen:
-            continue
-        seen.add(node)
-        pending += [following for following, _ in node.next_functions]
-        for name in (
-            name for name in dir(node) if name.startswith(compat.SAVED_BY_NODE) or name == "variable"
-        ):
-            with contextlib.suppress(RuntimeError, AttributeError):  # freed by backward, or not a tensor
-                saved = getattr(node, name)
-                if type(saved).__name__ != "Parameter":
-                    sizes[saved.data_ptr()] = saved.nbytes
-    return len(seen), sum(sizes.values())
+    nodes = list(nodes_behind([tensor], _MOST_NODES))
+    kept = (
+        saved for node in nodes for saved in kept_by(node) if type(saved) is torch.Tensor and is_dense(saved)
+    )
+    return len(nodes), sum({saved.data_ptr(): saved.nbytes for saved in kept}.values())
 
 
 def is_dense(value: object) -> TypeGuard[torch.Tensor]:

@@ -22,6 +22,7 @@ from jupyter_client.session import Session
 
 from colabguard.model.commands import Command, RunCell, WarmUp
 from colabguard.model.events import (
+    Accepted,
     Done,
     Ended,
     Event,
@@ -57,7 +58,7 @@ class Child:
         self.blocking, self.environment = blocking, process_settings.start_environment()
         self.runtime = Runtime(blocks_launches=blocking is not False)  # until it has counted the GPUs
         self.preloading: str | None = None  # the package that it is importing
-        self.cells = 0
+        self.cells, self.runs_a_cell = 0, False
         self.sources: set[str] = set()  # the names of those that it has
         self.imports: set[str] = set()
         self._owed = 0  # commands that it has not finished
@@ -165,6 +166,8 @@ class Child:
     def _note(self, event: Event) -> None:
         if isinstance(event, WarmedUp | Done):
             self._owed -= 1
+        if isinstance(event, Accepted | Done):
+            self.runs_a_cell = isinstance(event, Accepted)
         if isinstance(event, WarmedUp | Running | Ended | RuntimeChanged):
             self.runtime = event.runtime
         elif isinstance(event, Preloading):

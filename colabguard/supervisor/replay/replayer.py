@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+from contextlib import AbstractContextManager
 
 from colabguard.diagnosis.replays import goal_for, with_replay
 from colabguard.diagnosis.verdict import diagnose
@@ -18,13 +20,14 @@ from colabguard.supervisor.failure import Failure
 from colabguard.supervisor.history.archive import Archive
 from colabguard.supervisor.listener import Listener
 from colabguard.supervisor.monitor import time_limits
+from colabguard.supervisor.variables.switch import VariablesSwitch
 
 
 class Replayer:
     """Replays a failure from the nearest snapshot. The notebook's variables are never changed."""
 
-    def __init__(self, dispatcher: Dispatcher, archive: Archive) -> None:
-        self._dispatcher, self._archive = dispatcher, archive
+    def __init__(self, dispatcher: Dispatcher, archive: Archive, variables: VariablesSwitch) -> None:
+        self._dispatcher, self._archive, self._variables = dispatcher, archive, variables
 
     def explain(self, failure: Failure, listener: Listener) -> Report:
         """Add what a replay finds to the failure's report, store that, and return it."""
@@ -40,6 +43,11 @@ class Replayer:
         failure.attempt = Attempt(first.evidence, report)
         failure.began_in_backward = evidence.finding is not None and evidence.finding.in_backward
         return report
+
+    def making_room(self, failure: Failure, listener: Listener) -> AbstractContextManager[None]:
+        """Around a process that runs the failure again, and needs the GPU as it did."""
+        is_wanted = failure.job.command.options.offload and failure.attempt.evidence.runtime.gpus
+        return self._variables.current.making_room(listener) if is_wanted else contextlib.nullcontext()
 
     def rerun(self, failure: Failure, replay: Replay, listener: Listener) -> tuple[Evidence, int]:
         """Returns what was seen, and the step that the replay began at."""
@@ -59,7 +67,8 @@ class Replayer:
             replay=dataclasses.replace(replay, own_snapshot=nearest is not None),
             allow_stdin=False,
         )
-        evidence = self._dispatcher.run_in_fresh_child(Job(command, failure.job.buffers), listener)
+        with self.making_room(failure, listener):
+            evidence = self._dispatcher.run_in_fresh_child(Job(command, failure.job.buffers), listener)
         return evidence, nearest.info.step.count if nearest else 0
 
 

@@ -43,15 +43,18 @@ class Reproducer:
         try:
             notes = self._capture(failure, work, listener) if failure.attempt.report.kind != "memory" else []
             first = failure.attempt
-            chosen, verdicts = self._choose(first, _candidates(work, first), listener)
-            if chosen and other:
-                trial = try_script(
-                    chosen / "repro.py", os.path.abspath(other), first, self._scratch, listener
-                )
-                same = (
-                    "fails in the same way" if reproduces(first, trial) else "does not fail in the same way"
-                )
-                verdicts.append(f"Under {python} it {same}: it {what_it_did(trial)}.")
+            with self._replayer.making_room(failure, listener):
+                chosen, verdicts = self._choose(first, _candidates(work, first), listener)
+                if chosen and other:
+                    trial = try_script(
+                        chosen / "repro.py", os.path.abspath(other), first, self._scratch, listener
+                    )
+                    same = (
+                        "fails in the same way"
+                        if reproduces(first, trial)
+                        else "does not fail in the same way"
+                    )
+                    verdicts.append(f"Under {python} it {same}: it {what_it_did(trial)}.")
             return self._write(first, chosen, verdicts + notes, target)
         except OSError as error:
             raise GuardError(f"The files could not be written ({describe(error)}).") from None

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import shutil
 import sys
-from collections.abc import Container
+import traceback
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,12 +32,15 @@ from colabguard.supervisor.process.machine import MachineMemory
 from colabguard.supervisor.process.pool import ChildPool
 from colabguard.supervisor.process.scratch import Scratch
 from colabguard.supervisor.variables.interface import Checkout, Committed, Inputs, Task, Variables
+from colabguard.supervisor.variables.room import RoomForChild
 from colabguard.supervisor.variables.transit import in_transit
+from colabguard.transfer.adapters.memory import MemoryComponent
 from colabguard.transfer.buffers.store import Store
 from colabguard.transfer.changes import Changes, read_changes
 from colabguard.transfer.checkpoint.loading import load_checkpoint
 from colabguard.transfer.checkpoint.preamble import Preamble
 from colabguard.transfer.namespace import Namespace
+from colabguard.transfer.pickling.components import Patch
 from colabguard.transfer.pickling.placeholder import live_tokens
 from colabguard.transfer.send import SendPlan, Sent, send
 from colabguard.transfer.snapshot import restore_snapshot, variables_needed
@@ -72,7 +78,8 @@ class CopiedVariables(Variables):
         self._children = children
         self.lost: list[Lost] = []  # what the placeholders from a checkpoint stand for
         self._namespace, self._scratch, self._machine = namespace, scratch, machine
-        self._store, self._modules = Store(scratch.path / "store"), ModuleVersions()
+        self._store, self._modules = Store(scratch.path / "store", by_pages=True), ModuleVersions()
+        self.room = RoomForChild(namespace, self._store, children)
         self._assignments: set[tuple[str, ...]] = set()  # `a.b = ...` anywhere in the notebook
         self._undos: dict[Run, Undo] = {}
 
@@ -102,13 +109,14 @@ class CopiedVariables(Variables):
             assignments=self._assignments,
             extra=undo.changes if undo else None,
             free_memory=self._machine.room().free,
-            first_device_use=not self._children.get(task.options.blocking).runtime.gpus,
             source=cell.python,
         )
         try:
             folder, changes = self._scratch.folder("in"), self._scratch.folder("out")
             with in_transit(listener, "send") as meter:
                 sent = send(self._namespace, plan, folder, self._store, meter)
+                replaced = needs_of(cell.program).uses
+                self.room.make_for_cell(sent, replaced.written | replaced.deleted, task.options, meter)
         except OSError as error:
             raise CannotCross(
                 f"The variables could not be written ({describe(error)}). The cell did not run. "
@@ -116,9 +124,12 @@ class CopiedVariables(Variables):
             ) from None
         copies = Copies(str(folder), str(changes), overflow_folder(str(self._scratch.path)), live_tokens())
         inputs = Inputs(
-            copies, cloudpickle.dumps(sent.header), self._modules.update(), frozenset(sent.stored)
+            copies,
+            cloudpickle.dumps(sent.header),
+            self._modules.update(),
+            frozenset(name for _, name in sent.files),
         )
-        return _Copy(inputs, sent, self._namespace, self._modules, listener, self._undos)
+        return _Copy(inputs, sent, self._namespace, self._modules, listener, self._undos, self.room)
 
     def restore(self, run: Run, snapshot: Snapshot, *, partial: bool) -> list[str]:
         undo = self._undos.get(run)
@@ -149,7 +160,19 @@ class CopiedVariables(Variables):
         self._children.reset(blocking)
         return ["The child was replaced. Your variables are untouched."]
 
-    def tidy(self, keep: Inputs | None) -> None:
+    @contextlib.contextmanager
+    def making_room(self, listener: Listener) -> Iterator[None]:
+        try:
+            with in_transit(listener, "send") as meter:
+                self.room.make_for_all(meter)
+            yield
+        finally:
+            for note in self.room.take_back():
+                listener.warning(note)
+
+    def tidy(self, keep: Inputs | None, listener: Listener) -> None:
+        for note in self.room.take_back():
+            listener.warning(note)
         scratch = self._scratch.path
         for path in (*scratch.glob("in-*"), *scratch.glob("out-*"), Path(overflow_folder(str(scratch)))):
             if not (keep and isinstance(keep.location, Copies) and str(path) == keep.location.inputs):
@@ -177,17 +200,21 @@ class _Copy(Checkout):
         modules: ModuleVersions,
         listener: Listener,
         undos: dict[Run, Undo],
+        room: RoomForChild,
     ) -> None:
         self.inputs, self.notes = inputs, sent.notes
         self._sent, self._namespace, self._modules = sent, namespace, modules
-        self._listener, self._undos = listener, undos
+        self._listener, self._undos, self._room = listener, undos, room
 
     def while_child_loads(self) -> None:
         self._sent.index()
 
+    def note_child_memory(self, used: int) -> None:
+        self._room.note_child_memory(used)
+
     def roll_back(self) -> list[str]:
         self._sent.skip_what_the_child_wrote()
-        return []
+        return self._room.take_back()
 
     def commit(
         self,
@@ -197,8 +224,22 @@ class _Copy(Checkout):
         snapshots: list[Snapshot],
     ) -> Committed:
         assert isinstance(results, ResultsWritten)
+        # What the cell has replaced may not fit beside its successor, and may be about to die.
+        abandoned = {id(self._sent.object(number)) for number in results.abandoned}
+        notes = self._room.take_back(but=abandoned | self._room.unsent)
+        committed = self._apply(Path(results.folder), evidence, run, snapshots)
+        self._sent.release()
+        return dataclasses.replace(committed, notes=notes + committed.notes + self._room.take_back())
+
+    def _apply(
+        self,
+        folder: Path,
+        evidence: Evidence,
+        run: Run | None,
+        snapshots: list[Snapshot],
+    ) -> Committed:
         namespace, sent = self._namespace, self._sent
-        changes = self._read(Path(results.folder))
+        changes = self._read(folder)
         inverse = self._inverse(changes, snapshots) if evidence.raised and snapshots else None
         changes.apply(namespace)
         if inverse and run:
@@ -224,12 +265,28 @@ class _Copy(Checkout):
                 return read_changes(self._namespace, self._sent, folder, meter)
         except Exception as error:
             log.exception("the results cannot be read")
+            traceback.clear_frames(error.__traceback__)  # what was read must make way for what was there
             raise CannotCross(
                 f"The cell ran, but its results could not be read here ({describe(error)}). "
                 "Your variables are as they were before it."
             ) from None
 
     def _inverse(self, changes: Changes, snapshots: list[Snapshot]) -> Changes:
-        """Memory that every snapshot holds need not be kept a second time."""
-        covered = set.intersection(*(set(snapshot.info.memory) for snapshot in snapshots))
-        return changes.inverse(self._namespace, {id(self._sent.object(number)) for number in covered})
+        """What every snapshot overwrites need not be kept a second time, and may not fit."""
+        infos, sent = [snapshot.info for snapshot in snapshots], self._sent
+        memory = {
+            id(sent.object(number)) for number in set.intersection(*(set(info.memory) for info in infos))
+        }
+        others = {
+            (id(sent.object(number)), name)
+            for name in infos[0].overwritten
+            for number in set.intersection(*(set(info.overwritten.get(name, ())) for info in infos))
+        }
+
+        def is_covered(patch: Patch) -> bool:
+            if isinstance(patch.component, MemoryComponent):
+                return id(patch.target) in memory
+            return (id(patch.target), type(patch.component).__name__) in others
+
+        rebound = set.intersection(*(set(info.names) for info in infos)) - sent.names
+        return changes.inverse(self._namespace, is_covered, rebound)

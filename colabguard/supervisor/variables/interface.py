@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Container
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -62,6 +63,9 @@ class Checkout(ABC):
     def while_child_loads(self) -> None:
         """Do what would otherwise hold up `commit`."""
 
+    def note_child_memory(self, used: int) -> None:  # noqa: B027
+        """Called many times a second while the cell runs."""
+
     @abstractmethod
     def commit(
         self,
@@ -112,5 +116,9 @@ class Variables(ABC):
         """Replace the child, and keep the variables. Returns what to tell the user."""
 
     @abstractmethod
-    def tidy(self, keep: Inputs | None) -> None:
-        """After each cell: delete the files that no later cell needs, except those of `keep`."""
+    def making_room(self, listener: Listener) -> AbstractContextManager[None]:
+        """Around a replay, whose child needs the GPU memory that they take."""
+
+    @abstractmethod
+    def tidy(self, keep: Inputs | None, listener: Listener) -> None:
+        """After each cell, however it ended. Files that no later cell needs go, except those of `keep`."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import os
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from typing import Any
 
 import psutil
@@ -16,6 +16,7 @@ from colabguard.model.commands import (
     Checkpointing,
     Command,
     LoadCheckpoint,
+    OffloadDevices,
     Resident,
     RestoreSnapshot,
     SaveCheckpoint,
@@ -29,6 +30,7 @@ from colabguard.model.events import (
     ResultsKept,
     ResultsWritten,
     SecretsSeen,
+    Warned,
 )
 from colabguard.model.evidence import Evidence
 from colabguard.model.options import Options
@@ -195,7 +197,17 @@ class ResidentVariables(Variables):
         self.host.ready(listener)
         return ["The child was restarted, with your variables.", *notes_on(manifest.lost), *self.take_notes()]
 
-    def tidy(self, keep: Inputs | None) -> None:
+    @contextlib.contextmanager
+    def making_room(self, listener: Listener) -> Iterator[None]:
+        child, folder = self.host.ready(listener), str(self.store.local.folder)
+        try:
+            self.host.call(OffloadDevices(folder, empty=True), listener)
+            yield
+        finally:
+            if not child.has_died:  # the next command waits for this one
+                self.host.send(OffloadDevices(folder, empty=False))
+
+    def tidy(self, keep: Inputs | None, listener: Listener) -> None:
         self._keep = [keep.location.checkpoint] if keep and isinstance(keep.location, Resident) else []
         self._take_checkpoint()
 
@@ -230,6 +242,8 @@ class ResidentVariables(Variables):
                 self._sources.by_name = event.sources | self._sources.by_name
                 self._notes += event.notes + ([] if self.has_told_losses else notes_on(event.lost))
                 self.has_told_losses = False
+            case Warned(text) if self.host.is_between_cells:
+                self._notes.append(text)
             case Relocated():
                 _follow(event)
             case SecretsSeen(values):

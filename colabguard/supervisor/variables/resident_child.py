@@ -81,6 +81,10 @@ class ResidentChild:
             self.send(SaveCheckpoint(settings))
         return child
 
+    @property
+    def is_between_cells(self) -> bool:
+        return self.child is not None and not self.child.runs_a_cell
+
     def send(self, command: Command) -> None:
         assert self.child is not None
         self.child.send(dataclasses.replace(command, logs=is_logging()))

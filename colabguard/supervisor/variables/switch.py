@@ -19,18 +19,21 @@ from colabguard.model.options import Options
 from colabguard.model.units import listed
 from colabguard.supervisor.evidence.sources import Sources
 from colabguard.supervisor.history.secrets import Secrets
+from colabguard.supervisor.interrupts import Interrupts
 from colabguard.supervisor.listener import Listener
 from colabguard.supervisor.process.pool import ChildPool
 from colabguard.supervisor.variables.copied import CopiedVariables
 from colabguard.supervisor.variables.interface import Variables
 from colabguard.supervisor.variables.resident import ResidentVariables
 from colabguard.supervisor.variables.transit import in_transit
-from colabguard.transfer.buffers.devices import device_support
+from colabguard.transfer.buffers.devices import release_device_memory
+from colabguard.transfer.buffers.store import Store
 from colabguard.transfer.checkpoint.pickles import GroupPickle
 from colabguard.transfer.checkpoint.saving import Checkpointer, Saved
 from colabguard.transfer.graph import locations
 from colabguard.transfer.graph.finalizers import disarm, has_finalizer
 from colabguard.transfer.namespace import Namespace
+from colabguard.transfer.offload import Offload, is_worth_offloading
 
 
 class VariablesSwitch:
@@ -55,6 +58,17 @@ class VariablesSwitch:
 
     def move_to_child(self, options: Options, history: Sequence[str], listener: Listener) -> list[str]:
         """Returns what to tell the user. If it raises, the variables are still here."""
+        offload = Offload(self._namespace)
+        try:
+            return self._move_to_child(options, history, listener, offload)
+        finally:
+            with Interrupts().held():
+                for note in offload.refill():  # what has stayed here
+                    listener.warning(note)
+
+    def _move_to_child(
+        self, options: Options, history: Sequence[str], listener: Listener, offload: Offload
+    ) -> list[str]:
         namespace = self._namespace
         self._secrets.given |= self._secrets.recognised()  # they are about to leave this process
         try:
@@ -63,6 +77,9 @@ class VariablesSwitch:
             self._children.are_resident = True
             self._children.get(options.blocking)  # it starts while the variables are written
             saved = self._save(resident, history, listener)
+            regions = [region for group in saved.pickles for region in group.writer.outbox.regions]
+            if options.offload and is_worth_offloading(regions):
+                offload.empty(regions, Store(resident.store.local.store))
             resident.has_told_losses = True  # in other words, below
             resident.host.ready(listener)
             if resident.host.deaths:
@@ -89,10 +106,9 @@ class VariablesSwitch:
                 if not any(f"variable {name}" in namespace.kept for name in group.entries)
             ],
         )
-        del saved, variables, blocked, staying
+        del saved, regions, variables, blocked, staying
         gc.collect()
-        for devices in device_support():
-            devices.release()
+        release_device_memory()
         self.resident, notes = resident, resident.take_notes()
         if lost:
             notes.append(

@@ -2,11 +2,22 @@
 
 from __future__ import annotations
 
+import gc
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 from colabguard.plugins import ExtensionPoint
 from colabguard.transfer.buffers.regions import Region
+
+
+class DeviceRoom(NamedTuple):
+    """The memory of one device, in bytes."""
+
+    free: int
+    total: int
+    context: int  # what another process takes before its first tensor
 
 
 class Devices(ABC):
@@ -17,16 +28,43 @@ class Devices(ABC):
         """How many of them this process has started."""
 
     @abstractmethod
-    def check_room(self, regions: Iterable[Region], *, first_use: bool) -> None:
-        """Raises CannotCross unless a child's copy of these regions fits, with a context on `first_use`."""
+    def providers(self) -> list[str]:
+        """The modules that have added a kind of device to the library. A child must import them too."""
+
+    @abstractmethod
+    def room(self, device: str) -> DeviceRoom | None:
+        """None if that cannot be known."""
+
+    @abstractmethod
+    def immovable(self, regions: list[Region]) -> dict[int, str]:
+        """Why each storage whose address must not change has to stay, by its id."""
+
+    @abstractmethod
+    def resize(self, storage: Any, size: int) -> Region:
+        """In place, so that every tensor over it follows. Raises MemoryError if there is no room."""
+
+    @abstractmethod
+    def move_to_host(self, contents: list[tuple[Any, Region]]) -> list[object]:
+        """Give the tensors over each emptied storage these bytes in host memory. Returns the tensors."""
+
+    @abstractmethod
+    def abandoned(self, objects: list[Any], references: Mapping[int, int]) -> list[list[Any]]:
+        """Each storage among the objects that only the caller uses, followed by the tensors over it.
+
+        `references` counts the caller's own to each object, by its id, beside the list `objects`.
+        """
+
+    @abstractmethod
+    def has_device_memory(self, obj: object) -> bool:
+        """Is it a tensor or a storage that takes a megabyte or more of a device?"""
 
     @abstractmethod
     def failure(self) -> str | None:
         """Why this process can no longer use them, or None."""
 
     @abstractmethod
-    def memory_in_use(self) -> int:
-        """In bytes, over all of them."""
+    def memory_in_use(self) -> tuple[int, int]:
+        """The bytes that tensors take, and those with the allocator's cache, over all of them."""
 
     @abstractmethod
     def release(self) -> None:
@@ -42,3 +80,24 @@ def devices_in_use() -> int:
 
 def device_failure() -> str | None:
     return next(filter(None, (devices.failure() for devices in device_support())), None)
+
+
+def release_device_memory() -> None:
+    """Of all that is garbage."""
+    if devices_in_use():
+        gc.collect()
+        for devices in device_support():
+            devices.release()
+
+
+def demands(regions: Iterable[Region]) -> list[tuple[str, int, DeviceRoom]]:
+    """Each device that these lie on, with their size there and its room, where that is known."""
+    sizes: Counter[str] = Counter()
+    for region in {id(region.owner): region for region in regions}.values():
+        sizes[region.device or ""] += region.size
+    return [
+        (device, size, room)
+        for device, size in sizes.items()
+        for devices in (device_support() if device else ())
+        if (room := devices.room(device))
+    ]

@@ -60,9 +60,13 @@ class Outbox:
     """Collects the memory that a pickle refers to, and writes it to files beside it."""
 
     regions: list[Region] = field(default_factory=list)
-    stored: set[str] = field(default_factory=set)
+    files: list[tuple[Region, str]] = field(default_factory=list)  # what `write` left in the store, by name
     packed: int = 0
     must_last: bool = False  # then a private mapping is copied, as its file may change or go
+
+    @property
+    def stored(self) -> set[str]:
+        return {name for _, name in self.files}
 
     def add(self, region: Region) -> int:
         self.regions.append(region)
@@ -72,23 +76,22 @@ class Outbox:
         if not self.regions:
             return
         merged, places = self._merge()
-        spans: list[tuple[str | int, ...]] = []
-        small, missing = [], {}
+        spans: list[Span] = []
+        small, large = [], []
         for region, members, sharing, in_file in self._locate(merged):
             if in_file:
                 path, offset, access = in_file
-                spans.append((access, path, offset, region.size, members))
+                spans.append(Span(access, path, offset, region.size, members))
             elif region.size >= LARGE:
-                name = store.name(region)
+                large.append((region, key := store.key(region)))
                 meter.advance(0)
-                self.stored.add(name)
-                if not store.has(name):
-                    missing[name] = region
-                spans.append(("store", name, 0, region.size, members, sharing))
+                spans.append(Span("store", key, store.offset(region), region.size, members, sharing))
             else:
-                spans.append(("pack", "", self.packed, region.size, members, sharing))
+                spans.append(Span("pack", "", self.packed, region.size, members, sharing))
                 small.append(region)
                 self.packed += region.size
+        names = {key: name for _, key in large if (name := store.find(key))}
+        missing = {key: region for region, key in large if key not in names}
         meter.total = self.packed + sum(region.size for region in missing.values())
         if meter.total > (free := shutil.disk_usage(folder).free):
             raise NoRoom(
@@ -100,10 +103,13 @@ class Outbox:
                 host = region.on_host()
                 pack.write(host.view())
         meter.advance(self.packed)
-        for name, region in missing.items():
-            store.put(name, region, meter.advance)
+        names |= {key: store.put(key, region, meter.advance) for key, region in missing.items()}
+        self.files = [(region, names[key]) for region, key in large]
+        rows = [
+            tuple(span._replace(path=names[span.path]) if span.access == "store" else span) for span in spans
+        ]
         where = os.path.relpath(store.folder, folder)
-        (folder / "buffers").write_bytes(marshal.dumps((where, spans, places), 4))
+        (folder / "buffers").write_bytes(marshal.dumps((where, rows, places), 4))
 
     def contents(self) -> list[Region | tuple[str, int, str]]:
         """What `write` would copy, and the (path, offset, access) of what it would only refer to."""
@@ -154,6 +160,7 @@ class Inbox:
             self._meter.total = sum(span.size for span in self.spans)
         self._originals: dict[int, Region] = {}
         self._shared: dict[int, Region] = {}
+        self._checksums: dict[int, str] = {}  # of the regions on a device, as they arrived
         self.owners: dict[int, int] = {}  # id of a storage or array -> its region's number
 
     def stored(self) -> dict[str, Region]:
@@ -195,6 +202,11 @@ class Inbox:
             region.part(offset, chunk.size).copy_from(chunk)
             self._meter.advance(chunk.size)
 
+    def note_arrival(self, number: int, region: Region) -> None:
+        """Of a region on a device, before anything changes it. `changes` then need not read it."""
+        if checksum := region.checksum():
+            self._checksums[number] = checksum
+
     def changes(self, number: int, region: Region) -> list[tuple[int, int]]:
         """The (offset, size) ranges in which a region now differs from what was sent."""
         index, offset, size = self._places[number]
@@ -202,6 +214,8 @@ class Inbox:
             return [(0, region.size)]
         if not size or self.spans[index].access in ("read", "write"):
             return []
+        if number in self._checksums and (checksum := region.checksum()):
+            return [] if checksum == self._checksums[number] else [(0, size)]
         home = self._shared.get(index) if self._is_mapped(self.spans[index]) else None
         # `share_memory_()` moves a storage out of its mapping.
         if home and region.address == home.address + offset and can_see_dirty_pages():

@@ -28,6 +28,7 @@ _view = ctypes.PYFUNCTYPE(ctypes.py_object, _pointer, ctypes.c_ssize_t, ctypes.c
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
 )
 _WRITABLE = 0x200
+_READ_WRITE, _MAP_FIXED, _MREMAP_TO_ADDRESS = mmap.PROT_READ | mmap.PROT_WRITE, 0x10, 3
 
 
 @dataclass(slots=True, eq=False)
@@ -45,6 +46,10 @@ class Region:
 
     def on_host(self) -> Region:
         return self
+
+    def checksum(self) -> str | None:
+        """Of the bytes, if a device can compute that without sending them to the host."""
+        return None
 
     def view(self) -> memoryview:
         view: memoryview = _view(self.address, self.size, _WRITABLE) if self.size else memoryview(b"")
@@ -94,11 +99,9 @@ class MappedFile:
             # A user's file may be short of its mapping on the other side too.
             if whole and os.fstat(fd).st_size < offset + size:
                 raise OSError(f"{path} is shorter than the {offset + size} bytes expected")
-            start = _libc.mmap(None, size + lead, protection, flags, fd, offset - lead)
+            start = _checked(_libc.mmap(None, size + lead, protection, flags, fd, offset - lead))
         finally:
             os.close(fd)
-        if start == _pointer(-1).value:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), path)
         weakref.finalize(self, _libc.munmap, start, size + lead).atexit = False
         self._address, self._size = start + lead, size
 
@@ -118,6 +121,29 @@ def set_aside(region: Region) -> Region:
     copy = allocate(region.size)
     copy.copy_from(region.on_host())
     return copy
+
+
+def map_over(region: Region, path: str, offset: int) -> None:
+    """Replace whole pages by a private mapping of a file that has the same bytes."""
+    with open(path, "rb") as file:
+        flags = mmap.MAP_PRIVATE | _MAP_FIXED
+        _checked(_libc.mmap(region.address, region.size, _READ_WRITE, flags, file.fileno(), offset))
+
+
+def make_anonymous(region: Region) -> None:
+    """Undo `map_over`. The pages are swapped in one step, so they never read as anything else."""
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+    fresh = _checked(_libc.mmap(None, region.size, _READ_WRITE, flags, -1, 0))
+    ctypes.memmove(fresh, region.address, region.size)
+    remap = _libc["mremap"]  # only Linux has it
+    remap.restype, remap.argtypes = _pointer, [_pointer, _size, _size, ctypes.c_int, _pointer]
+    _checked(remap(fresh, region.size, region.size, _MREMAP_TO_ADDRESS, region.address))
+
+
+def _checked(address: int) -> int:
+    if address == _pointer(-1).value:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return address
 
 
 # Byte 7 of a pagemap entry: present (0x80) or swapped (0x40), and no longer the file's page (0x20).
@@ -164,6 +190,11 @@ class FileMaps:
         return (
             self._maps[index] if index >= 0 and region.address + region.size <= self._maps[index][1] else None
         )
+
+    def touches(self, region: Region) -> bool:
+        """Is any part of it other than ordinary, anonymous memory?"""
+        end = region.address + region.size
+        return any(row[0] < end and region.address < row[1] for row in self._maps)
 
     def shared_file(self, region: Region) -> str | None:
         """The path of the mapping that it lies in, if other processes may write to that."""

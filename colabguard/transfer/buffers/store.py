@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import mmap
 import os
 import weakref
 from collections.abc import Callable, Collection
@@ -12,6 +13,9 @@ from pathlib import Path
 import xxhash
 
 from colabguard.transfer.buffers.regions import CHUNK, Region
+
+_ON_DEVICE, _MOST_NAMES = "device-", 20_000
+_names: dict[str, str] = {}  # for each checksum from a device, the digest of the bytes that had it
 
 
 def _hash_chunk(region: Region) -> bytes:
@@ -29,8 +33,14 @@ def digest(region: Region) -> str:
     return xxhash.xxh3_128_hexdigest(b"".join(hashes))
 
 
+def fingerprint_of(region: Region) -> str:
+    """Equal for equal bytes. Unlike `digest`, it leaves a device's bytes where they are."""
+    checksum = region.checksum()
+    return _ON_DEVICE + checksum if checksum else digest(region)
+
+
 class Digests:
-    """`digest`, remembered. It is for one pass over the variables, during which none changes or goes."""
+    """`fingerprint_of`, remembered. It is for one pass over the variables, during which none changes."""
 
     def __init__(self) -> None:
         self._known: dict[tuple[str | None, int, int], tuple[str, object]] = {}
@@ -38,35 +48,55 @@ class Digests:
     def __call__(self, region: Region) -> str:
         key = region.device, region.address, region.size
         if key not in self._known:  # with its owner, which may be a temporary whose address is used again
-            self._known[key] = digest(region), region.owner
+            self._known[key] = fingerprint_of(region), region.owner
         return self._known[key][0]
 
 
 class Store:
     """Large buffers as files, each under the hash of its bytes."""
 
-    def __init__(self, folder: Path, hash_of: Callable[[Region], str] = digest) -> None:
-        self.folder, self._hash_of = folder, hash_of
+    def __init__(
+        self, folder: Path, fingerprint: Callable[[Region], str] = fingerprint_of, *, by_pages: bool = False
+    ) -> None:
+        """With `by_pages`, bytes lie as far into their page in a file as in memory. See paging.py."""
+        self.folder, self._fingerprint, self._by_pages = folder, fingerprint, by_pages
         self._latest: dict[tuple[str | None, int], tuple[str, weakref.ref[object]]] = {}
 
-    def name(self, region: Region) -> str:
-        name = self._hash_of(region)
-        self._latest[region.device, region.address] = name, weakref.ref(region.owner)
-        return name
+    def offset(self, region: Region) -> int:
+        """At which its bytes begin in its file."""
+        return region.address % mmap.PAGESIZE if self._by_pages and not region.device else 0
 
-    def has(self, name: str) -> bool:
-        return (self.folder / name).exists()
+    def key(self, region: Region) -> str:
+        """For `find` and `put`."""
+        key = self._fingerprint(region) + (f"+{offset}" if (offset := self.offset(region)) else "")
+        self._latest[region.device, id(region.owner) if region.device else region.address] = (
+            key,
+            weakref.ref(region.owner),
+        )
+        return key
 
-    def put(self, name: str, region: Region, advance: Callable[[int], None]) -> None:
+    def find(self, key: str) -> str | None:
+        """The name of the file, if it is there."""
+        name = _names.get(key, key)
+        return name if (self.folder / name).exists() else None
+
+    def put(self, key: str, region: Region, advance: Callable[[int], None]) -> str:
+        """Returns the name of the file. A device's bytes are hashed as they pass, to be read only once."""
         self.folder.mkdir(exist_ok=True, mode=0o700)
-        partial = self.folder / f"{name}.partial"
+        partial, hashes = self.folder / f"{key}.partial", []
         try:
             with partial.open("wb") as file:
+                file.write(bytes(self.offset(region)))
                 for _, chunk in region.chunks():
                     host = chunk.on_host()
                     file.write(host.view())
+                    hashes += [_hash_chunk(host)] if key.startswith(_ON_DEVICE) else []
                     advance(chunk.size)
-            partial.rename(self.folder / name)
+            if hashes:
+                _names[key] = xxhash.xxh3_128_hexdigest(b"".join(hashes))
+                if len(_names) > _MOST_NAMES:
+                    del _names[next(iter(_names))]
+            return partial.rename(self.folder / _names.get(key, key)).name
         except BaseException:
             with contextlib.suppress(OSError):
                 os.truncate(partial, 0)  # Drive's trash keeps what is deleted
@@ -75,8 +105,8 @@ class Store:
 
     def current(self) -> set[str]:
         """The files that may be asked for again: their memory is alive and was last seen like this."""
-        self._latest = {key: entry for key, entry in self._latest.items() if entry[1]() is not None}
-        return {name for name, _ in self._latest.values()}
+        self._latest = {place: entry for place, entry in self._latest.items() if entry[1]() is not None}
+        return {_names.get(key, key) for key, _ in self._latest.values()}
 
     def prune(self, keep: Collection[str]) -> None:
         for path in self.folder.glob("*"):

@@ -97,7 +97,7 @@ class GroupSnapshotter:
             for location, value in bound.items()
             if not issubclass(type(value), CODE) and not locations.name_of(location).endswith("defaults__")
         ]
-        return Written(PYTHON if writer.code_files else "", data, sorted(writer.outbox.stored), [])
+        return Written(PYTHON if writer.code_files else "", data, sorted(writer.outbox.stored), [], {})
 
     def _compare(self, entries: dict[str, Entry], digests: Digests) -> tuple[set[str], list[GroupPickle]]:
         """The names whose values differ from the checkpoint's, and the groups in reach that do not."""

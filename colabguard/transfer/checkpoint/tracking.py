@@ -90,7 +90,7 @@ class Tracker:
         if all(isinstance(node, ast.Pass) for node in tree.body) and (tree.body or not has_code(python)):
             return
         uses = needs_of(python).uses
-        names = uses.read | uses.written | uses.mentioned
+        names = uses.read | uses.written | uses.mentioned | uses.deleted
         # Without a tree it is a typo, or a magic without its `%`.
         if uses.everything or not tree.body or any(map(_OUTPUT_NAME.fullmatch, uses.read)):
             self.suspect_all()

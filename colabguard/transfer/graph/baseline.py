@@ -12,8 +12,8 @@ import itertools
 import operator
 import sys
 import types
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import xxhash
@@ -23,9 +23,10 @@ from colabguard.model.errors import describe
 from colabguard.transfer.adapters.instances import is_dict_lent
 from colabguard.transfer.adapters.memory import MemoryComponent
 from colabguard.transfer.adapters.registry import AdapterCache
+from colabguard.transfer.buffers.devices import device_support, devices_in_use
 from colabguard.transfer.buffers.mailboxes import Inbox
 from colabguard.transfer.buffers.regions import Region
-from colabguard.transfer.buffers.store import digest
+from colabguard.transfer.buffers.store import fingerprint_of
 from colabguard.transfer.namespace import Namespace
 from colabguard.transfer.pickling.components import Attributes, StateComponent, own_dict
 from colabguard.transfer.pickling.placeholder import kind_of
@@ -47,6 +48,10 @@ class _Batch:
         self._sizes = [] if component.by_value else list(map(len, views))
         self._members = views if component.by_value else list(_flatten(views))
         self._values = list(_flatten(map(dict.values, views))) if component.mapping else []
+
+    def lists(self) -> list[list[Any]]:
+        """All through which it holds objects."""
+        return [self.objects, self._members, self._values]
 
     def changed(self, baseline: Baseline) -> Iterator[tuple[Any, Any]]:
         """Each changed object, with its old view."""
@@ -82,7 +87,11 @@ class Baseline:
         self._changed: dict[tuple[int, type], Any] = {}
         # By id, with the error: objects of which the last `changes` could not tell whether they changed.
         self.unreadable: dict[int, tuple[object, str]] = {}
+        self._references: Counter[int] | None = None  # ours to each object with device memory, by id
         objects[: Writer.FIXTURES] = [None] * Writer.FIXTURES
+        self._on_devices = self._with_device_memory()
+        if self._on_devices:
+            self._drop_scaffolding()
         self.by_type = self._group(unwatched)
         self._batches = [
             _Batch(group[start : start + _BATCH], component, self)
@@ -91,6 +100,56 @@ class Baseline:
             for start in range(0, len(group), _BATCH)
         ]
         self.taken = True
+
+    def _with_device_memory(self) -> list[Any]:
+        if not devices_in_use():
+            return []
+        found = [obj for obj in self.objects if type(obj) not in _BULK and type(obj) not in _PLAIN]
+        return [obj for devices in device_support() for obj in filter(devices.has_device_memory, found)]
+
+    def _drop_scaffolding(self) -> None:
+        """The tuples, lists and dicts from which objects were built would keep those in use for ever."""
+        objects, lonely = self.objects, next(map(sys.getrefcount, [{}]))
+        while unused := [
+            number
+            for number, count in enumerate(map(sys.getrefcount, objects))
+            if count == lonely and type(objects[number]) in (tuple, list, dict)
+        ]:
+            for number in unused:
+                objects[number] = None
+
+    def free_abandoned(self, roots: Iterable[object]) -> list[Any]:
+        """Empty the device storages that only this keeps alive, such as the gradients from before the cell.
+
+        Returns them and their tensors. One that has changed is kept, as the notebook may still use it.
+        `roots` are further references of the caller's.
+        """
+        if not self._on_devices:
+            return []
+        if self._references is None:
+            lists = [
+                self.objects,
+                roots,
+                *self.by_type.values(),
+                *(part for batch in self._batches for part in batch.lists()),
+            ]
+            wanted = set(map(id, self._on_devices))
+            self._references = Counter(filter(wanted.__contains__, map(id, _flatten(lists))))
+        freed = []
+        for devices in device_support():
+            for storage, *tensors in devices.abandoned(self._on_devices, self._references):
+                number = self.inbox.owners.get(id(storage))
+                if number is not None and not self.inbox.changes(number, self._region_of(storage)):
+                    del self.inbox.owners[id(storage)]
+                    devices.resize(storage, 0)
+                    freed += [storage, *tensors]
+                settled = set(map(id, (storage, *tensors)))
+                self._on_devices = [obj for obj in self._on_devices if id(obj) not in settled]
+        return freed
+
+    def _region_of(self, storage: object) -> Region:
+        components = self.adapters[type(storage)].components
+        return next(each for each in components if isinstance(each, MemoryComponent)).region(storage)
 
     def _group(self, unwatched: set[int]) -> dict[type, list[Any]]:
         found = [obj for obj in self.objects if type(obj) not in _BULK]
@@ -143,7 +202,10 @@ class Baseline:
         return self._changed.get((id(obj), type(component)))
 
     def changed_ranges(self, owner: object, component: MemoryComponent) -> list[tuple[int, int]]:
-        if not self.taken or id(owner) not in self.inbox.owners:
+        if id(owner) not in self.inbox.owners:
+            return []
+        if not self.taken:
+            self.inbox.note_arrival(self.inbox.owners[id(owner)], component.region(owner))
             return []
         if id(owner) not in self._ranges:
             self._ranges[id(owner)] = self.inbox.changes(
@@ -185,7 +247,7 @@ class Baseline:
         writer = _Fingerprinter(file, self.namespace, "trial", self.adapters, baseline=self)
         writer.root = value
         writer.dump(value)
-        regions = "".join(map(digest, writer.outbox.regions)).encode()
+        regions = "".join(map(fingerprint_of, writer.outbox.regions)).encode()
         return xxhash.xxh3_128_digest(file.getbuffer()) + regions
 
     def reference(self, obj: object) -> object:

@@ -58,6 +58,7 @@ class Writer(pickle.Pickler):
         self.placeholders: list[Placeholder] = []  # that were among the objects already
         self.code_files: set[str] = set()
         self.hides_references = False  # an object leads to others in a way that is not pickled
+        self.bulk_size = 0  # in memory, of the values that were written without a number each
         self.searched_for_sentinels = False
 
     def globals_for(self, uses: Uses) -> dict[str, Any]:

@@ -32,6 +32,7 @@ class Uses:
     read: set[str] = field(default_factory=set)
     written: set[str] = field(default_factory=set)
     mentioned: set[str] = field(default_factory=set)  # in magics, queries and formulas
+    deleted: set[str] = field(default_factory=set)  # at the top level
     words: set[str] = field(default_factory=set)  # attributes and imports too
     everything: bool = False  # it looks names up at run time
 
@@ -67,7 +68,9 @@ def _scan(code: types.CodeType, uses: Uses, top: bool) -> None:
             uses.everything |= name == "__main__"
         elif operation == "STORE_GLOBAL" or (top and operation == "STORE_NAME"):
             uses.written.add(name)
-        elif operation == "DELETE_GLOBAL" or (top and operation == "DELETE_NAME"):
+        elif top and operation in ("DELETE_NAME", "DELETE_GLOBAL"):
+            uses.deleted.add(name)
+        elif operation == "DELETE_GLOBAL":
             uses.mentioned.add(name)
     magic = "get_ipython" in code.co_names
     for constant in code.co_consts:
@@ -259,7 +262,7 @@ def variables_used(source: str, namespace: dict[str, Any]) -> set[str]:
     """The variables that a cell works on, itself or through the notebook's functions and classes."""
     uses = needs_of(source).uses
     # A word in a string counts only if it is a variable: it may be a secret, and these names are stored.
-    mentioned = uses.mentioned & namespace.keys()
+    mentioned = (uses.mentioned | uses.deleted) & namespace.keys()
     names = list((uses.read | uses.written | mentioned) - loop_temporaries(parse(source)))
     found = set(names)
     for name in names:

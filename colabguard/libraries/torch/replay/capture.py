@@ -18,7 +18,7 @@ import torch
 from torch.overrides import TorchFunctionMode, resolve_name
 
 from colabguard.child import frames
-from colabguard.libraries.torch import compat
+from colabguard.libraries.torch import accelerators, compat
 from colabguard.libraries.torch.replay.lines import current_line
 from colabguard.libraries.torch.replay.scripts import Script, Unfit, alone
 from colabguard.log import OptionalFeature
@@ -77,7 +77,7 @@ class Capture(TorchFunctionMode):
         words = [script.argument(value, scopes) for value in args]
         words += [f"{name}={script.argument(value, scopes)}" for name, value in kwargs.items()]
         lines = [f"out = {function}({', '.join(words)})"]
-        for device in ("cpu", "cuda"):
+        for device in ("cpu", *accelerators.started()):
             if torch.is_autocast_enabled(device):
                 lines = [
                     f"with torch.autocast({device!r}, {torch.get_autocast_dtype(device)}):",
@@ -90,9 +90,7 @@ class Capture(TorchFunctionMode):
             lines.append(
                 _FINITE.format(f"[{', '.join(state if self._replay.backward else ['out', *state])}]")
             )
-        if any(getattr(leaf, "is_cuda", False) for leaf in compat.tree_leaves((args, kwargs))):
-            lines.append("torch.cuda.synchronize()")
-        return lines
+        return lines + [f"torch.{kind}.synchronize()" for kind in accelerators.started()]
 
     def step(self, node: ast.For | ast.While, item: Any) -> None:
         with self._script(STEP, "the failing pass of the loop") as (script, body):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from colabguard.child import frames
-from colabguard.libraries.torch import compat, culprits
+from colabguard.libraries.torch import accelerators, compat, culprits
 from colabguard.libraries.torch.replay.lines import current_line
 from colabguard.model.errors import describe
 from colabguard.model.findings import Finding
@@ -49,8 +49,8 @@ class CpuFirst(compat.dispatch_mode_class()):  # type: ignore[misc]
                 self._object(op, args, error)
             raise
         # Some errors surface only at the next call, so ask now.
-        if objected and torch.cuda.is_initialized():
-            torch.cuda.synchronize()
+        if objected:
+            accelerators.synchronize()
         if self._told:
             self._tell(None)
             self._told = False

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from colabguard.child import frames
-from colabguard.libraries.torch import compat
+from colabguard.libraries.torch import accelerators, compat
 from colabguard.libraries.torch.tensors import SPARSE_PARTS
 from colabguard.log import log
 from colabguard.transfer.namespace import SHELL_NAMES
@@ -217,6 +217,8 @@ class Script:
         only_tensors = all(isinstance(leaf, torch.Tensor) for leaf in compat.tree_leaves(self.data))
         trust = "" if only_tensors else ", weights_only=False"
         load = f'saved = torch.load(Path(__file__).with_name("inputs.pt"){trust})'
+        if provider := accelerators.provider():
+            self._imports[f"import {provider}"] = None
         imports = [line for line in self._imports if line != "import torch"]
         head = "\n".join(["import faulthandler", "from pathlib import Path", "", "import torch", *imports])
         tail = "\n".join(["faulthandler.enable()", load, *self._loads, *body])

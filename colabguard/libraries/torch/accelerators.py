@@ -1,0 +1,83 @@
+"""The kinds of accelerator that torch drives, each through its module, such as `torch.cuda`.
+
+Nothing here starts one that this process has not used. A function that a module lacks turns off only
+what needs it.
+"""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import torch
+
+from colabguard.libraries.torch import compat
+from colabguard.log import BestEffort
+
+
+def modules() -> dict[str, Any]:
+    """By the type of device."""
+    kinds = ("cuda", "xpu", compat.added_device_type())
+    return {kind: module for kind in kinds if (module := vars(torch).get(kind)) is not None}
+
+
+def ask(device: str | torch.device, function: str, *arguments: Any) -> Any:
+    """Call a function of the device's module. None if that lacks it."""
+    found = getattr(vars(torch).get(str(device).partition(":")[0]), function, None)
+    return found(*arguments) if found else None
+
+
+def started() -> list[str]:
+    """The types of device. `is_available()` would itself start the driver."""
+    return [kind for kind in modules() if ask(kind, "is_initialized")]
+
+
+def all_of(kind: str) -> list[torch.device]:
+    return [torch.device(kind, index) for index in range(max(1, ask(kind, "device_count") or 0))]
+
+
+def in_use() -> list[torch.device]:
+    """The current ones, and those that hold memory. Probing any other would make a context on it."""
+    return [
+        device
+        for kind in started()
+        for device in all_of(kind)
+        if device.index == (ask(kind, "current_device") or 0) or ask(device, "memory_reserved", device)
+    ]
+
+
+def synchronize() -> None:
+    for device in in_use():
+        ask(device, "synchronize", device)
+
+
+def provider() -> str | None:
+    """The package that has added a type of device, as `torch_npu` does."""
+    function = getattr(modules().get(compat.added_device_type()), "is_available", None)
+    package = str(getattr(function, "__module__", None) or "__main__").partition(".")[0]
+    return None if package == "__main__" else package
+
+
+def visible_count() -> int:
+    """How many GPUs this process may use with CUDA. torch asks NVML, which does not start the driver."""
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")  # for a torch that was built without CUDA
+    return torch.cuda.device_count() or sum(name.strip().isdigit() for name in listed)
+
+
+def is_capturing() -> bool:
+    """Reading a value while a CUDA graph is being captured would ruin the capture."""
+    try:
+        return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+    except RuntimeError:
+        return False
+
+
+def versions() -> dict[str, str]:
+    found = {"CUDA": torch.version.cuda or "none", "cuDNN": "none", "GPU": "none used"}
+    with BestEffort("reading cuDNN's version"):
+        found["cuDNN"] = compat.cudnn_version() or "none"
+    with BestEffort("naming the GPUs"):
+        devices = [device for kind in started() for device in all_of(kind)]
+        names = [ask(device, "get_device_name", device) or str(device) for device in devices]
+        found["GPU"] = ", ".join(names) or found["GPU"]
+    return found

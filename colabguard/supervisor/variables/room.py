@@ -1,0 +1,88 @@
+"""Notebook process: give up the memory of what a child has a copy of, and take it back afterwards."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterable
+
+from colabguard.model.errors import CannotCross
+from colabguard.model.options import Options
+from colabguard.model.units import MIB, size_text
+from colabguard.supervisor.interrupts import Interrupts
+from colabguard.supervisor.process.pool import ChildPool
+from colabguard.transfer.buffers.devices import demands
+from colabguard.transfer.buffers.mailboxes import Meter
+from colabguard.transfer.buffers.paging import FileBacking
+from colabguard.transfer.buffers.store import Store
+from colabguard.transfer.namespace import Namespace
+from colabguard.transfer.offload import Offload, busy_thread, device_regions, is_worth_offloading
+from colabguard.transfer.send import Sent
+
+_LEAST_GROWTH, _GROWTH_SHARE = 32 * MIB, 1 / 16
+_LOST_CHILD = (
+    "The child still held GPU memory that your variables needed back, so it was ended, "
+    "with what had stayed behind in it."
+)
+
+
+class RoomForChild:
+    """The notebook's device storages and host buffers, while one cell or replay runs."""
+
+    def __init__(self, namespace: Namespace, store: Store, children: ChildPool) -> None:
+        self._namespace, self._store, self._children = namespace, store, children
+        self._offload, self._backing = Offload(namespace), FileBacking([])
+        self._childs_least = math.inf
+        self._notes: list[str] = []
+        self.unsent: set[int] = set()  # the ids of the emptied storages that the child knows nothing of
+
+    def make_for_cell(self, sent: Sent, replaced: Iterable[str], options: Options, meter: Meter) -> None:
+        """`replaced` are variables that a plain cell would free.
+
+        Raises CannotCross if the copy cannot fit.
+        """
+        self._backing = FileBacking([(region, self._store.folder / name) for region, name in sent.files])
+        self._childs_least, self.unsent = math.inf, set()
+        copied = [region for region in sent.regions if region.device]
+        obstacle = None if options.offload else "`offload` is off"
+        if options.offload:
+            others = device_regions(self._namespace, set(replaced) - sent.names)
+            if is_worth_offloading(copied + others):
+                self.unsent = {id(region.owner) for region in others} - {
+                    id(region.owner) for region in copied
+                }
+                self._offload.empty(copied + others, self._store, meter)
+                obstacle = self._offload.obstacle
+        has_context = bool(self._children.get(options.blocking).runtime.gpus)
+        for device, size, room in demands(copied):
+            if (needed := size + (0 if has_context else room.context)) > room.free:
+                why = f" The notebook's own tensors stay there, because {obstacle}." if obstacle else ""
+                raise CannotCross(
+                    f"The child's copy needs {size_text(needed)} on {device}, and {size_text(room.free)} is "
+                    f"free.{why} After `%guard all`, a model exists only once."
+                )
+
+    def make_for_all(self, meter: Meter) -> None:
+        """For a child that may load any of the variables."""
+        if is_worth_offloading(regions := device_regions(self._namespace, self._namespace.variables())):
+            self._offload.empty(regions, self._store, meter)
+
+    def note_child_memory(self, used: int) -> None:
+        """A cell that only reads large buffers costs no RAM, and is spared the cost of `FileBacking`."""
+        self._childs_least = min(self._childs_least, used)
+        has_grown = used - self._childs_least > max(_LEAST_GROWTH, _GROWTH_SHARE * self._backing.size)
+        if has_grown and self._backing.size and not busy_thread(self._namespace):
+            self._backing.begin()
+
+    def take_back(self, *, but: Collection[int] = ()) -> list[str]:
+        """Once the child has let go of its copy. Returns what to tell the user. It may be called again."""
+        with Interrupts().held():
+            refilled = self._offload.refill(but=but, make_room=self._end_child)
+            self._backing.end()
+        notes, self._notes = self._notes, []
+        return notes + refilled
+
+    def _end_child(self) -> None:
+        child = self._children.current
+        if child and child.runtime.gpus and not child.is_resident:
+            self._notes += [] if child.has_died else [_LOST_CHILD]
+            self._children.discard()

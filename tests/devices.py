@@ -1,0 +1,31 @@
+"""The devices that the `gpu` tests run on: the simulated one everywhere, and CUDA where there is one."""
+
+import os
+
+import pytest
+import torch
+
+from tests.folders import TESTS
+
+KINDS = [
+    "sim",
+    pytest.param(
+        "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+    ),
+]
+
+
+def environment(folder, megabytes=128):
+    """For notebooks that share one simulated device."""
+    folder.mkdir(parents=True, exist_ok=True)
+    return {
+        "SIMULATED_GPU": str(folder),
+        "SIMULATED_GPU_MB": str(megabytes),
+        "PYTHONPATH": os.pathsep.join([str(TESTS), str(TESTS.parent)]),
+    }
+
+
+def opening(kind):
+    """A cell that names the device `D`, and its module `gpu`."""
+    simulate = "import simulated_gpu\n" if kind == "sim" else ""
+    return f"import torch\n{simulate}D, gpu = {kind!r}, torch.{kind}\n"
