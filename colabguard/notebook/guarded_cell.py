@@ -57,11 +57,9 @@ class GuardedCells:
             outcome = self.guard.run(request, relay)
         except BaseException as error:
             view.dismiss()
-            for each in (
-                error,
-                error.__context__,
-            ):  # the shell keeps the traceback, and with it the variables
-                traceback.clear_frames(each.__traceback__ if each else None)
+            if isinstance(error, GuardError):  # the shell keeps the traceback, and with it the variables
+                for each in filter(None, (error, error.__context__)):
+                    traceback.clear_frames(each.__traceback__)
             if isinstance(error, KeyboardInterrupt):
                 raise_as_cell(
                     shell, error, ["KeyboardInterrupt: the cell had not begun, and nothing has changed."]

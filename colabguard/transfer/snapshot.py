@@ -326,6 +326,7 @@ def read_snapshot(namespace: Namespace, folder: Path, offload: Offload, *, parti
             bound, deleted, patches, extra, generators = reader.read()
         finally:
             reader.unbind()
+            reader.forget()
     # What the run left alone stays as the user has it now, unless a part of it had to be made anew.
     rebuilt = {
         id(objects[index]) for start in missing for index in (start, anchors[start].parent) if index >= 0

@@ -1,5 +1,7 @@
 """What cannot cross is named, and costs nothing else."""
 
+from pathlib import Path
+
 import pytest
 
 
@@ -114,3 +116,48 @@ def test_a_file_continues_after_what_a_crashed_cell_wrote(light):
     light.ok("log = open('log', 'w'); log.write('a')")
     light.guarded("log.write('b'); log.flush(); import os; os.abort()")
     assert light.value("log.write('c'), log.close(), open('log').read()")[2] == "abc"
+
+
+def test_the_file_of_a_deleted_variable_goes_at_once(start):
+    notebook = start()
+    notebook.ok("import numpy as np\nbig = np.ones(1 << 20)")
+    notebook.guarded("big.sum()")
+    store = Path(notebook.family()[-1].cmdline()[-2]).with_name("store")
+    assert len(list(store.iterdir())) == 1
+    notebook.ok("del big")
+    assert list(store.iterdir()) == []
+
+
+@pytest.mark.parametrize("ending", ["pass", "__import__('os').abort()"])
+def test_buffers_are_backed_by_their_files_only_while_the_child_needs_the_room(light, ending):
+    light.ok("import numpy as np, psutil\nbig = np.arange(20_000_000)\naddress = big.ctypes.data")
+    anonymous = (
+        f"(int(open('/proc/{light.process.pid}/status').read().split('RssAnon:')[1].split()[0]) >> 10)"
+    )
+    before = light.value(anonymous)
+    output = light.guarded(
+        f"big += 1\nwhile {anonymous} > {before} - 100: pass\nprint('freed')\n{ending}", "--timeout 30"
+    )
+    assert output.stdout == "freed\n"
+    first = int(ending == "pass")
+    assert light.value(
+        f"bool((big == np.arange({first}, {first} + len(big))).all()), big.ctypes.data == address"
+    ) == (True, True)
+    assert "/store/" not in Path(f"/proc/{light.process.pid}/maps").read_text()
+
+
+def test_a_long_column_of_text_crosses_whole_and_is_counted(light):
+    light.ok("import numpy as np\ntexts = np.array([*map(str, range(120_000)), np.nan, None], dtype=object)")
+    assert light.guarded("print(texts[77_777], texts[-2] is np.nan)\ntexts[0] = 'x'").stdout == "77777 True\n"
+    assert light.value("texts[[0, 119_999, -1]].tolist(), texts[-2] is np.nan") == (
+        ["x", "119999", None],
+        True,
+    )
+    light.ok(
+        "from unittest import mock\nfrom colabguard.supervisor.process import machine\n"
+        "tight = mock.patch.object(machine.MachineMemory, 'room', lambda _: machine.Room(5 << 20, "
+        "1 << 30))\ntight.start()"
+    )
+    refusal = light.guarded("len(texts)").traceback
+    light.ok("tight.stop()")
+    assert "of RAM" in refusal

@@ -64,8 +64,12 @@ class Reader:
     def finish(self) -> list[Any]:
         """Everything that was read, numbered as the writer's memo numbers it."""
         objects = list(self._unpickler.memo.copy().values())
-        self._unpickler = _Unpickler(io.BytesIO())
+        self.forget()
         return objects
+
+    def forget(self) -> None:
+        """Let go of all that was read."""
+        self._unpickler = _Unpickler(io.BytesIO())
 
     def bind(self, scope: dict[str, Any], names: dict[str, Any]) -> None:
         if scope is self.namespace.globals:
