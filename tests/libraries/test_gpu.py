@@ -56,7 +56,8 @@ def test_a_bad_label(gpu, device, tmp_path):
     )
     assert gpu.value(WEIGHTS) == before
     assert "y[11] is 5, but there are 5 classes (0 to 4)" in gpu.ok("%guard why").text
-    assert "It reproduces" in gpu.ok(f"%guard repro {tmp_path}").stdout
+    verdict = gpu.ok(f"%guard repro {tmp_path}").stdout
+    assert "It reproduces" in verdict, verdict
     gpu.ok("%guard restore\nlabels[6, 11] = 0")
     assert gpu.guarded(loop(), "--resume").stdout.startswith("step 6 loss")
 

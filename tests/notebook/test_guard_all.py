@@ -47,8 +47,8 @@ def test_a_variable_viewer_sees_the_variables_and_makes_no_run(start):
             "user_expressions": {"n": "len(rows)"},
         }
         assert request(notebook, "execute", **asked)["user_expressions"]["n"]["data"]["text/plain"] == "2"
-    assert notebook.ok("pass").reply["execution_count"] == count + 2
     assert sorted(notebook.folder.rglob("*.json")) == files
+    assert notebook.ok("pass").reply["execution_count"] == count + 2
 
 
 def test_input_and_the_debugger(whole_light):

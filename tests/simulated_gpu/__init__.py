@@ -5,6 +5,7 @@ kernels are the CPU's, and it has no streams, no cache and no second device. Pro
 empty folder in SIMULATED_GPU share SIMULATED_GPU_MB of memory. The first import builds it, in about 30 s.
 """
 
+import contextlib
 import ctypes
 import fcntl
 import hashlib
@@ -55,6 +56,7 @@ def _start():
         is_initialized=lambda: True,
         current_device=lambda: 0,
         device_count=lambda: 1,
+        device=contextlib.nullcontext,
         get_device_name=lambda device=None: "Simulated GPU",
         synchronize=synchronize,
         empty_cache=lambda: None,

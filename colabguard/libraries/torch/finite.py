@@ -115,6 +115,9 @@ class FiniteCheck:
                 if type(value) is torch.Tensor and value.grad_fn is None:
                     self._inputs.append(value)
 
+    def forget_inputs(self) -> None:
+        self._inputs.clear()
+
     def watch_module(self, root: Any) -> None:
         """Watch the parameters and buffers of a module and of those in it."""
         if accelerators.is_capturing():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import itertools
 import re
@@ -149,9 +150,13 @@ def free_failed_step(error: BaseException, first_node: int) -> None:
     Graphs from earlier cells, whose nodes are numbered below `first_node`, are left as they are.
     """
     for each in _chain(error):
+        innermost = [entry.tb_frame for entry in frames.walk(each.__traceback__)][-1:]
+        # Not by the traceback, from which our own frames have been unlinked.
+        for frame in (frame for start in innermost for frame in frames.outward(start)):
+            with contextlib.suppress(RuntimeError):  # it is still running
+                frame.clear()
+                frames.variables_of(frame)  # which empties a copy that Python has cached
         traceback.clear_frames(each.__traceback__)
-        for entry in frames.walk(each.__traceback__):
-            frames.variables_of(entry.tb_frame)  # which empties a copy that Python has cached
     gc.collect()
     with compat.without_function_modes():
         computed = [tensor for tensor in instances_of(torch.Tensor) if tensor.grad_fn is not None]

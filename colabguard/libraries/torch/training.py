@@ -48,6 +48,7 @@ class TorchTraining(Training):
                 yield
             finally:
                 self._record_each_op()
+                self._finite.forget_inputs()
 
     def unrecorded(self) -> Unrecorded:
         return Unrecorded(self._hooks.recorder)
