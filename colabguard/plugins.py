@@ -25,6 +25,7 @@ class _Library:
     packages: tuple[str, ...]
     parts: frozenset[str] | None = None  # the modules in its folder; None for a single file
     preload: bool = False
+    loop_modules: tuple[str, ...] = ()
 
 
 def _find(package: str) -> Iterator[_Library]:
@@ -34,7 +35,13 @@ def _find(package: str) -> Iterator[_Library]:
             yield _Library(name, (found.name,))
         elif hasattr(folder := importlib.import_module(name), "PACKAGES"):
             parts = frozenset(part.name for part in pkgutil.iter_modules(folder.__path__))
-            yield _Library(name, folder.PACKAGES, parts, getattr(folder, "PRELOAD", False))
+            yield _Library(
+                name,
+                folder.PACKAGES,
+                parts,
+                getattr(folder, "PRELOAD", False),
+                getattr(folder, "LOOP_MODULES", ()),
+            )
         else:  # a group, such as trackers/
             yield from _find(name)
 
@@ -47,6 +54,11 @@ def _libraries() -> list[_Library]:
 def preloaded_packages() -> list[str]:
     """Those that a child imports as it starts, if they are installed."""
     return [package for library in _libraries() if library.preload for package in library.packages]
+
+
+def loop_modules() -> list[str]:
+    """Those that hold a library's own training loop, to which a child attaches as they are imported."""
+    return [module for library in _libraries() for module in library.loop_modules]
 
 
 class ExtensionPoint(Generic[T]):

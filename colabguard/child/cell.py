@@ -8,11 +8,15 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from colabguard.child import instrument
-from colabguard.child.instrument import LoopSite
 from colabguard.child.kernel.shell import Halt
+from colabguard.child.program import instrument
+from colabguard.child.program.functions import Functions
+from colabguard.child.program.sites import LoopSite, find_loops, is_risky
 from colabguard.child.replay.replaying import Replaying
+from colabguard.child.resume import data_order
 from colabguard.child.resume.resumption import Resumption
+from colabguard.child.resume.settings import CellSettings
+from colabguard.child.steps.agreement import AgreementCheck, SequelRecorder
 from colabguard.child.steps.counter import StepCounter
 from colabguard.child.steps.framework import Training
 from colabguard.child.steps.health import Health
@@ -55,18 +59,32 @@ class WatchedCell:
         """If there is a snapshot to resume from, this applies it."""
         self._variables, self._training, self._send = variables, training, send
         self.program = parse(command.cell.program)
-        sites = instrument.find_loops(self.program)
+        sites, scope = find_loops(self.program), variables.namespace.globals
         self._line = board.words[LINE : LINE + 1]
         self.health = health = Health(training, command.options.nan, board, send)
         self._steps = steps = StepCounter(board, health.examine)
-        self._loops = loops = Loops(
-            sites, variables.namespace.globals, steps, self._line, remember=command.options.snapshots.enabled
-        )
+        takes_snapshots = command.options.snapshots.enabled and bool(sites or is_risky(self.program))
+        self._loops = loops = Loops(sites, scope, steps, self._line, remember=takes_snapshots)
+        self._functions = Functions(self.program, scope, sites, loops.may_follow)
+        self._check: AgreementCheck | None = None
+        settings = CellSettings() if takes_snapshots or command.resume else None
 
         steps.add_observer(_Freeing(variables))
-        if command.options.snapshots.enabled:
+        if takes_snapshots and settings:
+            steps.add_observer(sequel := SequelRecorder(steps, loops, training))
             steps.add_observer(
-                Snapshots(folder.current_run, command, variables, steps, loops, training, health, board, send)
+                Snapshots(
+                    folder.current_run,
+                    command,
+                    variables,
+                    steps,
+                    sequel,
+                    settings,
+                    training,
+                    health,
+                    board,
+                    send,
+                )
             )
         self._replaying: AbstractContextManager[None] = contextlib.nullcontext()
         if command.replay and (tracer := training.tracer(command.replay, send)):
@@ -74,25 +92,25 @@ class WatchedCell:
             steps.add_observer(replaying)
             loops.watch_items(replaying.at_item)
 
-        if command.resume:
-            own_snapshot = command.replay is not None and command.replay.own_snapshot
-            self._resume(Path(command.resume), sites, after_undo=not own_snapshot)
+        if command.resume and settings:
+            self._resume(command, Path(command.resume), sites, settings)
         else:
             instrument.instrument(self.program, sites, set())
 
-    def _resume(self, folder: Path, sites: list[LoopSite], *, after_undo: bool) -> None:
+    def _resume(self, command: RunCell, folder: Path, sites: list[LoopSite], settings: CellSettings) -> None:
+        after_undo = not (command.replay and command.replay.own_snapshot)
         try:
             info, snapshot = read_info(folder), self._variables.load_snapshot(folder, after_undo=after_undo)
         except (OSError, ValueError, EOFError, AttributeError, ImportError) as error:
             raise GuardError(f"Cannot resume: the snapshot cannot be read ({describe(error)}).") from None
         for note in snapshot.notes:
             self._send(Warned(note))
-        resumption = Resumption(snapshot.extra, self._variables.namespace.globals)
-        keep = resumption.plan(self.program, sites)
-        instrument.instrument(self.program, sites, keep)
-        resumption.rewrite(self.program.body, keep)
-        self._loops.seek(resumption.start(info.next_item))
+        resumption = Resumption(snapshot, self._variables.namespace, settings)
+        self._loops.seek(resumption.prepare(command.cell, self.program, sites, self._functions))
         self._steps.start_from(snapshot.extra["step"], snapshot.extra["kind"])
+        if not command.replay:
+            self._check = AgreementCheck(info, self._steps, self._loops, self._training, self._send)
+            self._steps.add_observer(self._check)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -100,16 +118,23 @@ class WatchedCell:
         vars(builtins).update({instrument.GUARD: self._loops, instrument.LINE: self._line})
         this_process.on_step = self._mark
         try:
-            with self._training.watching(self._steps), self._replaying:
+            with self._functions, self._training.watching(self._steps), self._replaying:
                 yield
         finally:
             this_process.on_step = None
             del vars(builtins)[instrument.GUARD]
+            data_order.stop_skipping()
 
     def finish(self) -> None:
         """After the cell's code has ended without an error."""
         with contextlib.suppress(Halt):
             self._steps.cell_ended()
+        if self._check:
+            self._check.conclude()
+        if self._loops.seeking:
+            self._send(
+                Warned("The cell has ended without getting back into its loop, so nothing was resumed.")
+            )
 
     def _mark(self, metrics: dict[str, object]) -> None:
         with self._training.unrecorded():

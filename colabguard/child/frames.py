@@ -7,7 +7,7 @@ import linecache
 import sys
 import threading
 from collections.abc import Iterator
-from types import FrameType, TracebackType
+from types import CodeType, FrameType, TracebackType
 from typing import Any
 
 from colabguard.compat.jupyter import number_cell_file
@@ -16,6 +16,7 @@ from colabguard.model.report import Frame
 from colabguard.transfer.source.origins import OURS, is_local_file
 
 sources: dict[str, Source] = {}
+_NOT_LENT = 3  # references to `f_locals`: the frame's, ours, and that of `getrefcount`
 
 
 def register(new: dict[str, Source], shell: Any) -> None:
@@ -30,6 +31,10 @@ def register(new: dict[str, Source], shell: Any) -> None:
 def is_users(frame: FrameType) -> bool:
     name = frame.f_code.co_filename
     return name in sources or is_local_file(name)
+
+
+def is_users_code(code: CodeType) -> bool:
+    return code.co_filename in sources or is_local_file(code.co_filename)
 
 
 def is_function(frame: FrameType) -> bool:
@@ -69,7 +74,8 @@ def source_of(file: str) -> str:
 
 def variables_of(frame: FrameType) -> dict[str, Any]:
     found = dict(live := frame.f_locals)
-    if sys.version_info < (3, 13) and is_function(frame) and frame.f_trace is None:
+    is_lent = sys.getrefcount(live) > _NOT_LENT  # by `config = locals()`
+    if sys.version_info < (3, 13) and is_function(frame) and frame.f_trace is None and not is_lent:
         live.clear()  # this cached copy would keep a step's tensors alive through the next one
     return found
 

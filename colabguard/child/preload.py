@@ -6,16 +6,18 @@ import importlib.util
 import mmap
 import os
 import platform
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
 from colabguard.child.kernel.import_hook import after_import
+from colabguard.child.resume.support import loop_support
 from colabguard.child.steps.framework import Framework, LateTraining, Training, frameworks
 from colabguard.log import OptionalFeature, log
 from colabguard.model.errors import describe
 from colabguard.model.events import Event, Preloading, RuntimeChanged
 from colabguard.model.findings import Runtime
-from colabguard.plugins import preloaded_packages
+from colabguard.plugins import loop_modules, preloaded_packages
 from colabguard.transfer import process_settings
 from colabguard.transfer.buffers.devices import devices_in_use
 from colabguard.transfer.namespace import Namespace
@@ -33,6 +35,7 @@ class Preloader:
         self._limitation: str | None = None
         self._late: tuple[LateTraining, Namespace] | None = None
         self._blocks_launches = os.environ.get("CUDA_LAUNCH_BLOCKING") == "1"
+        after_import(loop_modules(), _attach_to_loop)
 
     def load(self, blocking: bool | None) -> None:
         """A package that cannot be imported fails only the cells that need it, each with the reason."""
@@ -95,3 +98,9 @@ class Preloader:
         return self.framework.describe(
             Runtime(versions, "none", limitation, devices_in_use(), self._blocks_launches)
         )
+
+
+def _attach_to_loop(module: str) -> None:
+    for support in loop_support():
+        with OptionalFeature(f"The training loop of {module.partition('.')[0]} cannot be resumed"):
+            support.attach(sys.modules[module])

@@ -67,6 +67,7 @@ def diagnose(evidence: Evidence) -> Report:
         phase="run" if evidence.variables_kept else evidence.phase,
         seconds=round(evidence.seconds, 3),
         good_steps=evidence.good_steps,
+        total_steps=evidence.total_steps,
         last_step=evidence.last_step,
         curves=evidence.curves,
         errors=errors,
@@ -219,6 +220,7 @@ def _headline(draft: Draft, evidence: Evidence) -> str:
         steps, last = f"{counted(count, 'step')} {took}" if count else took, "last"
     else:
         steps = f"after {counted(count, 'good step')}" if count else "before any step had finished"
+        steps += f" of {evidence.total_steps:,}" if count and evidence.total_steps else ""
         last = "last good"
     detail = str(evidence.last_step or "")
     return " ".join(filter(None, (draft.what, phase, steps, detail and f"({last}: {detail})")))

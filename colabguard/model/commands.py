@@ -130,6 +130,7 @@ class RestoreSnapshot:
     checkpointing: Checkpointing
     folder: str
     partial: bool
+    export: str | None = None  # a file to write its models to, after which it is taken back
     logs: bool = False
 
 

@@ -57,6 +57,13 @@ class Warned:
 
 
 @dataclass(frozen=True)
+class Informed:
+    """A line to show now. Unlike a print, it cannot be caught by a progress bar or a redirection."""
+
+    text: str
+
+
+@dataclass(frozen=True)
 class SecretsSeen:
     """The cell has loaded strings that must not reach a report."""
 
@@ -207,9 +214,9 @@ class Done:
 
 
 Event = (
-    Preloading | WarmedUp | Accepted | Running | Warned | SecretsSeen | WentNonFinite | TracebackHeld
-    | NodesTraced | Found | Surveyed | Ended | ResultsWritten | ResultsKept | Relocated | RuntimeChanged
-    | Handling | Checkpointed | Loaded | MagicCalled | Refused | Faulted | Logged | Done
+    Preloading | WarmedUp | Accepted | Running | Warned | Informed | SecretsSeen | WentNonFinite
+    | TracebackHeld | NodesTraced | Found | Surveyed | Ended | ResultsWritten | ResultsKept | Relocated
+    | RuntimeChanged | Handling | Checkpointed | Loaded | MagicCalled | Refused | Faulted | Logged | Done
 )  # fmt: skip
 _BY_NAME: dict[str, type[Event]] = {cls.__name__: cls for cls in typing.get_args(Event)}
 

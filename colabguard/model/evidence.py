@@ -101,6 +101,7 @@ class Progress:
     notice: str | None = None
     replay: bool = False
     trains: bool = False
+    total_steps: int | None = None
 
 
 @dataclass
@@ -117,6 +118,7 @@ class Evidence:
     lost: bool = False
     variables_kept: bool = False
     good_steps: int = 0
+    total_steps: int | None = None
     trains: bool = False  # its steps are more than the passes of some loop
     last_step: Step | None = None
     curves: dict[str, list[list[float]]] = field(default_factory=dict)

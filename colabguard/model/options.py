@@ -29,6 +29,7 @@ class Options:
     nan: NanPolicy = "stop"
     snapshots: Cadence = field(default_factory=Cadence)
     disk_limit: int = 5 * GIB
+    disk_limit_is_set: bool = False  # by the user
     resume: str | None = None  # the run to resume; "" for the last one of this cell
     why: bool = False
     blocking: bool | None = None  # CUDA_LAUNCH_BLOCKING; None: on, unless there are several GPUs

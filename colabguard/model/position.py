@@ -37,7 +37,33 @@ class LoopEntry:
     range: range | None = None
     after_lead: RandomState | None = None  # at the loop, if a statement above it wraps its iterable
     draws: DrawStates | None = None
-    pins: dict[str, Any] | None = None  # the values of the header's bounds, by their text
+    pins: dict[str, Any] | None = None  # the values of the header's parts, by their text
+    after_pins: dict[str, RandomState] | None = None  # after those of them that called something
 
 
 Route = list[tuple[LoopEntry, int]]  # each loop that the cell is in, outermost first, with its passes done
+
+
+@dataclass
+class Call:
+    """A call that was under way, of one of the user's functions or of a library's training loop."""
+
+    key: str
+    text: str
+    loops_before: int  # how many loops of the route lie outside it
+    name: str  # of the function, or of the library's loop
+    variables: dict[str, Any]  # of the function, or what the library needs
+    receiver: Any  # its first argument
+    statements: list[str] | None = None  # a hash of each in the function; None for a library's loop
+
+
+@dataclass(eq=False)
+class Epoch:
+    """How far a library's loop had drawn from its loaders, and under which random states."""
+
+    loaders: list[Any]
+    at_start: RandomState  # before their iterators were made
+    at_first: RandomState | None = None  # before the first draw
+    before_last: RandomState | None = None  # a loader may run one batch ahead, so this decides the next
+    drawn: int = 0  # batches
+    last: int = 0  # of those, in the last draw

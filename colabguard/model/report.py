@@ -95,6 +95,7 @@ class Report:
     signal: str | None = None
     exit_code: int | None = None
     good_steps: int = 0
+    total_steps: int | None = None  # that the run was to make, where that is known
     last_step: Step | None = None
     curves: dict[str, list[list[float]]] = field(default_factory=dict)
     # Seen.

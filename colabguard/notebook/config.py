@@ -15,6 +15,7 @@ from colabguard.notebook import flags
 from colabguard.rundir.folders import cache_folder
 
 _DEFAULTS = Options()
+_DISK_LIMIT = f"{_DEFAULTS.disk_limit // GIB}GB"  # this very object, until the user sets one
 _READERS = {
     "timeout": flags.seconds,
     "step_timeout": flags.seconds,
@@ -39,9 +40,7 @@ class ColabGuard(Configurable):
         "auto", f"{flags.HELP['snapshot_every']}; 'auto' spends under 2% of the time on them"
     )
     notice_after = _option(_DEFAULTS.notice_after, "show a notice after this long without a step or output")
-    disk_limit = _option(
-        f"{_DEFAULTS.disk_limit // GIB}GB", "the most that snapshots and checkpoints may take"
-    )
+    disk_limit = _option(_DISK_LIMIT, "the most that snapshots and checkpoints may take")
     directory = _option(
         "", "where reports, snapshots and checkpoints are kept; by default in ~/.cache/colabguard"
     )
@@ -82,6 +81,7 @@ class ColabGuard(Configurable):
         return Options(
             snapshots=read.pop("snapshot_every"),
             nan=nan,
+            disk_limit_is_set=self.disk_limit is not _DISK_LIMIT,
             why=self.why,
             blocking=self.blocking,
             offload=self.offload,

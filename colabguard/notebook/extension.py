@@ -93,6 +93,7 @@ class Extension:
             "report": on_runs.report,
             "runs": on_runs.runs,
             "restore": on_runs.restore,
+            "export": on_runs.export,
             "why": on_runs.why,
             "repro": on_runs.repro,
             "status": on_child.status,

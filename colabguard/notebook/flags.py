@@ -173,6 +173,7 @@ def _guard_parser() -> Parser:
         "report": "show a report again",
         "runs": "list the stored runs",
         "restore": "put the last good snapshot into your variables",
+        "export": "write the last good snapshot's models and optimizers to a file for torch.load",
         "why": "replay the last failure, to find where it began",
         "repro": "write a script that fails in the same way",
         "status": "show the child",
@@ -183,7 +184,8 @@ def _guard_parser() -> Parser:
         name: group.add_parser(name, prog=f"%guard {name}", help=text, description=text)
         for name, text in summaries.items()
     }
-    for name in ("report", "restore", "recover"):
+    commands["export"].add_argument("path", metavar="PATH", help="the file to write")
+    for name in ("report", "restore", "export", "recover"):
         commands[name].add_argument(
             "name", nargs="?", metavar="RUN", help="a name that `%%guard runs` lists, or its start or end"
         )

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -15,6 +17,7 @@ from colabguard.notebook.clicks import Clicks
 from colabguard.notebook.view import View, Views
 from colabguard.render.rows import can_replay
 from colabguard.render.text import progress_text
+from colabguard.rundir.drive import mount_advice, unmounted_drive
 from colabguard.rundir.runs import Run
 from colabguard.supervisor.failure import LastFailure
 from colabguard.supervisor.history import choosing
@@ -24,7 +27,7 @@ from colabguard.supervisor.history.recovery import with_snapshots
 from colabguard.supervisor.listener import Listener, ProgressOnly
 from colabguard.supervisor.replay.replayer import Replayer
 from colabguard.supervisor.replay.repro import Reproducer
-from colabguard.supervisor.variables.restore import restore_run
+from colabguard.supervisor.variables.restore import use_last_snapshot
 from colabguard.supervisor.variables.switch import VariablesSwitch
 
 if TYPE_CHECKING:
@@ -35,7 +38,7 @@ _LISTED = 30
 
 @dataclass
 class RunCommands:
-    """`report`, `runs`, `restore`, `why` and `repro`."""
+    """`report`, `runs`, `restore`, `export`, `why` and `repro`."""
 
     archive: Archive
     variables: VariablesSwitch
@@ -72,6 +75,21 @@ class RunCommands:
     def restore(self, name: str | None, partial: bool) -> None:
         run = self.archive.named(name) if name else choosing.to_restore(self.archive)
         print(self._restore(run, partial=partial))
+
+    def export(self, path: str, name: str | None) -> None:
+        target = Path(path).expanduser().absolute()
+        if mount := unmounted_drive(target):
+            raise GuardError(mount_advice(mount))
+        if os.path.lexists(target):
+            raise GuardError(f"{target} exists, and is not overwritten. Name a new file.")
+        if not target.parent.is_dir():
+            raise GuardError(f"There is no folder {target.parent}.")
+        run = self.archive.named(name) if name else choosing.to_export(self.archive)
+        snapshot, notes = use_last_snapshot(
+            with_snapshots(run), functools.partial(self.variables.current.export, path=target)
+        )
+        written = f"Wrote the snapshot of step {snapshot.info.step.count} to {target}."
+        print("\n".join(filter(None, [self.archive.introduce(run), written, *notes])))
 
     def why(self) -> None:
         failure, view = self.last_failure.get(), self.views.new(replay=True)
@@ -132,7 +150,9 @@ class RunCommands:
 
     def _restore(self, run: Run, *, partial: bool = False) -> str:
         introduction = self.archive.introduce(run)
-        snapshot, notes = restore_run(self.variables.current, with_snapshots(run), partial=partial)
+        snapshot, notes = use_last_snapshot(
+            with_snapshots(run), functools.partial(self.variables.current.restore, partial=partial)
+        )
         step, names = snapshot.info.step, snapshot.info.names
         detail = f" ({step})" if str(step) else ""
         restored = (

@@ -112,14 +112,16 @@ def afterwards(report: Report) -> list[str]:
         left = f"The last good one is of step {report.snapshot.count}" if report.snapshot else "There is none"
         lines.append(f"The last {counted(report.failed_snapshots, 'attempt')} at a snapshot failed. {left}.")
     steps = []
-    # A loop that cannot be resumed is in a function, whose local model only the snapshot has.
-    if report.snapshot and not (report.variables_kept and report.resumable):
+    if report.snapshot:  # even if the variables were kept: only the snapshot has a function's own model
         steps.append(f"%guard restore (snapshot of step {report.snapshot.count})")
     if report.snapshot and report.resumable:
         steps.append("%%guarded --resume")
     if can_replay(report):
         steps += ["%guard repro"] if report.replay else ["%guard why", "%guard repro"]
-    return [*lines, *report.notes, *([f"Next: {', '.join(steps)}"] if steps else [])]
+    lines += [*report.notes, *([f"Next: {', '.join(steps)}"] if steps else [])]
+    if report.snapshot and report.curves and "torch" in report.versions:
+        lines.append("For the weights alone: %guard export weights.pt, which torch.load reads.")
+    return lines
 
 
 def progress_title(progress: Progress) -> str:
@@ -134,7 +136,10 @@ def _activity(progress: Progress) -> str:
         moved = f"{size_text(progress.moved)} of {size_text(progress.to_move)}"
         return f"{what}, {moved if progress.to_move else duration_text(progress.seconds)}"
     last = f" (last good: {progress.last_step})" if str(progress.last_step or "") else ""
-    return f"Running: {counted(progress.good_steps, 'step')}{last}" if progress.good_steps else "Running"
+    total = f" of {progress.total_steps:,}" if progress.total_steps else ""
+    return (
+        f"Running: {counted(progress.good_steps, 'step')}{total}{last}" if progress.good_steps else "Running"
+    )
 
 
 def progress_figures(progress: Progress) -> list[str]:

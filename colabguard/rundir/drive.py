@@ -7,7 +7,13 @@ import os
 import shutil
 from pathlib import Path
 
+import psutil
+
+from colabguard.model.units import GIB
+
 _USUAL_MOUNTS = (Path("/content/drive"), Path("/content/gdrive"))
+_NOT_LOCAL = ("fuse", "nfs", "cifs", "smb", "tmpfs", "ramfs")
+_SPARE = 5 * GIB
 _TOP_FOLDERS = ("MyDrive", "My Drive", "Shareddrives", "Shared drives")
 
 
@@ -26,6 +32,14 @@ def unmounted_drive(path: Path) -> Path | None:
 
 def is_on_drive(path: Path) -> bool:
     return any(folder in _USUAL_MOUNTS or folder.name in _TOP_FOLDERS for folder in (path, *path.parents))
+
+
+def has_local_room(folder: Path) -> bool:
+    """Is it on a disk of this machine, of which a good part is still free?"""
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if folder.is_relative_to(mount.mountpoint)]
+    kind = max(mounts, key=lambda mount: len(mount.mountpoint)).fstype if mounts else ""
+    is_local = not is_on_drive(folder) and not kind.startswith(_NOT_LOCAL)
+    return is_local and shutil.disk_usage(folder).free > _SPARE
 
 
 def mount_advice(mount: Path) -> str:

@@ -186,10 +186,10 @@ class Runs:
         runs = [Run(path) for path in self.folder.glob(RUN_NAME) if path.is_dir()]
         return sorted([*runs, *others], key=_age, reverse=True)
 
-    def prune(self, disk_limit: int, spare: Run | None) -> None:
+    def prune(self, disk_limit: int, spare: Run | None, *, keeps_one: bool = False) -> None:
         """Drop the oldest runs, and the oldest snapshots over the limit.
 
-        No finished run displaces a failure.
+        No finished run displaces a failure. With `keeps_one`, the latest failure's stay whatever their size.
         """
         runs = [run for run in self.all() if run.is_available()]
         sizes = {run: disk_use(run.snapshot_folder) for run in runs}
@@ -197,9 +197,10 @@ class Runs:
             return
         finished = list(filter(_has_finished, runs))
         failed, used = [run for run in runs if run not in finished], 0
+        spared = [spare, next(filter(sizes.get, failed), None) if keeps_one else None]
         for run in (*failed, *finished):
             used += sizes[run]
-            if sizes[run] and used > disk_limit and (run != spare or run in finished):
+            if sizes[run] and used > disk_limit and (run not in spared or run in finished):
                 delete(run.snapshot_folder)
                 used -= sizes[run]
         # Among those that finished, a snapshot is worth more than a later run without one.

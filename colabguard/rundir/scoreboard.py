@@ -22,6 +22,8 @@ PHASES: tuple[Phase, ...] = typing.get_args(Phase)
 PHASE, LINE, GOOD_STEPS, ENTRIES, INTERRUPTS, MOVED, TO_MOVE, SNAPSHOT_TIME, DEVICE_MEMORY = range(1, 10)
 FAILED_SNAPSHOTS = 10  # in a row, up to now
 TRAINS = 11  # 1 once a step was more than a pass of some loop
+TOTAL_STEPS = 12  # that the run is to make, or 0 if that is not known
+LAST_SNAPSHOT, WANTED, TAKEN = 13, 1, 2  # the word by which the notebook asks for one before a stop
 _WORDS, _SLOTS, _SLOT_SIZE = 16, 256, 1024
 _ENTRY = struct.Struct("<IH")
 # JSON by hand: `json.dumps` would cost a fast training step 3%.
@@ -46,6 +48,12 @@ class Scoreboard:
     @phase.setter
     def phase(self, phase: Phase) -> None:
         self.words[PHASE] = PHASES.index(phase)
+
+    @property
+    def total_steps(self) -> int | None:
+        """None if it is not known, or if the cell has gone on to train beyond it."""
+        total = self.words[TOTAL_STEPS]
+        return total if total >= max(1, self.words[GOOD_STEPS]) else None
 
     def clear(self) -> None:
         self._bytes[8 : _WORDS * 8] = bytes((_WORDS - 1) * 8)

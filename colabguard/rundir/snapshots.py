@@ -12,9 +12,17 @@ from colabguard.model.report import Step
 from colabguard.rundir.documents import read_document, write_document
 from colabguard.rundir.drive import delete
 
-SNAPSHOT_VERSION = 3  # earlier ones are read as they are, through transfer/pickling/old_names.py
+SNAPSHOT_VERSION = 4  # earlier ones are read as they are, through transfer/pickling/old_names.py
 STORE = "store"
 _INFO = "snapshot.json"
+
+
+@dataclass(frozen=True)
+class Sequel:
+    """What a run did just after a snapshot, for a resumed run to compare itself with."""
+
+    batches: list[list[str]] = field(default_factory=list)  # of each: the key of its loop, and a hash
+    losses: dict[str, float] = field(default_factory=dict)  # by the number of the step
 
 
 @dataclass(frozen=True)
@@ -29,7 +37,9 @@ class SnapshotInfo:
     memory: list[int] = field(default_factory=list)  # numbers of the storages and arrays in it
     overwritten: dict[str, list[int]] = field(default_factory=dict)  # the same for other components, by name
     checksums: dict[str, str] = field(default_factory=dict)
-    next_item: dict[str, str] = field(default_factory=dict)  # by loop: a hash of what it drew next
+    next_item: dict[str, str] = field(default_factory=dict)  # up to version 3, in place of `sequel`
+    sequel: Sequel = field(default_factory=Sequel)
+    obstacle: str = ""  # why it cannot be resumed
     changed_later: dict[str, str] = field(default_factory=dict)  # by a cell that raised: a hash from before
     version: int = SNAPSHOT_VERSION
 
@@ -66,7 +76,7 @@ def commit(partial: Path, serial: int, info: SnapshotInfo) -> Snapshot:
     return Snapshot(partial.rename(partial.with_name(f"{serial:08d}")), info)
 
 
-def amend(snapshot: Snapshot, **fields: dict[str, str]) -> None:
+def amend(snapshot: Snapshot, **fields: object) -> None:
     write_document(snapshot.folder / _INFO, dataclasses.asdict(snapshot.info) | fields)
 
 

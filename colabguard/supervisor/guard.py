@@ -137,7 +137,7 @@ class Guard:
                     self.last_failure.failure = Failure(run, job, checkout.inputs, Attempt(evidence, report))
                 if not observed.has_finished:
                     self.children.discard()
-                self.archive.end(run, request.options.disk_limit)
+                self.archive.end(run, request.options)
         unheard = interrupts.count > 0 or observed.interrupted_late
         return Outcome(
             run, report, evidence.raised, committed, observed.state.payloads, evidence.trains, unheard

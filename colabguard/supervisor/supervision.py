@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import signal
 import time
 from collections.abc import Callable
 
 from colabguard.log import log, pass_on
 from colabguard.model.commands import RunCell
-from colabguard.model.events import Event, Logged
+from colabguard.model.events import Event, Informed, Logged
 from colabguard.model.evidence import Memory, Stop
 from colabguard.model.output import InputRequest, Message, Output
 from colabguard.rundir.childdir import SURVEY_SIGNAL
+from colabguard.rundir.scoreboard import LAST_SNAPSHOT, WANTED
 from colabguard.supervisor.evidence import stacks
 from colabguard.supervisor.evidence.collect import Inspection, Observed
 from colabguard.supervisor.evidence.curves import Curves
@@ -22,7 +24,7 @@ from colabguard.supervisor.evidence.transcript import Transcript
 from colabguard.supervisor.interrupts import Interrupts, handled_by
 from colabguard.supervisor.listener import Listener
 from colabguard.supervisor.monitor import time_limits
-from colabguard.supervisor.monitor.actions import Action, Inspect, Interrupt, Kill, Survey, Thaw
+from colabguard.supervisor.monitor.actions import Action, Inspect, Interrupt, Kill, LastSnapshot, Survey, Thaw
 from colabguard.supervisor.monitor.clock import AwakeClock
 from colabguard.supervisor.monitor.memory_limits import is_running_out
 from colabguard.supervisor.monitor.monitor import Monitor
@@ -105,6 +107,9 @@ class Supervision:
                     self._listener.message(news)
                 case InputRequest():
                     self._ask(news)
+                case Informed(text):
+                    self._transcript.flush()
+                    self._listener.text("stdout", f"{text}\n")
                 case Logged(text):
                     pass_on(text)
                 case _:
@@ -155,6 +160,8 @@ class Supervision:
                     self._child.process.send_signal(signal.SIGINT, group=True)
                 case Thaw():
                     stacks.thaw(self._probe.family)
+                case LastSnapshot():
+                    self._await_last_snapshot(action)
                 case Survey():
                     self._survey()
                 case Kill(reason) if not self._child.has_died:
@@ -168,6 +175,23 @@ class Supervision:
         stuck = action.stall if action.closely else None
         found = stacks.of_the_living(self._child.folder, probe.pid, probe.family, self._sources, stuck)
         self._inspection = Inspection(dataclasses.replace(action.stall, moving=found.moving), running, found)
+
+    def _await_last_snapshot(self, action: LastSnapshot) -> None:
+        board, before, began = self._child.board, self._machine.room(), time.monotonic()
+        board.words[LAST_SNAPSHOT] = WANTED
+        while board.words[LAST_SNAPSHOT] == WANTED and self._state.stage is RunStage.RUNNING:
+            patience = time_limits.LONGEST_LAST_SNAPSHOT if board.phase == "snapshot" else action.patience
+            memory = self._probe.sample(self._monitor).memory
+            if (
+                self._child.has_died
+                or memory is None
+                or self._interrupts.count
+                or time.monotonic() > began + patience
+            ):
+                break
+            if memory.used > (action.most_memory or math.inf) or is_running_out(before, memory.room):
+                break
+            self._read(_TIGHT_TICK)
 
     def _survey(self) -> None:
         """It halts the cell. Only if something else goes on allocating is there no time for it."""

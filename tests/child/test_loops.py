@@ -4,7 +4,9 @@ import ast
 
 import pytest
 
-from colabguard.child import frames, instrument
+from colabguard.child import frames
+from colabguard.child.program import instrument
+from colabguard.child.program.sites import find_loops
 from colabguard.child.steps.counter import StepCounter
 from colabguard.child.steps.loops import Loops
 from colabguard.model.cell import Source
@@ -18,7 +20,7 @@ class Watched:
     def __init__(self, source):
         self.tree, self._file = ast.parse(source), f"<cell {hash(source)}>"
         frames.sources[self._file] = Source(source)
-        self.sites = instrument.find_loops(self.tree)
+        self.sites = find_loops(self.tree)
         instrument.instrument(self.tree, self.sites, set())
         self.board = Scoreboard(bytearray(scoreboard.MAGIC.ljust(scoreboard.SIZE, b"\0")))
         self.counter = StepCounter(self.board, lambda *_: None)
@@ -29,6 +31,7 @@ class Watched:
             "backward": self.counter.note_backward,
             instrument.LINE: line,
             instrument.BOUND: lambda *names: None,
+            instrument.DEFINED: lambda: None,
         }
         self.scope[instrument.GUARD] = self.loops = Loops(
             self.sites, self.scope, self.counter, line, remember=True
@@ -121,6 +124,6 @@ def test_a_step_has_its_counters_and_only_finite_metrics():
 
 def test_the_position_counts_the_passes_of_each_loop():
     cell, seen = Watched(NESTED + "step(); note()"), []
-    cell.scope["note"] = lambda: seen.append([done for _, done in cell.loops.position()])
+    cell.scope["note"] = lambda: seen.append([loop.done for loop in cell.counter.loops])
     cell.run()
     assert seen == [[0, 0], [0, 1], [0, 2], [1, 0], [1, 1], [1, 2]]

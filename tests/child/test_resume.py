@@ -234,19 +234,6 @@ def test_restore_in_place_then_after_a_restart_resume(start, plain):
     assert notebook.value(STATE) == uninterrupted(plain, NESTED)
 
 
-def test_a_loop_inside_a_function_can_be_restored_but_not_resumed(nb):
-    nb.ok(
-        SETUP.format(workers=0)
-        + "def fit():\n    for x, y in loader:\n        history.append(train_on(x, y))\n    1 / 0"
-    )
-    nb.guarded("fit()", "--snapshot-every 2")
-    output = nb.guarded("fit()", "--resume")
-    assert "cannot be re-entered" in output.traceback
-    assert "%guard restore" in output.traceback
-    assert "snapshot of step 4" in nb.ok("%guard restore").stdout
-    assert nb.value("int(opt.state[encoder.weight]['step'])") == 4
-
-
 COUNTING = "for i in range(9):\n    state[0] = i\n    if i == 7: {}"
 
 
@@ -314,3 +301,46 @@ def test_two_notebooks_share_a_folder(start):
     assert "running" in first.ok("%guard runs").stdout
     first.ok("%guard restore")
     assert first.value("state, 'other' in globals()") == ([5], False)
+
+
+@pytest.mark.parametrize(
+    "workers, noise, most", [(0, "torch.rand(1)", 4), (2, "0", 6), (2, "torch.rand(1)", 40)]
+)
+def test_finished_batches_are_not_loaded_again_unless_a_worker_draws_for_them(
+    nb, plain, workers, noise, most
+):
+    setup = (
+        SETUP.format(workers=0)
+        + f"""
+class Slow(TensorDataset):
+    def __getitem__(self, i):
+        with open("loaded", "a") as file: file.write(".")
+        return X[i] + {noise}, X[i, :1]
+best, loader = 0, DataLoader(Slow(X), 2, shuffle=True, num_workers={workers})
+"""
+    )
+    cell = (
+        "for i, (x, y) in enumerate(tqdm(loader, disable=True)):\n    if i == 19: "
+        "{}\n    history.append(train_on(x, y))"
+    )
+    nb.ok(setup)
+    nb.guarded(cell.format("raise ValueError"), "--snapshot-every 18")
+    (nb.folder / "loaded").unlink()
+    assert nb.guarded(cell.format("pass"), "--resume").stderr == ""
+    assert (nb.folder / "loaded").stat().st_size <= most + 2 * bool(workers)
+    plain.ok(setup + cell.format("pass"))
+    assert nb.value(STATE) == plain.value(STATE)
+
+
+def test_one_snapshot_is_kept_over_a_limit_that_nobody_set(start):
+    notebook = start()
+    notebook.ok("""
+        import colabguard.notebook.config as config, numpy as np
+        config._READERS["disk_limit"] = lambda _: 1 << 20  # stands for the default
+        state = np.zeros(500_000)
+        """)
+    assert (
+        "one is kept all the same" in notebook.guarded(COUNTING.format("1 / 0"), "--snapshot-every 2").stderr
+    )
+    notebook.guarded("for i in range(3): pass", "--snapshot-every 1")
+    assert "snapshot of step 6" in notebook.ok("%guard restore").stdout

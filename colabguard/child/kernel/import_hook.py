@@ -1,4 +1,4 @@
-"""Child process: learn when a package has been imported, before the importing code goes on."""
+"""Child process: learn when a module has been imported, before the importing code goes on."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ class _Finder:
     def __init__(self, packages: set[str], then: Callable[[str], None]) -> None:
         self._packages, self._then = packages, then
 
-    def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
+    def find_spec(self, name: str, path: Any = None, target: object = None) -> Any:
         if name not in self._packages:
             return None
-        others = (finder.find_spec(name, None) for finder in sys.meta_path if finder is not self)
+        others = (finder.find_spec(name, path) for finder in sys.meta_path if not isinstance(finder, _Finder))
         spec: Any = next(filter(None, others), None)
         if spec and spec.origin:
             real = spec.loader.exec_module
@@ -31,5 +31,5 @@ class _Finder:
 
 
 def after_import(packages: Iterable[str], then: Callable[[str], None]) -> None:
-    """Call `then` with the name of each of these top-level packages, once it has loaded."""
+    """Call `then` with the name of each of these modules, once it has loaded."""
     sys.meta_path.insert(0, _Finder(set(packages), then))

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from colabguard.child import frames
-from colabguard.child.instrument import BOUND
+from colabguard.child.program.instrument import BOUND
 from colabguard.diagnosis import secrets
 from colabguard.model.events import SecretsSeen
 from colabguard.rundir.channel import Sender

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from colabguard.child.instrument import LoopSite, find_loops
 from colabguard.child.kernel.shell import Halt
+from colabguard.child.program.sites import LoopSite, find_loops
 from colabguard.child.steps.counter import StepCounter
 from colabguard.child.steps.framework import Tracer
 from colabguard.child.steps.health import Health
@@ -53,8 +53,10 @@ class Replaying(StepObserver):
     def after_resuming(self) -> None:
         self.after_step()
 
-    def at_item(self, site: LoopSite, item: object) -> bool:
+    def at_item(self, site: LoopSite | None, item: object) -> bool:
         """An `ItemWatcher` that watches to the end."""
+        if site is None or not site.in_cell:  # a script would lack the function's variables
+            return False
         trains = site.key == self._stepping.site.key if self._stepping else site.key not in self._loops_seen
         if self._is_tracing and trains:
             self._loops_seen.add(site.key)

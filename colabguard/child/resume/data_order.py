@@ -18,19 +18,54 @@ from typing import Any
 import xxhash
 
 from colabguard.child.kernel.output import say
+from colabguard.child.program.reach import is_users_function
 from colabguard.child.resume.support import layers_of, resume_support
 from colabguard.child.values import first_answer
 from colabguard.log import BestEffort
-from colabguard.model.position import DrawStates, RandomState
+from colabguard.model.errors import GuardError
+from colabguard.model.position import DrawStates, LoopEntry, RandomState
 from colabguard.model.units import MIB
 from colabguard.transfer import process_settings
 from colabguard.transfer.graph.paths import is_leaf
-from colabguard.transfer.pickling.components import ENTRIES, ITEMS
+from colabguard.transfer.pickling.components import CONTENTS, ENTRIES, ITEMS
 from colabguard.transfer.pickling.placeholder import Placeholder
 from colabguard.transfer.source.names import scan
 from colabguard.transfer.source.origins import is_importable, is_local
 
 _MOST_OBJECTS, _SHORT, _MOST_COPIED, _MOST_DRAWS = 300, 16, 128 * MIB, 256
+
+
+_END = object()
+_skipping: list[Callable[[], object]] = []  # what ends each `skip_loading`
+
+
+def roots_of(entry: LoopEntry) -> list[Any]:
+    return [*entry.names.values(), *(entry.pins or {}).values()]
+
+
+def skip_loading(source: object, count: int, namespace: dict[str, Any]) -> None:
+    """If it is a loader, spare it the first batches, which are about to be dropped."""
+    for support in resume_support() if count else ():
+        if support.is_loader(source):
+            data = behind([getattr(source, name, None) for name in ("dataset", "collate_fn")], namespace)
+            draws_itself = any(
+                each.generator_state(obj) is not None for obj in data for each in resume_support()
+            )
+            _skipping.extend(filter(None, [support.skip_loading(source, count, draws_itself=draws_itself)]))
+
+
+def stop_skipping() -> None:
+    while _skipping:
+        _skipping.pop()()
+
+
+def drop(iterator: Iterator[Any], count: int) -> None:
+    if any(next(iterator, _END) is _END for _ in range(count)):
+        raise ran_out(count)
+
+
+def ran_out(count: int) -> GuardError:
+    return GuardError(f"Cannot resume: this loop had made {count} passes, and now has fewer.")
 
 
 def behind(roots: Iterable[object], namespace: dict[str, Any]) -> list[Any]:
@@ -55,7 +90,11 @@ def _held_by(obj: Any, namespace: dict[str, Any]) -> Iterable[Any]:
     if is_leaf(obj) or layers_of(obj):
         return ()
     if cls is types.FunctionType:
-        return map(namespace.get, scan(obj.__code__).read if obj.__globals__ is namespace else ())
+        if not is_users_function(obj):
+            return ()
+        return [*map(obj.__globals__.get, scan(obj.__code__).read), *(obj.__closure__ or ())]
+    if cls is types.CellType:
+        return CONTENTS.view(obj)
     if cls in (list, tuple, dict):
         return () if len(obj) > _SHORT else obj.values() if cls is dict else obj
     attributes = list(vars(obj).values()) if cls.__dictoffset__ else []
@@ -84,6 +123,17 @@ def random_state(namespace: dict[str, Any], roots: Iterable[object]) -> RandomSt
         elif support.is_loader(value) and support.has_no_workers_yet(value):
             state.unstarted.append(value)
     return state
+
+
+def read_again(state: RandomState) -> RandomState:
+    """The present state of the same generators."""
+    states = (
+        (generator, support.generator_state(generator))
+        for generator, _ in state.own
+        for support in resume_support()
+    )
+    own = [(generator, now) for generator, now in states if now is not None]
+    return RandomState(process_settings.capture(process_settings.GENERATORS), own, [])
 
 
 def set_random_state(state: RandomState, *, workers: bool = False) -> None:
@@ -147,6 +197,8 @@ def keep_as_they_are(objects: Iterable[Any]) -> Callable[[], None]:
         cls = type(obj)
         if cls is list:
             undo.append(functools.partial(ITEMS.apply, obj, ITEMS.content(obj)))
+        elif cls is types.CellType:
+            undo.append(functools.partial(CONTENTS.apply, obj, CONTENTS.content(obj)))
         elif issubclass(cls, dict):
             undo.append(functools.partial(ENTRIES.apply, obj, ENTRIES.content(obj)))
         elif (copy := _copy_of_array(obj, room // 2)) is not None:

@@ -1,193 +1,193 @@
-"""Child process: continue a cell from a snapshot, inside the loops where it was taken.
-
-The statements before those loops have had their effect, which is in the snapshot, so they are
-skipped, except for assignments that the user has edited since. Each loop's iterable is evaluated
-again under the random state that it first had, and the items that are done are drawn and dropped.
-"""
+"""Child process: continue a cell from a snapshot, inside the calls and the loops where it was taken."""
 
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import FunctionType
+from typing import Any
 
-import xxhash
-
-from colabguard.child.instrument import GUARD, LoopSite, blocks, code_at, names_in
 from colabguard.child.kernel.output import say
+from colabguard.child.program.calls import callee_of
+from colabguard.child.program.definitions import compile_like
+from colabguard.child.program.functions import Functions
+from colabguard.child.program.sites import LoopSite, Scope, find_loops
 from colabguard.child.resume import data_order
-from colabguard.child.resume.support import layers_of, resume_support
-from colabguard.model.errors import GuardError
-from colabguard.model.position import Route
-from colabguard.transfer.source.names import assigned_attributes, bound_by, needs_of, parse
+from colabguard.child.resume.edits import digests_of, refresh
+from colabguard.child.resume.functions import ResumedFunction
+from colabguard.child.resume.reentry import Reentry, SavedScope, refusal
+from colabguard.child.resume.settings import CellSettings
+from colabguard.child.resume.support import LoopSupport, layers_of, loop_support, resume_support
+from colabguard.model.cell import Cell
+from colabguard.model.errors import describe
+from colabguard.model.position import Call, Epoch, LoopEntry, Route
+from colabguard.transfer.adapters.registry import trial
+from colabguard.transfer.namespace import Namespace
+from colabguard.transfer.pickling.placeholder import Placeholder
+from colabguard.transfer.snapshots.reading import SnapshotChanges
+from colabguard.transfer.source.names import parse
 
-_ADVICE = "`%guard restore` puts the snapshot into your variables, and you can carry on from there."
-_OTHER_DATA = (
-    "the first batch after the snapshot is not the one that the earlier run drew, so items may be left out "
-    "or repeated. Unless you changed the data, look for a split or a shuffle without a seed, or for a loop "
-    "over something that its own body changes."
-)
 
-
-def what_resuming_needs(program: str, variables: dict[str, Any]) -> dict[str, Any]:
+def what_resuming_needs(cell: Cell, variables: dict[str, Any], calls: list[Call]) -> dict[str, Any]:
     """For a snapshot to hold, beside the route into the loop."""
+    scopes = [variables, *(call.variables for call in calls)]
     return {
-        "iterators": [name for name, value in variables.items() if issubclass(type(value), Iterator)],
-        "statements": list(map(_digest, parse(program).body)),
+        "file": cell.program_file,
+        "statements": digests_of(parse(cell.program)),
+        "stateless": [name for scope in scopes for name, value in scope.items() if _is_stateless(value)],
         "modes": {name: [part.training for part in parts] for name, parts in _models(variables).items()},
     }
 
 
-def _digest(statement: ast.stmt) -> str:
-    return xxhash.xxh3_64_hexdigest(ast.unparse(statement).encode(errors="replace"))
+def _is_stateless(value: object) -> bool:
+    return any(support.is_stateless(value) for support in resume_support())
 
 
 def _models(variables: dict[str, Any]) -> dict[str, list[Any]]:
     return {name: layers for name, value in variables.items() if (layers := layers_of(value))}
 
 
-class Seek(NamedTuple):
-    """What the instrumented loops need, to get back to where a snapshot was taken."""
+@dataclass
+class Seek:
+    """What the instrumented code needs, to get back to where a snapshot was taken."""
 
     route: Route
-    arrive: Callable[[], None]  # to call there
-    check_item: Callable[[LoopSite, object], bool] | None  # gets the items after that, until it returns True
+    calls: list[Callable[[], Any]]  # each goes on with one that was under way
+    is_in_library: bool  # the last of them runs the innermost loop
+    before_innermost: Callable[[], None]
+    arrive: Callable[[], None]
+    targets: dict[int, list[Any]] = field(default_factory=dict)  # see `Reentry`
 
 
 class Resumption:
-    """Rewrites a cell so that it continues from a snapshot. `saved` is what the snapshot holds for that."""
+    """Rewrites a cell, and the functions that it was in, so that they continue from a snapshot."""
 
-    def __init__(self, saved: dict[str, Any], namespace: dict[str, Any]) -> None:
-        self._saved, self._namespace = saved, namespace
-        self._path: list[LoopSite] = []
-        self._remade: set[str] = set()
+    def __init__(self, snapshot: SnapshotChanges, namespace: Namespace, settings: CellSettings) -> None:
+        """The snapshot has been applied."""
+        self._saved, self._loaded = snapshot.extra, snapshot.functions
+        self._namespace, self._settings = namespace, settings
+        self._route: Route = self._saved["route"]
+        self._calls: list[Call] = self._saved.get("calls", [])
 
-    def plan(self, tree: ast.Module, sites: list[LoopSite]) -> set[ast.stmt]:
-        """The statements that must run on the way back into the loop. Raises if there is no way."""
-        by_key = {site.key: site for site in sites}
-        if any(entry.key not in by_key for entry, _ in self._saved["route"]):
-            raise GuardError(
-                f"Cannot resume: the loop that the snapshot was taken in is not in this cell. {_ADVICE}"
-            )
-        self._path = [by_key[entry.key] for entry, _ in self._saved["route"]]
-        keep: set[ast.stmt] = {node for site in self._path for node in (site.node, site.opener)}
-        self._remade = {site.wrapping.name for site in self._path if site.wrapping}
-        lost = set(self._saved["lost"]) - self._remade
-        needs = needs_of(ast.unparse(self._path[-1].node))
-        if stuck := sorted(lost & set(self._saved["iterators"]) & needs.required):
-            raise GuardError(f"Cannot resume: a snapshot cannot hold the position of `{stuck[0]}`. {_ADVICE}")
-        reworked = _reworked(tree)
-        for node in tree.body:
-            if _holds(node, self._path[-1].node):
+    def prepare(self, cell: Cell, program: ast.Module, sites: list[LoopSite], finder: Functions) -> Seek:
+        """Raises GuardError if there is no way back. `sites` gains the loops of the functions."""
+        scope = self._namespace.globals
+        for entry, _ in self._route:
+            self._drop_broken_pins(entry)
+        lost = {name for name in self._saved["lost"] if type(scope.get(name, _MISSING)) is Placeholder}
+        ways = [
+            way := Reentry(program, list(sites), self._scope(0, scope, self._saved.get("statements"), lost))
+        ]
+        self._refresh_definitions(cell, way)
+        calls: list[Callable[[], Any]] = []
+        functions: list[ResumedFunction] = []
+        variables: dict[str, Any] = {}
+        for depth, call in enumerate(self._calls, 1):
+            if call.statements is None:
+                calls.append(functools.partial(_library(call).resume, call.receiver, call.variables))
                 break
-            # Code may have been fixed since, and a lock or a pool is as good as the one it replaces.
-            remade = isinstance(node, ast.Assign) and bool(names_in(node, ast.Store) & lost)
-            defined = _defined_by(node)
-            if remade or (defined and defined.isdisjoint(reworked)):
-                keep.add(node)
-            elif node not in keep and self._is_edited(node):
-                self._take_edit(node, keep)
-        return keep
+            function = _callee(call, way, scope, variables)
+            functions.append(resumed := ResumedFunction(function, call.variables, self._loaded))
+            scope, variables = function.__globals__, resumed.variables
+            lost = {name for name, value in variables.items() if type(value) is Placeholder}
+            saved = self._scope(depth, variables, call.statements, lost)
+            finder.learn_from([(call.name, function), *variables.items()])
+            own = _loops_of(resumed.node, saved.entries, len(sites), finder.trains)
+            sites += own
+            ways.append(way := Reentry(resumed.node, own, saved))
+        for way in ways:
+            way.rewrite()
+        return self._seek(ways, [function.as_callable() for function in functions] + calls, bool(calls))
 
-    def _is_edited(self, node: ast.stmt) -> bool:
-        earlier = self._saved.get("statements")
-        return earlier is not None and _digest(node) not in earlier
-
-    def _take_edit(self, node: ast.stmt, keep: set[ast.stmt]) -> None:
-        """`EPOCHS = 6` takes effect. `model = Net(64)` would throw the snapshot's work away."""
-        names = names_in(node, ast.Store)
-        if isinstance(node, ast.Assign) and (_is_literal(node.value) or names.isdisjoint(self._namespace)):
-            keep.add(node)
-            self._remade |= names
-            for site, (entry, _) in zip(self._path, self._saved["route"], strict=True):
-                entry.names = {name: value for name, value in entry.names.items() if name not in names}
-                pins = (entry.pins or {}).items()
-                entry.pins = {text: value for text, value in pins if not names & names_in(parse(text))}
-                entry.range = None if names & site.reads else entry.range
-        else:
-            say(f"line {node.lineno} was edited, but --resume does not run it: it is above the loop.")
-
-    def rewrite(self, block: list[ast.stmt], keep: set[ast.stmt]) -> None:
-        """After instrumenting: skip all but `keep` on the way to the innermost loop."""
-        target = self._path[-1].node
-        index, holder = next((index, node) for index, node in enumerate(block) if _holds(node, target))
-        for earlier, node in enumerate(block[:index]):
-            if node not in keep:
-                block[earlier] = code_at(f"if not {GUARD}.seeking: pass", node)
-                block[earlier].body = [node]  # type: ignore[attr-defined]
-        if holder is target:
-            return
-        inner = next(inner for inner in blocks(holder) if any(_holds(node, target) for node in inner))
-        if isinstance(holder, ast.If):
-            test = code_at(f"{inner is holder.body} if {GUARD}.seeking else 0", holder.test).value
-            test.orelse, holder.test = holder.test, test
-        elif isinstance(holder, ast.With):
-            for item in holder.items:
-                self._reuse(item)
-        elif inner is not getattr(holder, "body", None) or isinstance(holder, ast.AsyncFor):
-            raise GuardError(f"Cannot resume: the loop is in a block that cannot be re-entered. {_ADVICE}")
-        self.rewrite(inner, keep)
-
-    def _reuse(self, item: ast.withitem) -> None:
-        """Opening a file again would truncate it, and a new progress bar would start at 0."""
-        name = getattr(item.optional_vars, "id", "")
-        value = self._namespace.get(name)
-        reusable = any(support.survives_resuming(value) for support in resume_support())
-        if reusable and name not in self._remade:
-            choice = code_at(f"{name} if {GUARD}.seeking else 0", item.context_expr).value
-            choice.orelse, item.context_expr = item.context_expr, choice
-
-    def start(self, next_item: dict[str, str]) -> Seek:
-        """`next_item` has a loop's key, and the fingerprint of what it drew after the snapshot."""
-        self._restore_modes()
-        disturbed = {name for entry, _ in self._saved["route"] for name in entry.names}
-        for site in self._path:
-            disturbed |= names_in(site.node.target, ast.Store) if isinstance(site.node, ast.For) else set()
-        roots = [value for entry, _ in self._saved["route"] for value in entry.names.values()]
-        behind = data_order.behind(roots, self._namespace)
-        disturbed |= data_order.globals_written_by(behind, self._namespace)
-        values = {name: self._namespace[name] for name in disturbed - self._remade if name in self._namespace}
-        randomness, put_back = (
-            data_order.random_state(self._namespace, roots),
-            data_order.keep_as_they_are(behind),
+    def _scope(
+        self, depth: int, variables: dict[str, Any], statements: list[str] | None, lost: set[str]
+    ) -> SavedScope:
+        bounds = [0, *(call.loops_before for call in self._calls), len(self._route)]
+        return SavedScope(
+            variables,
+            [entry for entry, _ in self._route[bounds[depth] : bounds[depth + 1]]],
+            self._calls[depth] if depth < len(self._calls) else None,
+            statements,
+            lost,
+            set(self._saved.get("stateless", ())),
+            knows_blocks="calls" in self._saved,
         )
 
-        def compare(site: LoopSite, item: object) -> bool:
-            if site.key in next_item and next_item[site.key] != data_order.fingerprint(item):
-                say(_OTHER_DATA)
-            return site.key in next_item
+    def _drop_broken_pins(self, entry: LoopEntry) -> None:
+        """A part of a header that the snapshot could not hold whole is evaluated again."""
+        for part, value in list((entry.pins or {}).items()):
+            is_variable = any(value is held for held in entry.names.values())
+            if not is_variable and (writer := trial(self._namespace, value)) and writer.placeholders:
+                entry.pins = {key: held for key, held in (entry.pins or {}).items() if key != part}
+
+    def _refresh_definitions(self, cell: Cell, way: Reentry) -> None:
+        if own := [each for each in self._loaded if each.__code__.co_filename == self._saved.get("file")]:
+            above = [node for node in parse(cell.program).body if node.lineno <= way.line]
+            refresh(own, (compile_like([node], cell.program_file, own[0].__code__) for node in above))
+
+    def _seek(self, ways: list[Reentry], calls: list[Callable[[], Any]], is_in_library: bool) -> Seek:
+        scope, in_cell = self._namespace.globals, ways[0]
+        for name in self._saved.get("locals", ()):
+            scope.pop(name, None)
+        for note in self._settings.resume(self._saved.get("settings", {})):
+            say(note)
+        self._restore_modes()
+        roots = [root for entry, _ in self._route for root in data_order.roots_of(entry)]
+        epochs = [
+            value for call in self._calls for value in call.variables.values() if isinstance(value, Epoch)
+        ]
+        roots += [loader for epoch in epochs for loader in epoch.loaders]
+        behind = data_order.behind(roots, scope)
+        disturbed = {name for entry, _ in self._route[: len(in_cell.loops)] for name in entry.names}
+        disturbed |= data_order.globals_written_by(behind, scope)
+        values = {name: scope[name] for name in disturbed - in_cell.remade if name in scope}
+        randomness, put_back = data_order.random_state(scope, roots), data_order.keep_as_they_are(behind)
+
+        def before_innermost() -> None:
+            for note in self._settings.apply_the_rest():
+                say(note)
 
         def arrive() -> None:
-            self._namespace.update(values)
+            data_order.stop_skipping()
+            scope.update(values)
             data_order.set_random_state(randomness)
             put_back()
 
-        return Seek(self._saved["route"], arrive, compare if next_item else None)
+        targets = {key: held for way in ways for key, held in way.targets.items()}
+        return Seek(list(self._route), calls, is_in_library, before_innermost, arrive, targets)
 
     def _restore_modes(self) -> None:
         """The `model.train()` above the loop is skipped, and the user may have evaluated since."""
-        for name, parts in _models(self._namespace).items():
+        for name, parts in _models(self._namespace.globals).items():
             if len(modes := self._saved.get("modes", {}).get(name, ())) == len(parts):
                 for part, training in zip(parts, modes, strict=True):
                     part.training = training
 
 
-def _defined_by(node: ast.stmt) -> set[str]:
-    if isinstance(node, ast.Import | ast.ImportFrom):
-        return {bound_by(alias) for alias in node.names}
-    return {node.name} if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) else set()
+_MISSING = Placeholder("")
 
 
-def _reworked(tree: ast.Module) -> set[str]:
-    """What running a `def` or an import again would undo: `f = partial(f, 1)`, or `f.calls = 0`."""
-    functions = {node.name for node in tree.body if isinstance(node, ast.FunctionDef)}
-    assigned = (names_in(node, ast.Store) for node in tree.body if not _defined_by(node))
-    return {chain[0] for chain in assigned_attributes(tree) if chain[0] in functions}.union(*assigned)
+def _loops_of(
+    function: Scope, entries: list[LoopEntry], first: int, trains: Callable[[LoopSite], bool]
+) -> list[LoopSite]:
+    keys = {entry.key for entry in entries}
+    return find_loops(function, first, lambda site: site.key in keys or trains(site))
 
 
-def _is_literal(node: ast.expr) -> bool:
-    return not any(isinstance(inner, ast.Name) for inner in ast.walk(node))
+def _library(call: Call) -> LoopSupport:
+    if support := next((support for support in loop_support() if support.name == call.name), None):
+        return support
+    raise refusal(f"colabguard cannot attach to this version of the library that runs `{call.text}`")
 
 
-def _holds(node: ast.AST, target: ast.AST) -> bool:
-    return any(inner is target for inner in ast.walk(node))
+def _callee(call: Call, way: Reentry, scope: dict[str, Any], variables: dict[str, Any]) -> FunctionType:
+    assert way.call is not None
+    try:
+        function: FunctionType = callee_of(way.call.node, scope, variables, call.receiver)
+        if function.__code__.co_name == call.name:
+            return function
+    except Exception as error:
+        raise refusal(f"the function of `{call.text}` cannot be found ({describe(error)})") from None
+    raise refusal(f"`{call.text}` calls another function than it did")

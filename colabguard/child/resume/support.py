@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from colabguard.plugins import ExtensionPoint
@@ -39,6 +41,17 @@ class ResumeSupport:
     def drop_workers(self, loader: Any) -> None:
         """Called only for what `is_loader` knows."""
 
+    def skip_loading(self, loader: Any, count: int, *, draws_itself: bool) -> Callable[[], object] | None:
+        """Have its next iterator give None for its first batches, if that leaves the later ones as they are.
+
+        `draws_itself`: a random generator lies within it. Returns what ends this.
+        """
+        return None
+
+    def is_stateless(self, value: Any) -> bool:
+        """Is a new one as good as this one, as a new lock is?"""
+        return False
+
     def copy_of_array(self, value: Any, largest: int) -> Any:
         """A copy of an array of data with at most `largest` bytes, which drawing may shuffle in place."""
         return None
@@ -60,3 +73,23 @@ resume_support = ExtensionPoint[ResumeSupport](
 def layers_of(value: object) -> list[Any] | None:
     """None unless it is a model."""
     return next(filter(None, (support.layers(value) for support in resume_support())), None)
+
+
+class LoopSupport(ABC):
+    """How a library's own training loop is followed and resumed. A library provides it as `LOOPS`.
+
+    Its `__init__.py` lists in `LOOP_MODULES` the modules that hold such a loop.
+    """
+
+    name: str  # snapshots store it
+
+    @abstractmethod
+    def attach(self, module: ModuleType) -> None:
+        """Put the hooks in place, once one of those modules has been imported. See `EpochLoop`."""
+
+    @abstractmethod
+    def resume(self, owner: Any, saved: dict[str, Any]) -> Any:
+        """Go on from a snapshot, which has been applied. Returns what the user's call would have."""
+
+
+loop_support = ExtensionPoint[LoopSupport]("loops", without_it="The training loop of {} cannot be resumed")

@@ -15,9 +15,9 @@ from typing import Any
 
 from colabguard.child import frames
 from colabguard.child.steps.loop_variables import loop_variables
-from colabguard.child.steps.observers import Loop, StepObserver
+from colabguard.child.steps.observers import LibraryLoop, Loop, StepObserver
 from colabguard.model.report import Step
-from colabguard.rundir.scoreboard import GOOD_STEPS, TRAINS, Scoreboard
+from colabguard.rundir.scoreboard import GOOD_STEPS, TOTAL_STEPS, TRAINS, Scoreboard
 
 PASS, MARK, OPTIMIZER = range(3)  # the kinds of step, from worst to best. Snapshots store the number.
 
@@ -36,7 +36,8 @@ class StepCounter:
         self._started, self._pid = time.perf_counter(), os.getpid()
         self.count, self.kind = 0, PASS
         self.last = Step(0)
-        self.loops: list[Loop] = []  # the cell's own, outermost first
+        self.loops: list[Loop] = []  # the user's own, outermost first
+        self.library: LibraryLoop | None = None  # which runs within those
         self._examine = examine
         self._observers: list[StepObserver] = []
         self._resumed_at = self.last, self.kind
@@ -81,7 +82,10 @@ class StepCounter:
     def optimizer_stepped(self, optimizer: int, stack: list[FrameType]) -> None:
         """`optimizer` is its id."""
         self._upgrade(OPTIMIZER)
-        variables = loop_variables(stack)
+        if self.library:
+            variables = loop_variables(list(frames.outward(self.library.caller))) | self.library.counters()
+        else:
+            variables = loop_variables(stack)
         if optimizer in self._group or variables != self._group_variables:
             self._close_group()
         loss = self._examine(self.count, variables, stack)
@@ -127,15 +131,25 @@ class StepCounter:
             self._counted_loop.watched = True
 
     def loop_began(self, loop: Loop) -> None:
-        if self.kind == PASS and not self._trains and len(self.loops) == 1:
+        if self.kind == PASS and not self._trains and len(self.loops) == 1 and loop.site.in_cell:
             self._counted_loop, loop.watched = loop, True
             if not loop.done:
                 self.count = self._words[GOOD_STEPS] = 0
 
-    def pass_ended(self, loop: Loop) -> None:
+    def expect(self, done: int, total: int | None) -> None:
+        """A library's loop has made `done` of its steps. If nothing else has trained, its count is ours."""
+        if done and not (self.has_optimizer and self.count):
+            self.start_from(Step(done), OPTIMIZER)
+            self.resumed()
+        self._words[TOTAL_STEPS] = (
+            0 if total is None else total - done + (self.count if self.has_optimizer else 0)
+        )
+
+    def pass_ended(self, loop: Loop | None) -> None:
+        """None stands for the library's."""
         if self.kind != PASS:
             self._close_group()
-        elif loop is self._counted_loop:
+        elif loop and loop is self._counted_loop:
             if self.count < _ALWAYS_POSTED or self._trains or time.perf_counter() > self._next_post:
                 self._examine_and_finish(list(frames.outward()), {})
                 self._next_post = time.perf_counter() + _POST_EVERY

@@ -10,7 +10,7 @@ from types import FrameType
 from typing import Any
 
 from colabguard.child import frames
-from colabguard.child.instrument import steps_optimizers
+from colabguard.child.program.sites import steps_optimizers
 from colabguard.child.steps.support import step_support
 from colabguard.child.values import as_number
 from colabguard.transfer.source.names import parse

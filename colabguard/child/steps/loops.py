@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
+import os
+import sys
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from colabguard.child.instrument import LoopSite
-from colabguard.child.resume.data_order import (
-    may_shuffle_between_steps,
-    random_state,
-    set_random_state,
-    with_draw_states,
-)
+from colabguard.child import frames
+from colabguard.child.program.sites import LoopSite
+from colabguard.child.resume import data_order
 from colabguard.child.resume.resumption import Seek
 from colabguard.child.steps.counter import StepCounter
 from colabguard.child.steps.observers import Loop
-from colabguard.model.errors import GuardError
-from colabguard.model.position import DrawStates, LoopEntry, Route
+from colabguard.model.position import DrawStates, LoopEntry
 
-ItemWatcher = Callable[[LoopSite, Any], bool]  # gets the loop and its item, which is None for a `while`
+# Gets the loop, or None for a library's, and its item, which is None for a `while`.
+ItemWatcher = Callable[[LoopSite | None, Any], bool]
 _END = object()
 
 
@@ -39,7 +38,7 @@ class _Active:
 
 
 class Loops:
-    """Runs the cell's instrumented loops: tells the counter of their passes, and can skip those done."""
+    """Runs the instrumented loops: tells the counter of their passes, and can skip those done."""
 
     def __init__(
         self,
@@ -51,120 +50,176 @@ class Loops:
         remember: bool,
     ) -> None:
         """`line` is the scoreboard's word for it. `remember` keeps what it takes to re-enter each loop."""
-        self._sites, self._namespace, self._steps = sites, namespace, steps
-        self._line, self._remember = line, remember
-        self._entered: dict[int, Loop] = {}
-        self._seek: Seek | None = None
-        self._route: Route = []  # the part of it that is still ahead
+        self._sites, self.namespace, self.steps = sites, namespace, steps
+        self._line, self.remember = line, remember
+        self._home = os.getpid(), threading.get_ident()
+        self._entered: dict[tuple[int, int], Loop] = {}  # by its number and its frame, until it begins
+        self._seek: Seek | None = None  # what is still ahead of it
         self.seeking = False
         self._item_watchers: list[ItemWatcher] = []
+
+    def is_at_home(self) -> bool:
+        """On the cell's own thread, and not in a fork?"""
+        return (os.getpid(), threading.get_ident()) == self._home
+
+    def may_follow(self) -> bool:
+        """The loops of a function that is being called?"""
+        return not (self.seeking or self.steps.library) and self.is_at_home()
 
     def watch_items(self, watcher: ItemWatcher) -> None:
         """Call it as each pass begins, until it returns True."""
         if watcher not in self._item_watchers:
             self._item_watchers.append(watcher)
 
-    def _show_item(self, site: LoopSite, item: object) -> None:
+    def show_item(self, site: LoopSite | None, item: object) -> None:
         self._item_watchers = [watcher for watcher in self._item_watchers if not watcher(site, item)]
-
-    def position(self) -> Route | None:
-        """None if the cell cannot be resumed here."""
-        route = [(loop.entry, loop.done) for loop in self._steps.loops if loop.entry]
-        return route if route and len(route) == len(self._steps.loops) else None
 
     def seek(self, seek: Seek) -> None:
         """Make the loops on the route skip the passes that they have done."""
-        self._seek, self._route, self.seeking = seek, list(seek.route), True
+        self._seek, self.seeking = seek, True
+
+    def arrive(self) -> None:
+        """The innermost loop is where it was."""
+        assert self._seek is not None
+        seek, self._seek, self.seeking = self._seek, None, False
+        seek.arrive()
+        self.steps.resumed()
+
+    # The rest is called by instrumented code.
+
+    def reenter(self) -> Callable[[], Any]:
+        """What to call in the place of a call that was under way."""
+        assert self._seek is not None
+        call = self._seek.calls.pop(0)
+        if self._seek.is_in_library and not self._seek.calls:
+            self._seek.before_innermost()
+        return call
+
+    def targets(self) -> list[Any]:
+        """The values that the names of the present `for` had at the snapshot."""
+        assert self._seek is not None
+        return self._seek.targets[id(self.steps.loops[-1].entry)]
 
     def enter(self, number: int) -> None:
         """Before a loop's header is evaluated."""
-        site = self._sites[number]
+        site, frame = self._sites[number], sys._getframe(1)
         site.entries += 1
         entry: LoopEntry | None = LoopEntry(site.key, site.header)
         done = 0
-        if self.seeking:
-            entry, done = self._route.pop(0)
-            self._namespace.update(entry.names)
+        if self._seek:
+            entry, done = self._seek.route.pop(0)
+            if self._is_innermost():
+                self._seek.before_innermost()
+            if site.in_cell:
+                self.namespace.update(entry.names)
             if entry.randomness:
-                set_random_state(entry.randomness, workers=True)
-        elif not self._remember or (site.entries > 2 and not site.trains and not site.is_range):
+                data_order.set_random_state(entry.randomness, workers=True)
+        elif not self.remember or (site.entries > 2 and not site.trains and not site.is_range):
             entry = None  # remembering costs tens of microseconds, too much for a loop inside a step
         elif site.header and not site.is_range:
-            names = {name: self._namespace[name] for name in site.reads if name in self._namespace}
-            entry = LoopEntry(site.key, site.header, names, random_state(self._namespace, names.values()))
-            entry.draws = DrawStates() if may_shuffle_between_steps(names.values()) else None
-        self._entered[number] = Loop(site, entry, done)
+            scope = self.namespace if site.in_cell else frame.f_globals | frames.variables_of(frame)
+            names = {name: scope[name] for name in site.reads if name in scope}
+            entry = LoopEntry(
+                site.key, site.header, names, data_order.random_state(self.namespace, names.values())
+            )
+            entry.draws = DrawStates() if data_order.may_shuffle_between_steps(names.values()) else None
+        self._entered[self._key(number)] = Loop(site, entry, done, frame=0 if site.in_cell else id(frame))
+
+    def has_pin(self, number: int, part: str) -> bool:
+        """Before a part of a header is evaluated. If this is true, it is not."""
+        loop = self._entered[self._key(number)]
+        pins = (loop.entry and loop.entry.pins) or {}
+        loop.pins_before[part] = len(pins)
+        return self.seeking and part in pins
+
+    def pin(self, number: int, part: str, value: Any, is_source: bool, is_made: bool) -> Any:
+        """Returns the part's value. `is_made` says that evaluating it calls something."""
+        loop = self._entered[self._key(number)]
+        if (entry := loop.entry) is None:
+            return value
+        pins = entry.pins = entry.pins or {}
+        if self.seeking and part in pins:
+            value = pins[part]
+            if state := (entry.after_pins or {}).get(part):
+                data_order.set_random_state(state, workers=True)
+        elif not issubclass(type(value), Iterator):
+            for inner in [] if self.seeking else list(pins)[loop.pins_before[part] :]:
+                del pins[inner]
+            # A set has another order in another process.
+            pins[part] = tuple(value) if is_source and type(value) in (set, frozenset) else value
+            if entry.randomness and (is_made or is_source):
+                state = data_order.random_state(self.namespace, data_order.roots_of(entry))
+                entry.after_pins = (entry.after_pins or {}) | {part: state}
+        elif not is_made:
+            loop.entry, loop.obstacle = None, part
+        if self.seeking and is_source:
+            data_order.skip_loading(value, loop.done, self.namespace)
+        return value
 
     def iterate(self, number: int, iterable: Any) -> Iterator[Any]:
         """In the place of a `for` loop's iterable."""
-        loop = self._entered.pop(number)
+        loop = self._entered.pop(self._key(number))
         if entry := loop.entry:
             if self.seeking and entry.range is not None and entry.header == loop.site.header:
                 iterable = entry.range
             elif type(iterable) is range:
                 entry.range, entry.header = iterable, loop.site.header
-            elif any(isinstance(value, Iterator) for value in entry.names.values()):
-                loop.entry = None  # it was begun elsewhere
+            elif begun := [name for name, value in entry.names.items() if isinstance(value, Iterator)]:
+                loop.entry, loop.obstacle = None, begun[0]
             if self.seeking and entry.after_lead:
-                set_random_state(entry.after_lead)
+                data_order.set_random_state(entry.after_lead)
             elif loop.site.wrapping and not self.seeking:
-                entry.after_lead = random_state(self._namespace, entry.names.values())
+                entry.after_lead = data_order.random_state(self.namespace, data_order.roots_of(entry))
         iterator = iter(iterable)
         if loop.entry and loop.entry.draws:
-            iterator = with_draw_states(iterator, loop.entry.draws, loop.done)
+            iterator = data_order.with_draw_states(iterator, loop.entry.draws, loop.done)
         return self._passes(loop, iterator)
-
-    def pin(self, number: int, expression: str, value: Any) -> Any:
-        """A part of a loop's header, which may read progress: `range(len(history), 100)`."""
-        if (entry := self._entered[number].entry) is None:
-            return value
-        entry.pins = entry.pins or {}
-        if not self.seeking or expression not in entry.pins:
-            entry.pins[expression] = value
-        return entry.pins[expression]
 
     def _passes(self, loop: Loop, iterator: Iterator[Any]) -> Iterator[Any]:
         # No `for`: it would call `__iter__` a second time, and keep an item that the cell has deleted.
-        line, header = self._line, loop.site.node.lineno
-        with _Active(self._steps, loop):
+        line, header = self._line if loop.site.in_cell else [0], loop.site.node.lineno
+        with _Active(self.steps, loop):
             if self.seeking:
-                if any(next(iterator, _END) is _END for _ in range(loop.done)):
-                    raise GuardError(
-                        f"Cannot resume: this loop had made {loop.done} passes, and now has fewer."
-                    )
-                self._seek_on()
+                data_order.drop(iterator, loop.done)
+                if self._is_innermost():
+                    self.arrive()
             while (held := [next(iterator, _END)])[0] is not _END:
-                if self._item_watchers:
-                    self._show_item(loop.site, held[0])
+                if self._item_watchers and not self.seeking:
+                    self.show_item(loop.site, held[0])
                 yield held.pop()
                 line[0] = header
                 loop.done += 1
                 if loop.watched:
-                    self._steps.pass_ended(loop)
+                    self.steps.pass_ended(loop)
+            if self.seeking:
+                raise data_order.ran_out(loop.done + 1)
 
     def repeating(self, number: int) -> _Active:
         """Around a `while` loop."""
-        return _Active(self._steps, self._entered[number])
+        return _Active(self.steps, self._entered.pop(self._key(number)))
 
     def again(self, number: int) -> bool:
         """Before each test of a `while` loop's condition."""
-        loop = self._entered[number]
+        loop = self.steps.loops[-1]
+        if loop.site.number != number:
+            loop = next(each for each in reversed(self.steps.loops) if each.site.number == number)
         if loop.begun:
-            self._line[0] = loop.site.node.lineno
+            if loop.site.in_cell:
+                self._line[0] = loop.site.node.lineno
             loop.done += 1
             if loop.watched:
-                self._steps.pass_ended(loop)
-        elif self.seeking:
-            self._seek_on()
+                self.steps.pass_ended(loop)
+        elif self._is_innermost():
+            self.arrive()
         loop.begun = True
-        if self._item_watchers:
-            self._show_item(loop.site, None)
+        if self._item_watchers and not self.seeking:
+            self.show_item(loop.site, None)
         return True
 
-    def _seek_on(self) -> None:
-        if self._seek and not self._route:
-            seek, self._seek, self.seeking = self._seek, None, False
-            seek.arrive()
-            if seek.check_item:
-                self.watch_items(seek.check_item)
-            self._steps.resumed()
+    def _key(self, number: int) -> tuple[int, int]:
+        """Of the caller's caller's loop. Each statement of a cell has a frame of its own."""
+        return number, 0 if self._sites[number].in_cell else id(sys._getframe(2))
+
+    def _is_innermost(self) -> bool:
+        """Is the loop that was entered last the one that is sought?"""
+        return self._seek is not None and not (self._seek.route or self._seek.calls)

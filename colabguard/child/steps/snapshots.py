@@ -12,27 +12,35 @@ from pathlib import Path
 from typing import Any
 
 from colabguard.child import frames
-from colabguard.child.instrument import LoopSite
-from colabguard.child.resume import data_order
+from colabguard.child.kernel.signals import wait_to_be_killed
 from colabguard.child.resume.resumption import what_resuming_needs
+from colabguard.child.resume.settings import CellSettings
 from colabguard.child.resume.support import resume_support
+from colabguard.child.steps.agreement import SequelRecorder
 from colabguard.child.steps.counter import StepCounter
 from colabguard.child.steps.framework import Training
 from colabguard.child.steps.health import Health
-from colabguard.child.steps.loops import Loops
 from colabguard.child.steps.observers import StepObserver
+from colabguard.child.steps.position import Locator, Obstacle, Position
 from colabguard.child.variables.interface import Variables
 from colabguard.log import log
 from colabguard.model.commands import RunCell
 from colabguard.model.errors import describe
 from colabguard.model.events import Event, Warned
 from colabguard.model.options import Options
-from colabguard.model.position import Route
 from colabguard.model.report import Step
 from colabguard.model.units import size_text
 from colabguard.rundir import snapshots
+from colabguard.rundir.drive import has_local_room
 from colabguard.rundir.runs import Run
-from colabguard.rundir.scoreboard import FAILED_SNAPSHOTS, SNAPSHOT_TIME, Scoreboard
+from colabguard.rundir.scoreboard import (
+    FAILED_SNAPSHOTS,
+    LAST_SNAPSHOT,
+    SNAPSHOT_TIME,
+    TAKEN,
+    WANTED,
+    Scoreboard,
+)
 from colabguard.transfer.buffers.store import Store
 
 _REST = 60  # times a snapshot's cost, between two of them: that keeps the total under 2%
@@ -64,18 +72,29 @@ class Snapshots(StepObserver):
     """Takes a cell's snapshots when they are due, and keeps the last two."""
 
     def __init__(
-        self, run_link: Path, command: RunCell, variables: Variables, steps: StepCounter, loops: Loops,
-        training: Training, health: Health, board: Scoreboard, send: Callable[[Event], None],
-    ) -> None:  # fmt: skip
-        self._link, self._options, self._program = run_link, command.options, command.cell.program
-        self._variables, self._steps, self._loops = variables, steps, loops
+        self,
+        run_link: Path,
+        command: RunCell,
+        variables: Variables,
+        steps: StepCounter,
+        sequel: SequelRecorder,
+        settings: CellSettings,
+        training: Training,
+        health: Health,
+        board: Scoreboard,
+        send: Callable[[Event], None],
+    ) -> None:
+        self._link, self._options, self._cell = run_link, command.options, command.cell
+        self._variables, self._steps, self._sequel, self._settings = variables, steps, sequel, settings
         self._training, self._health, self._board, self._send = training, health, board, send
+        self._locator = Locator(command.cell, variables.namespace, steps)
         self._serials = itertools.count(1)
         self._taking = threading.Lock()
         self._kept: list[snapshots.Snapshot] = []
         guess = variables.snapshot_cost()
         self._any, self._resumable = _Schedule(self._options, guess), _Schedule(self._options, guess)
         self._steps_in_pass, self._long_passes = 0, False
+        self._is_over_limit = False
 
     @functools.cached_property
     def _folder(self) -> Path:
@@ -87,35 +106,44 @@ class Snapshots(StepObserver):
         return Store(self._folder / snapshots.STORE)
 
     def after_step(self) -> None:
-        """Wait for the end of the cell's pass if one is near: only there can the cell be resumed."""
+        """Wait for the end of the pass if one is near: only there can the cell be resumed."""
         self._steps_in_pass += 1
         self._long_passes |= self._steps_in_pass > 1
-        if (self._long_passes or not self._steps.loops) and self._any.is_due(self._steps.count):
-            self._take(None)
+        if (self._long_passes or not (self._steps.loops or self._steps.library)) and self._is_due(self._any):
+            self._take(between_passes=False)
 
     def after_pass(self) -> None:
         if self._steps_in_pass:
             self._long_passes, self._steps_in_pass = self._steps_in_pass > 1, 0
-        if self._resumable.is_due(self._steps.count):
-            self._take(self._loops.position())
+        if self._is_due(self._resumable):
+            self._take(between_passes=True)
 
     def after_resuming(self) -> None:
         for schedule in (self._any, self._resumable):
             schedule.taken(self._steps.count, 0.0)
 
-    def _take(self, route: Route | None) -> None:
+    def _is_due(self, schedule: _Schedule) -> bool:
+        return schedule.is_due(self._steps.count) or self._board.words[LAST_SNAPSHOT] == WANTED
+
+    def _take(self, *, between_passes: bool) -> None:
         if self._taking.acquire(blocking=False):  # else another thread of the cell is at it
             try:
-                self._take_and_reschedule(route)
+                self._take_and_reschedule(between_passes)
             finally:
                 self._taking.release()
+        if (
+            self._board.words[LAST_SNAPSHOT] == WANTED
+            and threading.current_thread() is threading.main_thread()
+        ):
+            self._board.words[LAST_SNAPSHOT] = TAKEN
+            wait_to_be_killed()
 
-    def _take_and_reschedule(self, route: Route | None) -> None:
+    def _take_and_reschedule(self, between_passes: bool) -> None:
         started, self._board.phase = time.monotonic(), "snapshot"
         try:
             with self._training.unrecorded():
                 if self._health.is_worth_a_snapshot():
-                    self._write(route)
+                    self._write_the_best(between_passes)
         except Exception as error:  # a full disk must not stop training
             log.warning("a snapshot failed", exc_info=True)
             self._board.words[FAILED_SNAPSHOTS] += 1
@@ -127,41 +155,63 @@ class Snapshots(StepObserver):
             self._board.phase = "run"
         cost = time.monotonic() - started
         self._any.taken(self._steps.count, cost)
-        if route or not self._long_passes:
+        if between_passes or not self._long_passes:
             self._resumable.taken(self._steps.count, cost)
 
-    def _write(self, route: Route | None) -> None:
+    def _write_the_best(self, between_passes: bool) -> None:
+        """One that can be resumed, or else one that has the weights."""
+        try:
+            position = self._locator.position() if between_passes else None
+        except Obstacle as obstacle:
+            self._write(None, str(obstacle))
+            return
+        try:
+            self._write(position)
+        except Exception as error:
+            if not (position and position.calls):
+                raise
+            snapshots.keep_only(self._folder, self._kept)
+            self._write(None, f"the variables of its functions could not be stored ({describe(error)})")
+
+    def _write(self, position: Position | None, obstacle: str = "") -> None:
         partial = self._folder / "partial"
         for folder in (self._folder, partial):  # never their parents, as Drive may have been unmounted
             folder.mkdir(exist_ok=True, mode=0o700)
-        variables = self._variables.namespace.variables()
-        last, count = self._steps.last, self._steps.count
+        last, count, local = self._steps.last, self._steps.count, self._local_models()
         step = last if last.count == count else Step(count)
-        extra = {"route": route, "step": step, "kind": self._steps.kind}
-        extra |= what_resuming_needs(self._program, variables)
-        written = self._variables.write_snapshot(partial, self._store, extra, self._local_models())
-        info = snapshots.SnapshotInfo(step, bool(route), *written)
+        extra: dict[str, Any] = {"route": None, "step": step, "kind": self._steps.kind, "locals": list(local)}
+        if position:
+            extra |= {"route": position.route, "calls": position.calls, "settings": self._settings.saved()}
+            extra |= what_resuming_needs(self._cell, self._variables.namespace.variables(), position.calls)
+        written = self._variables.write_snapshot(partial, self._store, extra, local)
+        info = snapshots.SnapshotInfo(step, bool(position), *written, obstacle=obstacle)
         size = snapshots.disk_use(partial) + sum(
             (self._store.folder / name).stat().st_size for name in info.stored
         )
-        if size > self._options.disk_limit:
-            raise OSError(f"it takes {size_text(size)}, more than ColabGuard.disk_limit")
+        self._check_size(size)
         newest = snapshots.commit(partial, next(self._serials), info)
         # A second one in case this is damaged. If this cannot be resumed, one that can is preferred.
-        spares = self._kept if route else sorted(self._kept, key=lambda old: not old.info.resumable)
+        spares = self._kept if position else sorted(self._kept, key=lambda old: not old.info.resumable)
         self._kept = [newest, *spares[:1]] if 2 * size <= self._options.disk_limit else [newest]
         self._board.words[SNAPSHOT_TIME], self._board.words[FAILED_SNAPSHOTS] = int(time.time() * 1000), 0
-        if route:
-            self._loops.watch_items(self._note_item)
+        if position:
+            self._sequel.follow(newest)
 
-    def _note_item(self, site: LoopSite, item: object) -> bool:
-        """By this, a resumed run knows whether it is getting the same data."""
-        if not site.header or site.is_range or not site.trains:
-            return False
-        with self._training.unrecorded(), contextlib.suppress(OSError):
-            if self._kept[0].info.resumable:
-                snapshots.amend(self._kept[0], next_item={site.key: data_order.fingerprint(item)})
-        return True
+    def _check_size(self, size: int) -> None:
+        """It has been written. The limit that nobody has set gives way where the disk has room."""
+        options = self._options
+        if size <= options.disk_limit:
+            return
+        if options.disk_limit_is_set or not has_local_room(self._folder):
+            raise OSError(f"it takes {size_text(size)}, more than ColabGuard.disk_limit")
+        if not self._is_over_limit:
+            self._is_over_limit = True
+            self._send(
+                Warned(
+                    f"A snapshot takes {size_text(size)}, more than the default ColabGuard.disk_limit of "
+                    f"{size_text(options.disk_limit)}. The disk has room, so one is kept all the same."
+                )
+            )
 
     def _local_models(self) -> dict[str, Any]:
         """Those that a function made for itself, as in `model = train()`. No variable leads to them."""

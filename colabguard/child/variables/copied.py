@@ -26,12 +26,12 @@ from colabguard.rundir.scoreboard import Scoreboard
 from colabguard.transfer import process_settings
 from colabguard.transfer.buffers.devices import devices_in_use, release_device_memory
 from colabguard.transfer.buffers.store import Store
-from colabguard.transfer.changes import Changes
 from colabguard.transfer.graph import locations
 from colabguard.transfer.namespace import Namespace
 from colabguard.transfer.offload import Offload
 from colabguard.transfer.receive import Received
-from colabguard.transfer.snapshot import Snapshotter, Written, read_snapshot
+from colabguard.transfer.snapshots.reading import SnapshotChanges, read_snapshot
+from colabguard.transfer.snapshots.writing import Snapshotter, Written
 from colabguard.transfer.source.names import assigned_attributes, imports_in, parse
 
 _LARGE_RESULTS = 64 * MIB
@@ -136,7 +136,7 @@ class CopiedVariables(Variables):
         }
         return snapshotter.write(folder, store, extra, made_here, meter_on(self._board))
 
-    def load_snapshot(self, folder: Path, *, after_undo: bool) -> Changes:
+    def load_snapshot(self, folder: Path, *, after_undo: bool) -> SnapshotChanges:
         if after_undo and self._received.extra:
             self._received.extra.apply(self.namespace)
         offload = Offload(self.namespace)
@@ -146,6 +146,8 @@ class CopiedVariables(Variables):
         in_use = self.namespace.variables(), snapshot.extra, self._received.module_data()
         self._received.write_off(offload.forget_all_but_those_behind(in_use))
         snapshot.notes += offload.refill()
+        assert self._copies is not None
+        self._copies[1].continue_from(snapshot)
         return snapshot
 
     def snapshot_cost(self) -> float:

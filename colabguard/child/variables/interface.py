@@ -12,9 +12,9 @@ from colabguard.model.events import ResultsKept, ResultsWritten
 from colabguard.rundir.scoreboard import MOVED, TO_MOVE, Scoreboard
 from colabguard.transfer.buffers.mailboxes import Meter
 from colabguard.transfer.buffers.store import Store
-from colabguard.transfer.changes import Changes
 from colabguard.transfer.namespace import Namespace
-from colabguard.transfer.snapshot import Written
+from colabguard.transfer.snapshots.reading import SnapshotChanges
+from colabguard.transfer.snapshots.writing import Written
 
 
 class Variables(ABC):
@@ -56,7 +56,7 @@ class Variables(ABC):
         """Save what the cell has changed so far. `local` has objects that no variable leads to, by name."""
 
     @abstractmethod
-    def load_snapshot(self, folder: Path, *, after_undo: bool) -> Changes:
+    def load_snapshot(self, folder: Path, *, after_undo: bool) -> SnapshotChanges:
         """Apply a snapshot. `after_undo` first takes back what the run that took it had sent back."""
 
     @abstractmethod

@@ -46,7 +46,10 @@ from colabguard.transfer.checkpoint.snapshots import GroupSnapshotter
 from colabguard.transfer.namespace import Namespace
 from colabguard.transfer.offload import Offload, device_regions, is_worth_offloading
 from colabguard.transfer.receive import CODE
-from colabguard.transfer.snapshot import Written, read_snapshot, restore_snapshot, variables_needed
+from colabguard.transfer.snapshots.anchors import variables_needed
+from colabguard.transfer.snapshots.export import export_snapshot
+from colabguard.transfer.snapshots.reading import SnapshotChanges, read_snapshot, restore_snapshot
+from colabguard.transfer.snapshots.writing import Written
 from colabguard.transfer.source.names import changed_by, needs_of, parse
 from colabguard.transfer.transaction import Transaction
 
@@ -153,7 +156,7 @@ class ResidentVariables(Variables):
         self.namespace.secrets.add(self._secrets.seen, self._salt)
         return self._in_hand.snapshotter.write(folder, store, extra, local, meter_on(self._board))
 
-    def load_snapshot(self, folder: Path, *, after_undo: bool) -> Changes:
+    def load_snapshot(self, folder: Path, *, after_undo: bool) -> SnapshotChanges:
         self._in_hand.resuming = transaction = Transaction(self.namespace, partial=True)
         self._tracker.suspect(variables_needed(folder))
         undo, notes = self._undo_for(folder) if after_undo else (Changes(), [])
@@ -162,6 +165,8 @@ class ResidentVariables(Variables):
         self._tracker.suspect(name for name in snapshot.bound if isinstance(name, str))
         transaction.apply(snapshot)
         snapshot.notes += notes + self._notes_on_ties(snapshot)
+        if self._in_hand.snapshotter:
+            self._in_hand.snapshotter.continue_from(snapshot)
         return snapshot
 
     def snapshot_cost(self) -> float:
@@ -263,6 +268,11 @@ class ResidentVariables(Variables):
         self._learn_secrets(command.checkpointing)
         self._tracker.suspect_all()
         undo, notes = self._undo_for(folder)
+        if command.export:
+            self._tell_loaded(
+                Loaded([], export_snapshot(self.namespace, folder, undo, Path(command.export)) + notes)
+            )
+            return
         changes = restore_snapshot(self.namespace, folder, undo, partial=command.partial)
         self._tell_loaded(Loaded([], changes.notes + notes + self._notes_on_ties(changes)))
 

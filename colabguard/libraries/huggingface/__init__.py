@@ -1,3 +1,4 @@
 """Hugging Face's transformers and accelerate."""
 
 PACKAGES = ("transformers", "accelerate")
+LOOP_MODULES = ("transformers.trainer",)

@@ -24,7 +24,7 @@ from colabguard.transfer.pickling.type_adapter import (
     TypeSupport,
     Unpicklable,
     object_may_refuse,
-    only_in_checkpoints,
+    only_when_stored,
 )
 from colabguard.transfer.pickling.writer import Writer
 from colabguard.transfer.source.origins import qualified_name
@@ -185,9 +185,9 @@ _BY_TYPE: dict[str, Any] = {
     **FILE_ADAPTERS,
     **GETSTATE_ADAPTERS,
     **dict.fromkeys(_BOUND, PROCESS_BOUND),
-    **dict.fromkeys(_OVER_LOCKS, only_in_checkpoints(lambda writer, obj: NotImplemented)),
-    "_thread.lock": only_in_checkpoints(functools.partial(_reduce_lock, threading.Lock)),
-    "_thread.RLock": only_in_checkpoints(functools.partial(_reduce_lock, threading.RLock)),
+    **dict.fromkeys(_OVER_LOCKS, only_when_stored(lambda writer, obj: NotImplemented)),
+    "_thread.lock": only_when_stored(functools.partial(_reduce_lock, threading.Lock)),
+    "_thread.RLock": only_when_stored(functools.partial(_reduce_lock, threading.RLock)),
     qualified_name(_FreshLock): TypeAdapter(),
     "builtins.BaseException": _exception,
     "random.Random": shared_or_copied("random", "_inst"),

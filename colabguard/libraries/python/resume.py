@@ -4,9 +4,18 @@ from __future__ import annotations
 
 import io
 import random
+from collections.abc import Iterator
 from typing import Any
 
 from colabguard.child.resume.support import ResumeSupport
+
+_WORKERS_AND_LOCKS = (
+    "_thread",
+    "threading",
+    "multiprocessing.pool",
+    "concurrent.futures.thread",
+    "concurrent.futures.process",
+)
 
 
 class Standard(ResumeSupport):
@@ -17,6 +26,9 @@ class Standard(ResumeSupport):
 
     def set_generator_state(self, generator: Any, state: Any) -> None:
         generator.setstate(state)
+
+    def is_stateless(self, value: Any) -> bool:
+        return type(value).__module__.startswith(_WORKERS_AND_LOCKS) and not isinstance(value, Iterator)
 
     def survives_resuming(self, value: Any) -> bool:
         """Opening a file again would truncate it."""

@@ -224,6 +224,22 @@ def wrap_worker_signal_handlers(wrap: Callable[[Callable[[], None]], Callable[[]
     module._set_worker_signal_handlers = wrap(module._set_worker_signal_handlers)
 
 
+def wrap_next_index(wrap: Callable[[Any], Any]) -> None:
+    """Of the method by which a loader's iterator takes a batch's indices from the sampler."""
+    iterator = _torch.utils.data.dataloader._BaseDataLoaderIter
+    iterator._next_index = wrap(iterator._next_index)
+
+
+def wrap_fetch(wrap: Callable[[Any], Any]) -> None:
+    """Of the method that loads the batch for some indices, in a worker or not."""
+    fetcher = _torch.utils.data._utils.fetch._MapDatasetFetcher
+    fetcher.fetch = wrap(fetcher.fetch)
+
+
+def batch_sampler_of(iterator: Any) -> Any:
+    return iterator._index_sampler
+
+
 class IdleWorkers:
     """In place of the iterator that a loader with `persistent_workers` keeps between epochs.
 

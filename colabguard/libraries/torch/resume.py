@@ -8,9 +8,14 @@ from typing import Any
 import torch
 
 from colabguard.child.resume.support import ResumeSupport
-from colabguard.libraries.torch import compat
+from colabguard.libraries.torch import compat, skipping
 from colabguard.libraries.torch.settings import get_cpu_state, set_cpu_state
 from colabguard.libraries.torch.values import is_dense
+
+
+def _is_wrapped_loader(value: Any) -> bool:
+    """By accelerate, whose class only poses as torch's."""
+    return type(value).__name__ == "DataLoaderShard"
 
 
 class TorchLoops(ResumeSupport):
@@ -29,13 +34,16 @@ class TorchLoops(ResumeSupport):
         generator.set_state(state)
 
     def is_loader(self, value: Any) -> bool:
-        return issubclass(type(value), torch.utils.data.DataLoader)
+        return issubclass(type(value), torch.utils.data.DataLoader) or _is_wrapped_loader(value)
 
     def has_no_workers_yet(self, loader: Any) -> bool:
         return vars(loader).get(compat.LOADER_WORKERS, ...) is None
 
     def drop_workers(self, loader: Any) -> None:
         setattr(loader, compat.LOADER_WORKERS, None)
+
+    def skip_loading(self, loader: Any, count: int, *, draws_itself: bool) -> Callable[[], object] | None:
+        return None if draws_itself and loader.num_workers else skipping.skip_loading(loader, count)
 
     def copy_of_array(self, value: Any, largest: int) -> Any:
         is_data = is_dense(value) and not value.requires_grad

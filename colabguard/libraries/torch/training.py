@@ -36,7 +36,8 @@ class TorchTraining(Training):
         self._hooks, self._namespace = hooks, namespace
         self._finite = FiniteCheck(namespace, hooks.recorder.may_be_nonfinite)
         self._loss: Any = None
-        self._scaled = self._stepped = False
+        self._unscaled: Any = None  # what a scaler has been given for the next backward pass
+        self._stepped = False
         self._as_one = 0  # the id of the optimizer whose ops are not being recorded
         self._tracer: TorchTracer | None = None
 
@@ -96,7 +97,15 @@ class TorchTraining(Training):
                 self._steps.before_computing()
 
     def before_scale(self, scaler: Any, loss: Any, *_: Any) -> None:
-        self._loss, self._scaled = loss, True
+        self._unscaled = loss
+
+    def _note_loss(self, loss: Any) -> None:
+        """A library that accumulates gradients divides each loss, so their sum is the one that it logs."""
+        adds_up = self._steps.library and type(self._loss) is type(loss) is torch.Tensor
+        if adds_up and self._loss.shape == loss.shape and self._loss.device == loss.device:
+            with self.unrecorded():
+                loss = self._loss.detach() + loss.detach()
+        self._loss, self._unscaled = loss, None
 
     def before_backward(self, roots: Any, *_: Any) -> None:
         roots = [roots] if isinstance(roots, torch.Tensor) else roots
@@ -105,7 +114,7 @@ class TorchTraining(Training):
         )
         # A checkpoint calls backward from inside backward.
         if roots and not compat.is_in_backward():
-            self._loss, self._scaled = self._loss if self._scaled else roots[0], False
+            self._note_loss(roots[0] if self._unscaled is None else self._unscaled)
             self._before_computing()
             self._steps.note_backward()
             if not self._steps.has_optimizer:

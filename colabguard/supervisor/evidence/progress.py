@@ -35,4 +35,5 @@ def progress_of(board: Scoreboard, curves: Curves, monitor: Monitor, probe: Prob
         to_move=words[scoreboard.TO_MOVE],
         notice=waiting,
         trains=bool(words[scoreboard.TRAINS]),
+        total_steps=board.total_steps,
     )

@@ -10,6 +10,7 @@ from pathlib import Path
 from colabguard.diagnosis.redaction import redact
 from colabguard.diagnosis.verdict import abandoned, diagnose, with_note, with_text
 from colabguard.model.errors import GuardError, describe
+from colabguard.model.options import Options
 from colabguard.model.process import this_process
 from colabguard.model.report import Report
 from colabguard.render.text import report_text
@@ -96,14 +97,14 @@ class Archive:
             in_background(run.remove)
         return _as_shown(redact(report, self._secrets.known()) if report.notes or report.errors else report)
 
-    def end(self, run: Run, disk_limit: int) -> None:
+    def end(self, run: Run, options: Options) -> None:
         runs = self._fallback if run.folder.parent == self._fallback.folder else self.runs
         is_due = self._ended % _PRUNE_EVERY == 0
         self._ended += 1
 
         def prune() -> None:
             if is_due or run.snapshot_folder.exists():
-                runs.prune(disk_limit, run)
+                runs.prune(options.disk_limit, run, keeps_one=not options.disk_limit_is_set)
 
         with contextlib.suppress(OSError):
             unless_stalled(prune)

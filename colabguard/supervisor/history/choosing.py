@@ -32,6 +32,16 @@ def to_report(archive: Archive) -> Run:
 
 
 def to_restore(archive: Archive) -> Run:
+    run = _last_with_snapshot(archive, "%guard restore")
+    check_not_outdated(archive, run)
+    return run
+
+
+def to_export(archive: Archive) -> Run:
+    return _last_with_snapshot(archive, "%guard export PATH")
+
+
+def _last_with_snapshot(archive: Archive, command: str) -> Run:
     """The latest failure that left a snapshot. A typo or a healthy cell since does not hide it."""
     own, unsure = archive.own_runs()
     saved, unsure = list(filter(_has_snapshot, own)), list(filter(_has_snapshot, unsure))
@@ -46,9 +56,8 @@ def to_restore(archive: Archive) -> Run:
         archive.check_mounted()
         if own and not unsure:
             raise no_snapshot(next((run for run in own if _got_going(run)), own[0]))
-        raise _none_of_ours(archive, unsure, "%guard restore")
-    _check_no_later_attempt(archive, run, unsure, "%guard restore")
-    check_not_outdated(archive, run)
+        raise _none_of_ours(archive, unsure, command)
+    _check_no_later_attempt(archive, run, unsure, command)
     return run
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from colabguard.model.errors import GuardError
 from colabguard.rundir.runs import Run
 from colabguard.rundir.snapshots import Snapshot, read_snapshots
-from colabguard.transfer.snapshot import PYTHON
+from colabguard.transfer.snapshots.writing import PYTHON
 
 
 class Resumed(NamedTuple):
@@ -56,11 +56,8 @@ def usable_snapshots(run: Run) -> tuple[list[Snapshot], list[str]]:
 def resumable_snapshot(run: Run) -> Snapshot:
     if not run.has_ended and run.belongs_to_another():
         raise GuardError(f"Cannot resume: run {run.name} is still running in another notebook.")
-    snapshot = next((snapshot for snapshot in usable_snapshots(run)[0] if snapshot.info.resumable), None)
-    if snapshot is None:
-        raise GuardError(
-            "Cannot resume: the training loop is inside a function or a library, or draws from an iterator "
-            "begun elsewhere, so it cannot be re-entered. `%guard restore` puts the snapshot into your "
-            "variables, and you can carry on from there."
-        )
-    return snapshot
+    usable = usable_snapshots(run)[0]
+    if snapshot := next((snapshot for snapshot in usable if snapshot.info.resumable), None):
+        return snapshot
+    obstacle = next(filter(None, (each.info.obstacle for each in usable)), "its loop cannot be re-entered")
+    raise GuardError(f"Cannot resume: {obstacle}. `%guard restore` puts the snapshot into your variables.")

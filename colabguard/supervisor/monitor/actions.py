@@ -26,6 +26,14 @@ class Thaw:
 
 
 @dataclass(frozen=True)
+class LastSnapshot:
+    """Have the child take a snapshot at the end of its step. Its cell does not go on afterwards."""
+
+    patience: float  # seconds for that step to end
+    most_memory: int | None  # at which to give up
+
+
+@dataclass(frozen=True)
 class Survey:
     """Have the child name the variables that hold its memory. Its cell does not go on afterwards."""
 
@@ -37,4 +45,4 @@ class Kill:
     reason: Stop
 
 
-Action = Inspect | Interrupt | Thaw | Survey | Kill
+Action = Inspect | Interrupt | Thaw | LastSnapshot | Survey | Kill

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 
 from colabguard.model.events import Event
-from colabguard.model.evidence import Stall
+from colabguard.model.evidence import Stall, Stop
 from colabguard.model.options import Options
 from colabguard.supervisor.monitor import time_limits
-from colabguard.supervisor.monitor.actions import Action, Inspect, Interrupt, Kill, Survey, Thaw
+from colabguard.supervisor.monitor.actions import Action, Inspect, Interrupt, Kill, LastSnapshot, Survey, Thaw
 from colabguard.supervisor.monitor.clock import AwakeClock
 from colabguard.supervisor.monitor.memory_limits import MemoryLimits
 from colabguard.supervisor.monitor.samples import Sample
@@ -84,7 +84,12 @@ class Monitor:
         self.stalls.add(sample, now)
 
         if sample.memory and (stop := self.memory.add(sample.memory, sample.steps, now)):
-            return [self._inspect(now, is_stuck=False), Survey(), Kill(stop)]
+            return [
+                self._inspect(now, is_stuck=False),
+                *self._last_snapshot(stop, sample, now),
+                Survey(),
+                Kill(stop),
+            ]
         if now > self._kill_at and not self._is_winding_up(sample, now):
             # With no step since the interrupt, the stacks that were read then still hold.
             is_known = self._inspected == self.stalls.since
@@ -92,7 +97,7 @@ class Monitor:
         if stop := time_limits.limit_reached(
             self._options, self.state.stage, self._stage_began, self.stalls, now
         ):
-            return [self._inspect(now), Kill(stop)]
+            return [self._inspect(now), *self._last_snapshot(stop, sample, now), Kill(stop)]
         return [Thaw()] if self.interrupts else []  # one that was deep in Linux froze only after the first
 
     def on_interrupt(self, sample: Sample, count: int) -> list[Action]:
@@ -111,6 +116,21 @@ class Monitor:
         if stall.seconds > _STUCK_AFTER and not stall.stepping:
             return [self._inspect(now), Interrupt(), Thaw()]
         return [Interrupt(), Thaw()]
+
+    def _last_snapshot(self, stop: Stop, sample: Sample, now: float) -> list[Action]:
+        """Only while steps still finish, and while the machine could bear as much memory again."""
+        is_tight = sample.memory is not None and sample.memory.room.free < sample.memory.used
+        is_safe = stop in ("timeout", "max-memory") and not is_tight and self.stalls.summary(now).stepping
+        if not (
+            is_safe
+            and sample.trains
+            and self._options.snapshots.enabled
+            and self.state.stage is RunStage.RUNNING
+        ):
+            return []
+        patience = min(1 + 3 * self.stalls.longest, time_limits.LONGEST_LAST_STEP)
+        most = self._options.max_memory
+        return [Thaw(), LastSnapshot(patience, most and most + most // 4)]
 
     def _is_winding_up(self, sample: Sample, now: float) -> bool:
         """A cell that caught its one interrupt and left its loop may be saving or evaluating."""

@@ -42,6 +42,7 @@ class Sample:
     interrupts: int = 0  # that were raised in the cell
     cpu_seconds: float = 0.0
     is_suspended: bool = False
+    trains: bool = False  # its steps are more than the passes of some loop
     waits_on: Wait | None = None
     running: list[Op] | None = None  # read only during a stall
     memory: MemorySample | None = None  # None if it has just died

@@ -68,6 +68,7 @@ class Probe:
         return dataclasses.replace(
             sample,
             steps=words[scoreboard.GOOD_STEPS],
+            trains=bool(words[scoreboard.TRAINS]),
             ops=ops,
             nodes=nodes,
             moved=words[scoreboard.MOVED],

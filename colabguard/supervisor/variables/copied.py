@@ -43,7 +43,9 @@ from colabguard.transfer.namespace import Namespace
 from colabguard.transfer.pickling.components import Patch
 from colabguard.transfer.pickling.placeholder import live_tokens
 from colabguard.transfer.send import SendPlan, Sent, send
-from colabguard.transfer.snapshot import restore_snapshot, variables_needed
+from colabguard.transfer.snapshots.anchors import variables_needed
+from colabguard.transfer.snapshots.export import export_snapshot
+from colabguard.transfer.snapshots.reading import restore_snapshot
 from colabguard.transfer.source.module_versions import ModuleVersions
 from colabguard.transfer.source.names import (
     Needs,
@@ -137,6 +139,11 @@ class CopiedVariables(Variables):
             return restore_snapshot(
                 self._namespace, snapshot.folder, undo.changes if undo else None, partial=partial
             ).notes
+
+    def export(self, run: Run, snapshot: Snapshot, path: Path) -> list[str]:
+        undo = self._undos.get(run)
+        with Interrupts().held():
+            return export_snapshot(self._namespace, snapshot.folder, undo.changes if undo else None, path)
 
     def recover(self, checkpoints: Checkpoints, listener: Listener) -> Loaded:
         preamble = Preamble()

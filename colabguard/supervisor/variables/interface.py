@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Container
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from colabguard.model.cell import Cell
@@ -106,6 +107,10 @@ class Variables(ABC):
     @abstractmethod
     def restore(self, run: Run, snapshot: Snapshot, *, partial: bool) -> list[str]:
         """Put a snapshot of a run into them, and return notes. If this raises, nothing has changed."""
+
+    @abstractmethod
+    def export(self, run: Run, snapshot: Snapshot, path: Path) -> list[str]:
+        """Write a snapshot's models to a file, and return notes. The variables stay as they are."""
 
     @abstractmethod
     def recover(self, checkpoints: Checkpoints, listener: Listener) -> Loaded:

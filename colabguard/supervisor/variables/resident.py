@@ -6,6 +6,7 @@ import ast
 import contextlib
 import os
 from collections.abc import Container, Iterator
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -163,6 +164,11 @@ class ResidentVariables(Variables):
     def restore(self, run: Run, snapshot: Snapshot, *, partial: bool) -> list[str]:
         loaded = self._load(RestoreSnapshot(self.checkpointing(), str(snapshot.folder), partial), Listener())
         return loaded.notes
+
+    def export(self, run: Run, snapshot: Snapshot, path: Path) -> list[str]:
+        return self._load(
+            RestoreSnapshot(self.checkpointing(), str(snapshot.folder), True, str(path)), Listener()
+        ).notes
 
     def recover(self, checkpoints: Checkpoints, listener: Listener) -> Loaded:
         return self._load(LoadCheckpoint(self.checkpointing(), str(checkpoints.folder)), listener)

@@ -1,10 +1,11 @@
-"""Notebook process: put a run's last usable snapshot into the variables."""
+"""Notebook process: restore or export a run's last usable snapshot."""
 
 from __future__ import annotations
 
 import contextlib
 import shutil
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 from colabguard.log import log
@@ -12,10 +13,11 @@ from colabguard.model.errors import GuardError, NotApplied, describe
 from colabguard.rundir.runs import Run
 from colabguard.rundir.snapshots import Snapshot
 from colabguard.supervisor.history.recovery import usable_snapshots
-from colabguard.supervisor.variables.interface import Variables
+
+UseSnapshot = Callable[[Run, Snapshot], list[str]]  # restores or exports it, and returns notes
 
 
-def restore_run(variables: Variables, run: Run, *, partial: bool) -> tuple[Snapshot, list[str]]:
+def use_last_snapshot(run: Run, use: UseSnapshot) -> tuple[Snapshot, list[str]]:
     """Returns the snapshot and notes. If it raises, nothing has changed."""
     if not run.has_ended and run.belongs_to_another():
         # Its child empties each snapshot that it has done with, and reading is by mapping.
@@ -23,16 +25,16 @@ def restore_run(variables: Variables, run: Run, *, partial: bool) -> tuple[Snaps
             copy = Run(Path(folder, run.name))
             with contextlib.suppress(OSError):  # a snapshot that was not copied whole fails its checksum
                 shutil.copytree(run.folder, copy.folder)
-            return _restore(variables, copy, partial)
-    return _restore(variables, run, partial)
+            return _use(copy, use)
+    return _use(run, use)
 
 
-def _restore(variables: Variables, run: Run, partial: bool) -> tuple[Snapshot, list[str]]:
+def _use(run: Run, use: UseSnapshot) -> tuple[Snapshot, list[str]]:
     snapshots, notes = usable_snapshots(run)
     problem = ""
     for snapshot in snapshots:
         try:
-            said = variables.restore(run, snapshot, partial=partial)
+            said = use(run, snapshot)
         except NotApplied as error:
             raise GuardError(f"{error} `%guard restore {run.name} --partial` restores all else.") from None
         except GuardError:

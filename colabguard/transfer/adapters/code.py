@@ -31,6 +31,7 @@ from colabguard.transfer.pickling.type_adapter import (
 )
 from colabguard.transfer.pickling.writer import Writer
 from colabguard.transfer.source.names import Uses, names_in_annotations, scan
+from colabguard.transfer.source.originals import original_of
 from colabguard.transfer.source.origins import is_importable, is_local, is_native, resolve
 
 _FUNCTION = (
@@ -40,7 +41,6 @@ _FUNCTION = (
     "__doc__",
     "__defaults__",
     "__kwdefaults__",
-    "__code__",
 )
 _NOT_CLASS_STATE = {"__dict__", "__weakref__", "_abc_impl", "__slotnames__", "__annotate_func__"}
 
@@ -115,7 +115,8 @@ def _reduce_function(writer: Writer, function: types.FunctionType) -> Any:
     writer.take_name_along(function)
     writer.uses.append(Uses(mentioned=names_in_annotations(function.__annotations__)))
     scope: Any = function.__globals__
-    used, own = scan(function.__code__), {}
+    code = original_of(function.__code__)
+    used, own = scan(code), {}
     if scope is writer.namespace.globals:
         own = writer.globals_for(used)
     elif getattr(module := sys.modules.get(scope.get("__name__")), "__dict__", None) is scope:
@@ -124,7 +125,7 @@ def _reduce_function(writer: Writer, function: types.FunctionType) -> Any:
         own = {name: scope[name] for name in used.read if name in scope}
         scope = writer.scopes.setdefault(id(scope), {"__name__": scope.get("__name__")})
     state = own, dict(vars(function)), function.__annotations__, FUNCTION.content(function)
-    return new_function, (function.__code__, scope, function.__closure__), state, None, None, fill_function
+    return new_function, (code, scope, function.__closure__), state, None, None, fill_function
 
 
 def new_function(code: types.CodeType, scope: Any, closure: Any) -> types.FunctionType:
@@ -143,10 +144,10 @@ class Function(StateComponent):
     """The code, defaults and other fields of a function."""
 
     def view(self, obj: Any) -> Collection[Any]:
-        return [getattr(obj, name) for name in _FUNCTION]
+        return [*(getattr(obj, name) for name in _FUNCTION), original_of(obj.__code__)]
 
     def apply(self, obj: Any, content: Any) -> None:
-        for name, value in zip(_FUNCTION, content, strict=True):
+        for name, value in zip((*_FUNCTION, "__code__"), content, strict=True):
             setattr(obj, name, value)
 
     def edges(self, obj: Any, view: Any) -> Iterable[Edge]:

@@ -34,7 +34,7 @@ from colabguard.transfer.pickling.type_adapter import (
     PROCESS_BOUND,
     TypeAdapter,
     object_may_refuse,
-    only_in_checkpoints,
+    only_when_stored,
     type_support,
 )
 from colabguard.transfer.pickling.writer import Writer
@@ -113,7 +113,7 @@ def generic(cls: type) -> TypeAdapter:
     if base is not object and issubclass(base, Iterator):
         # A copy would leave the original where it was.
         over_a_container = cls.__module__ == "builtins" and cls.__name__.endswith("iterator")
-        return only_in_checkpoints(reduce_by_protocol) if over_a_container else PROCESS_BOUND
+        return only_when_stored(reduce_by_protocol) if over_a_container else PROCESS_BOUND
     if base in _FROZEN:
         return TypeAdapter(components=(ATTRIBUTES,) if cls.__dictoffset__ else ())
     if base in _CONTAINERS and not protocol_authors(cls):

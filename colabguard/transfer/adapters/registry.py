@@ -59,3 +59,10 @@ def crosses(namespace: Namespace, value: object) -> bool:
         return True
     writer = trial(namespace, value)
     return writer is not None and not writer.blocked
+
+
+def is_left_out_of_snapshots(namespace: Namespace, value: object) -> bool:
+    """Of the object itself, whatever it holds."""
+    writer = Writer(Nowhere(), namespace, "snapshot", AdapterCache())  # type: ignore[arg-type]
+    writer.reducer_override(value)
+    return bool(writer.blocked) or any(value is kept for kept in namespace.kept.values())

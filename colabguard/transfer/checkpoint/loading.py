@@ -28,7 +28,7 @@ from colabguard.transfer.namespace import Namespace, bulk_work
 from colabguard.transfer.pickling.placeholder import Placeholder
 from colabguard.transfer.pickling.reader import Reader
 from colabguard.transfer.send import OBJECTS
-from colabguard.transfer.snapshot import PYTHON
+from colabguard.transfer.snapshots.writing import PYTHON
 from colabguard.transfer.source.origins import import_quietly
 
 

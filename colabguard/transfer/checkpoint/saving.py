@@ -24,7 +24,7 @@ from colabguard.transfer.checkpoint.pickles import Entry, GroupPickle
 from colabguard.transfer.checkpoint.shelf import Shelf
 from colabguard.transfer.checkpoint.tracking import Tracked, Tracker
 from colabguard.transfer.namespace import Namespace, bulk_work
-from colabguard.transfer.snapshot import PYTHON
+from colabguard.transfer.snapshots.writing import PYTHON
 from colabguard.transfer.source.names import Uses
 from colabguard.transfer.source.origins import is_local
 

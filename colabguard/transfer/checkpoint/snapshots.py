@@ -27,7 +27,9 @@ from colabguard.transfer.pickling.components import Link
 from colabguard.transfer.pickling.placeholder import Placeholder, kind_of
 from colabguard.transfer.receive import CODE
 from colabguard.transfer.send import OBJECTS
-from colabguard.transfer.snapshot import ANCHORS, PYTHON, Anchor, Written
+from colabguard.transfer.snapshots.anchors import ANCHORS, Anchor
+from colabguard.transfer.snapshots.reading import SnapshotChanges
+from colabguard.transfer.snapshots.writing import PYTHON, Written
 
 Routes = dict[int, tuple[object, list[Link]]]  # by id: an object, and the links that find it again
 
@@ -69,6 +71,22 @@ class GroupSnapshotter:
             name: value for name, value in namespace.variables().items() if pool_of(value) is not None
         }
         self.in_every_snapshot: set[str] | None = None
+        self._resumed: set[str] = set()
+        self._lasting_buffers: set[str] | None = None
+
+    def continue_from(self, snapshot: SnapshotChanges) -> None:
+        """Have each later snapshot hold all that this one held.
+
+        The last checkpoint may have the work of the run that took it, and after a restart that is gone.
+        """
+        self._resumed = {
+            *snapshot.extra.get("rebinds", ()),
+            *(name for name in snapshot.bound if isinstance(name, str)),
+        }
+        if "rebinds" in snapshot.extra:
+            self._lasting_buffers = {
+                anchor.link[1][2] for anchor in snapshot.anchors if anchor.link[0] == "bytes"
+            }
 
     def write(self, folder: Path, store: Store, extra: Any, more: dict[str, Any], meter: Meter) -> Written:
         """`more` are variables to make on restoring, beside the cell's own."""
@@ -103,6 +121,7 @@ class GroupSnapshotter:
         """The names whose values differ from the checkpoint's, and the groups in reach that do not."""
         tracker, unchanged = self._tracker, []
         changed = tracker.rebound(entries) - self.plain_values.keys()
+        changed |= self._resumed & entries.keys()
         changed |= {
             name
             for name, value in self.plain_values.items()
@@ -176,6 +195,7 @@ class GroupSnapshotter:
         (writer := self._writer(Nowhere(), routes)).dump((bound, extra))
         names = tuple(name for name in changed if name in self._tracker.groups)
         old = {key for name in names for key in self._tracker.groups[name].large_buffers}
+        old &= old if self._lasting_buffers is None else self._lasting_buffers
         for number, region in enumerate(writer.outbox.regions):
             if region.size >= LARGE and old and (content := digests(region)) in old:
                 routes[id(region.owner)] = (

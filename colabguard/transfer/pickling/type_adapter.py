@@ -66,8 +66,10 @@ def _refuse(writer: object, obj: object) -> Any:
 PROCESS_BOUND = TypeAdapter(_refuse)
 
 
-def only_in_checkpoints(reduce: Callable[[Any, Any], Any]) -> TypeAdapter:
+def only_when_stored(reduce: Callable[[Any, Any], Any]) -> TypeAdapter:
     """For what cannot be in two processes at once, but can be made anew when its own is gone."""
     return TypeAdapter(
-        lambda writer, obj: (reduce if writer.direction == "checkpoint" else _refuse)(writer, obj)
+        lambda writer, obj: (reduce if writer.direction in ("checkpoint", "snapshot") else _refuse)(
+            writer, obj
+        )
     )

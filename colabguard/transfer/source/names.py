@@ -140,6 +140,13 @@ def needs_of(source: str) -> Needs:
     return Needs(required, optional - required, uses)
 
 
+def read_before_bound(statement: ast.stmt) -> set[str]:
+    """The names whose earlier values it may use."""
+    order = _Order()
+    order.block([statement], set())
+    return order.read_first | order.maybe_read_first
+
+
 class _Order:
     """Finds the names that the cell may read before it has bound them."""
 

@@ -1,0 +1,145 @@
+"""Child process: while a cell runs, give the user's functions that hold a training loop instrumented code.
+
+No other function is touched. The new code keeps the file and the lines of the old, and holds the old body
+too: it runs that on another thread, or wherever a copy of it ends up.
+"""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import copy
+import inspect
+import re
+import sys
+import types
+import uuid
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from colabguard.child import frames
+from colabguard.child.program.definitions import definition_of
+from colabguard.child.program.instrument import BRINGS_CODE, DEFINED, code_at, instrument
+from colabguard.child.program.reach import Named, is_users_function, named, nested_in, reach, words_of
+from colabguard.child.program.sites import LoopSite, blocks, called, find_loops, names_in, statements_in
+from colabguard.log import BestEffort
+from colabguard.transfer.source.originals import note_rewritten, original_of
+
+_TRAINING = {"backward", "zero_grad", "colabguard", "fit", "train"}
+_PASSED_IN = re.compile("step|train|fit|update", re.IGNORECASE)  # a parameter that may be such a function
+SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+
+
+class Functions:
+    """Finds and instruments the training functions that one cell can reach. It is a block around the cell."""
+
+    def __init__(
+        self,
+        program: ast.Module,
+        namespace: dict[str, Any],
+        sites: list[LoopSite],
+        may_follow: Callable[[], bool],
+    ) -> None:
+        """`sites` gains their loops. `may_follow` decides, at each call, which body runs."""
+        self._names, self._namespace = names_in(program), namespace
+        self._sites, self._may_follow = sites, may_follow
+        self._switch = f"__guard_{uuid.uuid4().hex}__"
+        self._trainers: set[str] = set()  # the names of the user's functions that lead to training
+        self._swapped: weakref.WeakKeyDictionary[Any, tuple[types.CodeType, types.CodeType]] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._rewritten: dict[types.CodeType, types.CodeType] = {}
+
+    def __enter__(self) -> None:
+        vars(builtins).update({self._switch: self._may_follow, DEFINED: self._look_again})
+        self._look(named(self._names, self._namespace))
+
+    def __exit__(self, *_: object) -> None:
+        del vars(builtins)[self._switch], vars(builtins)[DEFINED]
+        for function, (original, rewritten) in list(self._swapped.items()):
+            if function.__code__ is rewritten:
+                function.__code__ = original
+
+    def _look_again(self) -> None:
+        """After a `def`, a `class` or an import."""
+        frame = sys._getframe(1)
+        if frames.is_function(frame):
+            self._look([*frames.variables_of(frame).items(), *named(words_of(frame.f_code), frame.f_globals)])
+        else:
+            self._look(named(self._names, self._namespace))
+
+    def _look(self, roots: Iterable[Named]) -> None:
+        with BestEffort(
+            "finding the training functions"
+        ):  # their loops then cannot be resumed, and that is said
+            for function in self.learn_from(roots):
+                if function not in self._swapped and (rewritten := self._rewrite(function.__code__)):
+                    self._swapped[function], function.__code__ = (function.__code__, rewritten), rewritten
+
+    def learn_from(self, roots: Iterable[Named]) -> list[Any]:
+        """Note which of the functions behind these objects train. Returns all of them."""
+        functions = [obj for _, obj in reach(roots) if is_users_function(obj)]
+        codes = (original_of(function.__code__) for function in functions)
+        words = [(inner.co_name, _all_names(inner)) for code in codes for inner in nested_in(code)]
+        while new := {name for name, used in words if self._may_train(used)} - self._trainers:
+            self._trainers |= new
+        return functions
+
+    def _may_train(self, names: set[str]) -> bool:
+        return not (names.isdisjoint(_TRAINING) and names.isdisjoint(self._trainers))
+
+    def trains(self, site: LoopSite) -> bool:
+        """Of a loop in a function."""
+        nodes = [inner for statement in site.node.body for inner in ast.walk(statement)]
+        bare_calls = (
+            node.func.id for node in nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)
+        )
+        return (
+            self._may_train(set(map(called, nodes)))
+            or not names_in(site.node).isdisjoint({*self._trainers, "colabguard"} - {"train", "fit"})
+            or any(name not in self._namespace and _PASSED_IN.search(name) for name in bare_calls)
+        )
+
+    def _rewrite(self, code: types.CodeType) -> types.CodeType | None:
+        code = original_of(code)
+        is_likely = self._may_train(_all_names(code)) or any(map(_PASSED_IN.search, code.co_varnames))
+        if not is_likely or code.co_flags & SUSPENDS or (definition := definition_of(code)) is None:
+            return None
+        if known := self._rewritten.get(definition.code):
+            return known
+        statements, node = definition.parse()
+        declarations, as_written = take_declarations(node), copy.deepcopy(node.body)
+        sites = find_loops(node, len(self._sites), self.trains)
+        defines = code.co_name in self._trainers and any(
+            isinstance(each, BRINGS_CODE) for each in statements_in(node)
+        )
+        if not (sites or defines):
+            return None
+        self._sites += sites
+        instrument(node, sites, set())
+        # `().__len__` gives 0, and names nothing that the function could have shadowed.
+        choice = code_at(
+            f"if __import__('builtins').__dict__.get({self._switch!r}, ().__len__)(): pass", node.body[0]
+        )
+        choice.body, choice.orelse, node.body = node.body, as_written, [*declarations, choice]
+        rewritten = self._rewritten[definition.code] = definition.compile(statements)
+        note_rewritten(rewritten, code)
+        return rewritten
+
+
+def _all_names(code: types.CodeType) -> set[str]:
+    """With the functions that it defines, and those of its closure."""
+    inner = {each.co_name for each in nested_in(code) if each is not code and each.co_name.isidentifier()}
+    return words_of(code) | inner | set(code.co_freevars)
+
+
+def take_declarations(function: ast.FunctionDef) -> list[ast.stmt]:
+    """Remove its `global` and `nonlocal` statements, which must come before every use of their names."""
+    found: list[ast.stmt] = []
+    for block in [function.body, *(inner for node in statements_in(function) for inner in blocks(node))]:
+        for index, node in enumerate(block):
+            if isinstance(node, ast.Global | ast.Nonlocal):
+                found.append(node)
+                block[index] = ast.copy_location(ast.Pass(), node)
+    return found

@@ -1,0 +1,140 @@
+"""Child process: rewrite a cell or a function, so that its loops can be counted and re-entered.
+
+    for x in xs:               __guard__.enter(0)
+        f(x)           ->      for x in __guard__.iterate(0, xs):
+                                   __guard_line__[0] = 2
+                                   f(x)
+
+Every node keeps its line, and the functions and classes within are left alone.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections import Counter
+from typing import Any
+
+from colabguard.child.program.sites import (
+    DEFINITIONS,
+    LoopSite,
+    Scope,
+    blocks,
+    called,
+    is_risky,
+    wraps,
+)
+from colabguard.diagnosis.secrets import is_secret_name
+from colabguard.transfer.source.names import changed_by
+
+GUARD, LINE, BOUND, DEFINED = "__guard__", "__guard_line__", "__guard_bound__", "__guard_defined__"
+BRINGS_CODE = (*DEFINITIONS, ast.Import, ast.ImportFrom)
+_LOOK_AT_ITEMS = ("map", "cycle", "reversed")  # the other wrappers pass each item on unseen
+_NOT_PINNED = (ast.Constant, ast.Starred, ast.Lambda, ast.GeneratorExp)
+
+
+def code_at(source: str, where: ast.AST) -> Any:
+    """A statement that has the position of `where`."""
+    statement = ast.parse(source).body[0]
+    for node in ast.walk(statement):
+        ast.copy_location(node, where)
+    return statement
+
+
+class _Pins:
+    """Has each part of a loop's header keep the value that it had on entering.
+
+    The header may read progress, as `folds[len(done):]` does, so it must not be evaluated again.
+    """
+
+    def __init__(self, site: LoopSite) -> None:
+        self._site, self._seen = site, Counter[str]()
+        self.wrapping_is_source = False
+
+    def around(self, node: ast.expr, *, is_source: bool) -> ast.expr:
+        """`is_source`: nothing between this part and the loop looks at its items."""
+        if isinstance(node, ast.Name) and self._site.wrapping and node.id == self._site.wrapping.name:
+            self.wrapping_is_source = is_source
+            return node
+        binds = any(isinstance(inner, ast.NamedExpr) for inner in ast.walk(node))
+        if binds or isinstance(node, _NOT_PINNED) or called(node) == "super":
+            return node
+        text = ast.unparse(node)
+        if isinstance(node, ast.Call):  # it may give an iterator, and then has to be made again
+            passes_on = is_source and wraps(node) and called(node) not in _LOOK_AT_ITEMS
+            node.args = [self.around(argument, is_source=passes_on) for argument in node.args]
+            for keyword in node.keywords:
+                keyword.value = self.around(keyword.value, is_source=passes_on)
+            if wraps(node):
+                return node
+            if isinstance(node.func, ast.Attribute):
+                node.func.value = self.around(node.func.value, is_source=False)
+        self._seen[text] += 1
+        part = self._site.number, text if self._seen[text] == 1 else f"{text}  # {self._seen[text]}"
+        is_made = any(isinstance(inner, ast.Call) for inner in ast.walk(node))
+        call: Any = code_at(
+            f"{GUARD}.pin(*{part!r}, None if {GUARD}.has_pin{part!r} else 0, {is_source}, {is_made})", node
+        ).value
+        call.args[1].orelse = node
+        pinned: ast.expr = call
+        return pinned
+
+
+def _follow(site: LoopSite) -> ast.stmt:
+    """Returns the statement that takes the loop's place."""
+    loop = site.node
+    if isinstance(loop, ast.For):
+        pins, call = _Pins(site), code_at(f"{GUARD}.iterate({site.number})", loop.iter).value
+        call.args.append(pins.around(loop.iter, is_source=True))
+        if site.wrapping:
+            pins.around(site.wrapping.value, is_source=pins.wrapping_is_source)
+        loop.iter = call
+        return loop
+    test = code_at(f"{GUARD}.again({site.number}) and ({GUARD}.seeking or 0)", loop.test).value
+    test.values[1].values[1], loop.test = loop.test, test
+    around: ast.With = code_at(f"with {GUARD}.repeating({site.number}): pass", loop)
+    around.body = [loop]
+    return around
+
+
+def _may_hold_secrets(node: ast.stmt, in_loop: bool) -> list[str]:
+    """The variables that an assignment may load a secret into. In a loop, only a name is worth a look."""
+    if not isinstance(node, ast.Assign | ast.AnnAssign) or not is_risky(node):
+        return []
+    return sorted(name for name in changed_by(node) if not in_loop or is_secret_name(name))
+
+
+def instrument(scope: Scope, sites: list[LoopSite], keep: set[ast.stmt]) -> None:
+    """Adds to `keep` the statements that go with those in it."""
+    in_cell = isinstance(scope, ast.Module)
+    by_loop: dict[ast.stmt, LoopSite] = {site.node: site for site in sites}
+    by_opener = {site.opener: site for site in sites}
+
+    def rewrite(block: list[ast.stmt], in_loop: bool) -> None:
+        rewritten, has_new_code = [], False
+        for node in block:
+            for inner in blocks(node):
+                rewrite(inner, in_loop or isinstance(node, ast.For | ast.AsyncFor | ast.While))
+            added = []
+            if isinstance(node, BRINGS_CODE):
+                has_new_code = not in_loop
+            elif has_new_code and is_risky(node):
+                has_new_code = False
+                keep.add(defined := code_at(f"{DEFINED}()", node))
+                added.append(defined)
+            future = isinstance(node, ast.ImportFrom) and node.module == "__future__"
+            if in_cell and not isinstance(node, DEFINITIONS) and not future and is_risky(node):
+                added.append(code_at(f"{LINE}[0] = {node.lineno}", node))
+            if node in by_opener:
+                added.append(code_at(f"{GUARD}.enter({by_opener[node].number})", node))
+            replacement = _follow(by_loop[node]) if node in by_loop else node
+            if node in keep:
+                keep.update([*added, replacement])
+            rewritten += [*added, replacement]
+            if in_cell and node is not last and (names := _may_hold_secrets(node, in_loop)):
+                rewritten.append(code_at(f"{BOUND}(*{names!r})", node))
+        if has_new_code and block is not scope.body:  # as in `try: import mine`
+            rewritten.append(code_at(f"{DEFINED}()", block[-1]))
+        block[:] = rewritten
+
+    last = scope.body[-1] if scope.body else None  # IPython may show its value
+    rewrite(scope.body, in_loop=False)

@@ -1,0 +1,117 @@
+"""Child process: make a function that goes on where a call of one of the user's functions was.
+
+It is compiled from the present text. The saved variables are its parameters, but for those that inner
+functions share with it: these are its closure, so that the saved inner functions go on sharing them.
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+import inspect
+from collections.abc import Callable
+from types import CellType, CodeType, FunctionType
+from typing import Any
+
+from colabguard.child.program.definitions import definition_of, first_line
+from colabguard.child.program.functions import take_declarations
+from colabguard.child.program.instrument import DEFINED, code_at
+from colabguard.child.program.sites import called, statements_in
+from colabguard.child.resume.edits import qualified_name, refresh
+from colabguard.child.resume.reentry import refusal
+from colabguard.transfer.pickling.components import CONTENTS, KEYS
+from colabguard.transfer.source.originals import note_rewritten
+
+_OUTER, _INNER = "__guard_outer__", "__guard_inner__"
+
+
+class ResumedFunction:
+    """One function on the way to the loop. `node` is to be rewritten before `as_callable`."""
+
+    def __init__(self, function: FunctionType, variables: dict[str, Any], loaded: list[FunctionType]) -> None:
+        """`loaded` has the functions that came out of the snapshot."""
+        if (definition := definition_of(function.__code__)) is None:
+            raise refusal(f"the text of `{function.__name__}` is gone, or was edited after it was loaded")
+        self._function, self._definition = function, definition
+        self._statements, self.node = definition.parse()
+        prefix = f"{qualified_name(function)}.<locals>."
+        self._inner = [
+            each
+            for each in loaded
+            if each.__globals__ is function.__globals__ and qualified_name(each).startswith(prefix)
+        ]
+        refresh(self._inner, [definition.code], prefix)
+        # An edit may have added a parameter.
+        parameters = inspect.signature(function, follow_wrapped=False).parameters.values()
+        self.variables = {
+            each.name: each.default for each in parameters if each.default is not each.empty
+        } | variables
+
+    def as_callable(self) -> Callable[[], Any]:
+        old = self._definition.code
+        first = old.co_varnames[: old.co_argcount][:1]
+        own = [name for name in old.co_varnames if name in self.variables and name not in old.co_cellvars]
+        self._reshape(own, first)
+        code = _renamed(self._definition.compile(self._statements, _INNER), old.co_name)
+        note_rewritten(code, old)
+        cells = dict(zip(old.co_freevars, self._function.__closure__ or (), strict=True))
+        cells |= {name: self._cell_of(name) for name in old.co_cellvars}
+        function = FunctionType(
+            code, self._function.__globals__, closure=tuple(cells[name] for name in code.co_freevars)
+        )
+        return functools.partial(function, *(self.variables[name] for name in own))
+
+    def _reshape(self, parameters: list[str], first: tuple[str, ...]) -> None:
+        """Put the `def` inside one that binds its shared variables."""
+        node, shared = self.node, ", ".join(self._definition.code.co_cellvars)
+        for statement in statements_in(node) if first else ():
+            for call in (
+                ast.walk(statement) if not isinstance(statement, ast.FunctionDef | ast.ClassDef) else ()
+            ):
+                if isinstance(call, ast.Call) and called(call) == "super" and not call.args:
+                    call.args = code_at(f"__class__, {first[0]}", call).value.elts
+        inner = code_at(
+            f"def {_INNER}({', '.join(parameters)}): {'nonlocal ' + shared if shared else 'pass'}", node
+        )
+        inner.lineno = first_line(node)
+        look_for_functions = code_at(f"{DEFINED}()", node.body[0])  # those among its variables
+        inner.body += [*take_declarations(node), look_for_functions, *node.body]
+        _drop_annotations(inner)
+        node.name, node.args, node.body = _OUTER, code_at(f"def _({shared}): pass", node).args, [inner]
+
+    def _cell_of(self, name: str) -> CellType:
+        """The one that the saved inner functions have. Those of an earlier call have other values."""
+        held = set(map(id, self.variables.values()))
+        for function in sorted(self._inner, key=lambda each: id(each) not in held):
+            cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+            shared = cells.keys() & self._definition.code.co_cellvars
+            if name in shared and all(self._is_current(each, cells[each]) for each in shared):
+                return cells[name]
+        return CellType(self.variables[name]) if name in self.variables else CellType()
+
+    def _is_current(self, name: str, cell: CellType) -> bool:
+        if not (content := list(CONTENTS.view(cell))) or name not in self.variables:
+            return not content and name not in self.variables
+        value = self.variables[name]
+        return content[0] is value or (type(value) in KEYS and repr(content[0]) == repr(value))
+
+
+def _drop_annotations(function: ast.FunctionDef) -> None:
+    """A `nonlocal` name may have none, and those of local variables are never evaluated."""
+    for node in statements_in(function):
+        if isinstance(node, ast.AnnAssign):
+            node.simple, node.annotation = 0, ast.copy_location(ast.Constant(None), node)
+
+
+def _renamed(code: CodeType, name: str) -> CodeType:
+    def spelt(text: str) -> str:
+        return text.replace(f"{_OUTER}.<locals>.{_INNER}", name).replace(_INNER, name)
+
+    constants = [
+        _renamed(each, name) if isinstance(each, CodeType) else spelt(each) if isinstance(each, str) else each
+        for each in code.co_consts
+    ]
+    names = {
+        field: spelt(getattr(code, field)) for field in ("co_name", "co_qualname") if hasattr(code, field)
+    }
+    return code.replace(co_consts=tuple(constants), **names)  # type: ignore[arg-type]

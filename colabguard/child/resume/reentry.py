@@ -1,0 +1,191 @@
+"""Child process: rewrite the cell, or one function, so that it goes straight to where it was.
+
+The statements on the way have had their effect, which is in the snapshot, so they are skipped, except
+for assignments that the user has edited since.
+"""
+
+from __future__ import annotations
+
+import ast
+from dataclasses import dataclass, field
+from typing import Any
+
+from colabguard.child.kernel.output import say
+from colabguard.child.program.calls import CallSite, find_calls
+from colabguard.child.program.instrument import GUARD, code_at, instrument
+from colabguard.child.program.sites import LoopSite, Scope, blocks, holds, names_in
+from colabguard.child.resume.edits import is_edited
+from colabguard.child.resume.support import resume_support
+from colabguard.model.errors import GuardError
+from colabguard.model.position import Call, LoopEntry
+from colabguard.transfer.source.names import assigned_attributes, bound_by, parse, read_before_bound
+
+_LOOPS = (ast.For, ast.AsyncFor, ast.While)
+
+
+def refusal(reason: str) -> GuardError:
+    return GuardError(f"Cannot resume: {reason}. `%guard restore` puts the snapshot into your variables.")
+
+
+@dataclass
+class SavedScope:
+    """What a snapshot holds of the cell's top level, or of one function."""
+
+    variables: dict[str, Any]
+    entries: list[LoopEntry]  # of its own loops
+    call: Call | None  # that it was in the middle of
+    statements: list[str] | None  # a hash of each
+    lost: set[str]  # the variables that are missing
+    stateless: set[str] = field(default_factory=set)  # those that may be made anew
+    knows_blocks: bool = True  # up to format 3, only the top level's statements have a hash
+
+
+class Reentry:
+    """The way into one scope. Making it raises if there is none, and changes nothing."""
+
+    def __init__(self, scope: Scope, sites: list[LoopSite], saved: SavedScope) -> None:
+        self._scope, self._sites, self._saved = scope, sites, saved
+        self._where = f"`{scope.name}`" if isinstance(scope, ast.FunctionDef) else "this cell"
+        by_key = {site.key: site for site in sites}
+        if any(entry.key not in by_key for entry in saved.entries):
+            raise refusal(f"the loop that the snapshot was taken in is not in {self._where}")
+        self.loops = [by_key[entry.key] for entry in saved.entries]
+        self.call = self._find(saved.call) if saved.call else None
+        self._target: ast.AST = self.call.node if self.call else self.loops[-1].node
+        self.line = (self.call.node if self.call else self.loops[-1].node).lineno
+        around = [node for node in ast.walk(scope) if isinstance(node, _LOOPS) and holds(node, self._target)]
+        if around != [site.node for site in self.loops]:
+            raise refusal(f"the loops of {self._where} are not those that the snapshot was taken in")
+        self._keep: set[ast.stmt] = {node for site in self.loops for node in (site.node, site.opener)}
+        self._keep.update([self.call.statement] if self.call else [])
+        self.remade = {site.wrapping.name for site in self.loops if site.wrapping}
+        self.targets: dict[int, list[Any]] = {}  # of each outer `for`, by the id of its entry
+
+    def _find(self, call: Call) -> CallSite:
+        if site := next((site for site in find_calls(self._scope) if site.key == call.key), None):
+            return site
+        raise refusal(f"the call `{call.text}` that the snapshot was taken in is not in {self._where}")
+
+    def rewrite(self) -> None:
+        """Instruments the scope, too."""
+        self._choose(self._scope.body, is_top=True)
+        saved, used = self._saved, set().union(*(read_before_bound(site.node) for site in self.loops))
+        if missing := sorted((saved.lost - self.remade) & used):
+            raise refusal(f"the loop uses `{missing[0]}`, which a snapshot cannot hold")
+        if self.call and saved.call:
+            is_same = ast.unparse(self.call.node) == saved.call.text
+            if not is_same or names_in(self.call.node) & self.remade:
+                say(f"the call in line {self.call.node.lineno} goes on with the arguments that it had.")
+        instrument(self._scope, self._sites, self._keep)
+        self._skip(self._scope.body)
+
+    def _choose(self, block: list[ast.stmt], *, is_top: bool) -> None:
+        """Which statements run on the way to the outermost loop."""
+        saved, reworked = self._saved, _reworked(block)
+        for node in block:
+            if holds(node, self._target):
+                if isinstance(node, ast.With):
+                    self.remade |= saved.lost & names_in(
+                        ast.Tuple([item.optional_vars for item in node.items if item.optional_vars]),
+                        ast.Store,
+                    )
+                if not isinstance(node, _LOOPS) and (inner := self._block_on_the_way(node)):
+                    self._choose(inner, is_top=False)
+                return
+            stored, defined = names_in(node, ast.Store), _defined_by(node)
+            digests = saved.statements if is_top or saved.knows_blocks else None
+            is_new = digests is not None and is_edited(node, digests)
+            if isinstance(node, ast.Assign) and stored and stored <= saved.lost & saved.stateless:
+                self._keep.add(node)
+                self.remade |= stored
+            elif defined and defined.isdisjoint(reworked):
+                if is_new or digests is None or not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+                    self._keep.add(node)
+            elif is_new and node not in self._keep:
+                self._take_edit(node)
+
+    def _take_edit(self, node: ast.stmt) -> None:
+        """`EPOCHS = 6` takes effect. `model = Net(64)` would throw the snapshot's work away."""
+        names = names_in(node, ast.Store)
+        is_new = names.isdisjoint({*self._saved.variables, *self._saved.lost})
+        if not (isinstance(node, ast.Assign) and (is_new or not names_in(node.value))):
+            say(f"line {node.lineno} was edited, but --resume does not run it: it is above the loop.")
+            return
+        self._keep.add(node)
+        self.remade |= names
+        for site, entry in zip(self.loops, self._saved.entries, strict=True):
+            entry.names = {name: value for name, value in entry.names.items() if name not in names}
+            pins = (entry.pins or {}).items()
+            entry.pins = {text: value for text, value in pins if not names & names_in(parse(text))}
+            entry.range = None if names & site.reads else entry.range
+
+    def _block_on_the_way(self, holder: ast.stmt) -> list[ast.stmt] | None:
+        return next(
+            (inner for inner in blocks(holder) if any(holds(node, self._target) for node in inner)), None
+        )
+
+    def _skip(self, block: list[ast.stmt]) -> None:
+        index, holder = next((index, node) for index, node in enumerate(block) if holds(node, self._target))
+        for earlier, node in enumerate(block[:index]):
+            if node not in self._keep:
+                block[earlier] = skipped = code_at(f"if not {GUARD}.seeking: pass", node)
+                skipped.body = [node]
+        if holder is self._target:
+            return
+        if (inner := self._block_on_the_way(holder)) is None:
+            _Reenter(self._target).visit(holder)
+            return
+        if isinstance(holder, ast.If):
+            holder.test = _unless_seeking(holder.test, str(inner is holder.body))
+        elif isinstance(holder, ast.With):
+            for item in holder.items:
+                self._reuse(item)
+        elif inner is not next(blocks(holder)) or isinstance(holder, ast.Match | ast.AsyncFor):
+            raise refusal("the loop is in a block that cannot be re-entered")
+        self._skip(inner)
+        if isinstance(holder, ast.For):
+            self._keep_targets(holder)
+
+    def _keep_targets(self, loop: ast.For) -> None:
+        """An outer loop draws its item again, but its body may have assigned to those names since."""
+        entry = self._saved.entries[[site.node for site in self.loops].index(loop)]
+        names = sorted(names_in(loop.target, ast.Store) & self._saved.variables.keys() - self._saved.lost)
+        self.targets[id(entry)] = [self._saved.variables[name] for name in names]
+        loop.body.insert(0, code_at(f"if {GUARD}.seeking: [{', '.join(names)}] = {GUARD}.targets()", loop))
+
+    def _reuse(self, item: ast.withitem) -> None:
+        """Opening a file again would truncate it, and a new progress bar would start at 0."""
+        name = getattr(item.optional_vars, "id", "")
+        value = self._saved.variables.get(name)
+        if name not in self.remade and any(support.survives_resuming(value) for support in resume_support()):
+            item.context_expr = _unless_seeking(item.context_expr, name)
+
+
+class _Reenter(ast.NodeTransformer):
+    def __init__(self, call: ast.AST) -> None:
+        self._call = call
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        return (
+            _unless_seeking(node, f"{GUARD}.reenter()()") if node is self._call else self.generic_visit(node)
+        )
+
+
+def _unless_seeking(usual: ast.expr, instead: str) -> ast.expr:
+    choice: ast.IfExp = code_at(f"{instead} if {GUARD}.seeking else 0", usual).value
+    choice.orelse = usual
+    return choice
+
+
+def _defined_by(node: ast.stmt) -> set[str]:
+    if isinstance(node, ast.Import | ast.ImportFrom):
+        return {bound_by(alias) for alias in node.names}
+    return {node.name} if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) else set()
+
+
+def _reworked(block: list[ast.stmt]) -> set[str]:
+    """What running a `def` or an import again would undo: `f = partial(f, 1)`, or `f.calls = 0`."""
+    functions = {node.name for node in block if isinstance(node, ast.FunctionDef)}
+    assigned = (names_in(node, ast.Store) for node in block if not _defined_by(node))
+    chains = assigned_attributes(ast.Module(block, []))
+    return {chain[0] for chain in chains if chain[0] in functions}.union(*assigned)

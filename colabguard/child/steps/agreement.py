@@ -1,0 +1,137 @@
+"""Child process: a resumed run checks itself against what the failed run did after the snapshot."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Callable
+
+from colabguard.child.program.sites import LoopSite
+from colabguard.child.resume.data_order import fingerprint
+from colabguard.child.steps.counter import StepCounter
+from colabguard.child.steps.framework import Training
+from colabguard.child.steps.loops import Loops
+from colabguard.child.steps.observers import StepObserver
+from colabguard.model.events import Event, Informed, Warned
+from colabguard.rundir import snapshots
+from colabguard.rundir.snapshots import Sequel
+from colabguard.transfer.buffers.devices import devices_in_use
+
+_MOST = 3  # batches, and losses
+_ON_A_GPU = {"rel_tol": 0.01, "abs_tol": 1e-4}  # whose sums have no fixed order
+_OTHER_DATA = (
+    "a batch after the snapshot is not the one that the earlier run drew, so items may be left out or "
+    "repeated. Unless you changed the data, look for a split or a shuffle without a seed."
+)
+
+
+def _key(site: LoopSite | None) -> str:
+    return site.key if site else "library"
+
+
+def _loss(steps: StepCounter) -> float | None:
+    return steps.last.metrics.get("loss")
+
+
+class SequelRecorder(StepObserver):
+    """Adds to the latest snapshot the first batches and losses that follow it."""
+
+    def __init__(self, steps: StepCounter, loops: Loops, training: Training) -> None:
+        self._steps, self._loops, self._training = steps, loops, training
+        self._snapshot: snapshots.Snapshot | None = None
+        self._sequel, self._keys = Sequel(), set[str]()
+
+    def follow(self, snapshot: snapshots.Snapshot) -> None:
+        self._snapshot, self._sequel = snapshot, Sequel()
+        self._keys = {loop.site.key for loop in self._steps.loops}
+        self._loops.watch_items(self._note_item)
+
+    def after_step(self) -> None:
+        losses = self._sequel.losses
+        if self._snapshot and len(losses) < _MOST and (loss := _loss(self._steps)) is not None:
+            losses[str(self._steps.count)] = loss
+            self._store()
+
+    def _note_item(self, site: LoopSite | None, item: object) -> bool:
+        if site is None or (site.header and not site.is_range and (site.trains or site.key in self._keys)):
+            with self._training.unrecorded():
+                self._sequel.batches.append([_key(site), fingerprint(item)])
+            self._store()
+        return len(self._sequel.batches) >= _MOST
+
+    def _store(self) -> None:
+        assert self._snapshot is not None
+        with contextlib.suppress(OSError):
+            snapshots.amend(self._snapshot, sequel=dataclasses.asdict(self._sequel))
+
+
+class AgreementCheck(StepObserver):
+    """Compares a resumed run with the sequel of its snapshot, and says once whether they agree."""
+
+    def __init__(
+        self,
+        info: snapshots.SnapshotInfo,
+        steps: StepCounter,
+        loops: Loops,
+        training: Training,
+        send: Callable[[Event], None],
+    ) -> None:
+        self._steps, self._loops, self._training, self._send = steps, loops, training, send
+        self._start = info.step.count
+        self._batches = info.sequel.batches + [list(item) for item in info.next_item.items()]
+        self._losses = dict(info.sequel.losses)
+        self._same_batches = self._same_losses = 0
+        self._is_open = False
+
+    def after_resuming(self) -> None:
+        self._is_open = True
+        self._loops.watch_items(self._compare_item)
+        self._conclude_if_done()
+
+    def after_step(self) -> None:
+        count, now = self._steps.count, _loss(self._steps)
+        if self._is_open and (then := self._losses.pop(str(count), None)) is not None:
+            if now is not None and (
+                now == then or (devices_in_use() and math.isclose(now, then, **_ON_A_GPU))
+            ):
+                self._same_losses += 1
+                self._conclude_if_done()
+            else:
+                self._disagree(
+                    f"the loss of step {count} is {now}, and was {then}. Unless you changed the training, "
+                    "it uses something that the snapshot does not hold."
+                )
+
+    def _compare_item(self, site: LoopSite | None, item: object) -> bool:
+        if self._is_open and self._batches and self._batches[0][0] == _key(site):
+            with self._training.unrecorded():
+                is_same = self._batches.pop(0)[1] == fingerprint(item)
+            if is_same:
+                self._same_batches += 1
+                self._conclude_if_done()
+            else:
+                self._disagree(_OTHER_DATA)
+        return not (self._is_open and self._batches)
+
+    def _conclude_if_done(self) -> None:
+        if not (self._batches or self._losses):
+            self.conclude()
+
+    def conclude(self) -> None:
+        """With what has been compared so far. The cell may have ended before the rest."""
+        if not self._is_open:
+            return
+        self._is_open = False
+        counts = ((self._same_batches, "batch", "batches"), (self._same_losses, "loss", "losses"))
+        same = " and ".join(f"{count} {one if count == 1 else many}" for count, one, many in counts if count)
+        verdict = (
+            f"It agrees with the failed run ({same} compared)."
+            if same
+            else "The failed run left nothing to compare it with."
+        )
+        self._send(Informed(f"Resumed after step {self._start}. {verdict}"))
+
+    def _disagree(self, how: str) -> None:
+        self._is_open = False
+        self._send(Warned(f"The resumed run does not agree with the failed one: {how}"))

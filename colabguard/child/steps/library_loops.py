@@ -1,0 +1,107 @@
+"""Child process: how a library's own training loop, such as that of a `Trainer`, is followed and resumed."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from colabguard.child.program.instrument import GUARD
+from colabguard.child.resume import data_order
+from colabguard.child.steps.loops import Loops
+from colabguard.child.steps.observers import LibraryLoop
+from colabguard.model.position import Epoch
+
+LoopT = TypeVar("LoopT", bound="EpochLoop")
+
+
+def _cells_loops() -> Loops | None:
+    loops: Loops | None = vars(builtins).get(GUARD)
+    return loops if loops and loops.is_at_home() else None
+
+
+def running(cls: type[LoopT]) -> LoopT | None:
+    """The library's loop that the cell is in, if it is of this class."""
+    loops = _cells_loops()
+    return loops.steps.library if loops and isinstance(loops.steps.library, cls) else None
+
+
+class EpochLoop(LibraryLoop):
+    """A block around a library's loop that draws from loaders, epoch by epoch. The library's hooks call it.
+
+    Outside a cell's own thread, or within another such loop, it is never `running`.
+    """
+
+    _loops: Loops  # set while it runs
+
+    def __init__(self, name: str, owner: Any, resumed: Epoch | None = None) -> None:
+        """It is to go on from `resumed`."""
+        super().__init__(name, owner)
+        self.epoch = resumed
+        self.is_resuming = resumed is not None
+        self._has_begun = False
+
+    def __enter__(self) -> None:
+        if (loops := _cells_loops()) and loops.steps.library is None:
+            self._loops, self.caller, loops.steps.library = loops, sys._getframe(1), self
+
+    def __exit__(self, *_: object) -> None:
+        if running(type(self)) is self:
+            self._loops.steps.library = None
+            del self.caller
+
+    def begin_epoch(self, loaders: list[Any]) -> None:
+        """Just before their iterators are made."""
+        if self.is_resuming and (epoch := self.epoch):
+            data_order.set_random_state(epoch.at_start, workers=True)
+            if len(loaders) == 1:
+                data_order.skip_loading(loaders[0], epoch.drawn - epoch.last, self._loops.namespace)
+            epoch.loaders = loaders
+        elif self._loops.remember:
+            self.epoch = Epoch(loaders, data_order.random_state(self._loops.namespace, loaders))
+
+    def wind(self, iterator: Any) -> None:
+        """When resuming, after `begin_epoch`: draw and drop the batches that were done."""
+        epoch = self.epoch
+        assert epoch is not None
+        for state, count in ((epoch.at_first, epoch.drawn - epoch.last), (epoch.before_last, epoch.last)):
+            if state:
+                data_order.set_random_state(state)
+            data_order.drop(iterator, count)
+
+    def arrive(self) -> None:
+        """All is as it was at the snapshot, but for the random state."""
+        self.is_resuming = False
+        self._loops.arrive()
+
+    def before_draw(self, done: int, total: Callable[[], int | None]) -> None:
+        """Between two steps, where a snapshot may be taken. `done` and `total` count the library's steps."""
+        if not self._has_begun:
+            self._has_begun = True
+            self._loops.steps.expect(done, total())
+        elif self.epoch:
+            self._loops.steps.pass_ended(None)
+        if epoch := self.epoch:
+            epoch.before_last = data_order.read_again(epoch.at_start)
+            epoch.at_first = epoch.at_first or epoch.before_last
+
+    def after_draw(self, batches: list[Any]) -> None:
+        if epoch := self.epoch:
+            epoch.drawn, epoch.last = epoch.drawn + len(batches), len(batches)
+        self._loops.show_item(None, batches)
+
+
+@contextlib.contextmanager
+def stand_in(owner: object, attributes: dict[str, Any]) -> Iterator[None]:
+    """Give an object other attributes for a while."""
+    own = vars(owner)
+    before = {name: own[name] for name in attributes if name in own}
+    own.update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes.keys() - before.keys():
+            own.pop(name, None)
+        own.update(before)

@@ -1,0 +1,119 @@
+"""Child process: follow and resume the loop of `Trainer.fit`.
+
+Lightning's own checkpoints lack the loader's position. A snapshot has the trainer itself, with the progress
+of all its loops, so resuming runs those loops again without their set-up, and winds the loader forward.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import sys
+from types import ModuleType
+from typing import Any
+
+from colabguard.child.resume.support import LoopSupport
+from colabguard.child.steps.library_loops import EpochLoop, running, stand_in
+from colabguard.libraries.lightning import compat
+from colabguard.model.position import Epoch
+
+_NAME = "lightning.Trainer"
+
+
+class FitLoop(EpochLoop):
+    """One call of `Trainer.fit`."""
+
+    def __init__(self, trainer: Any, package: str, resumed: Epoch | None = None) -> None:
+        super().__init__(_NAME, trainer, resumed)
+        self._package = package
+        self.detour = contextlib.ExitStack()  # what holds only on the way back to the snapshot's step
+
+    def counters(self) -> dict[str, float]:
+        return {"epoch": self.owner.current_epoch, "batch_idx": self.owner.fit_loop.epoch_loop.batch_idx}
+
+    def saved(self) -> dict[str, Any]:
+        return {"epoch": self.epoch, "package": self._package}
+
+    def draw(self, fetcher: Any, fetch: Any) -> Any:
+        trainer = self.owner
+        if self.is_resuming:
+            self.detour.close()
+            progress = fetcher.fetched, fetcher.done
+            self.wind(iter(functools.partial(fetch, iter(fetcher)), None))
+            fetcher.fetched, fetcher.done = progress
+            self.arrive()
+        self.before_draw(compat.batches_that_stepped(trainer), lambda: _total(trainer))
+        batch = fetch(fetcher)
+        self.after_draw([batch[0]])
+        return batch
+
+
+def _total(trainer: Any) -> int | None:
+    total = trainer.estimated_stepping_batches
+    return int(total) if 0 < total < math.inf else None
+
+
+def _show_progress_again(trainer: Any) -> None:
+    """A bar belongs to its process, and only the start of training and of an epoch makes one."""
+    if bar := trainer.progress_bar_callback:
+        bar.on_train_start(trainer, trainer.lightning_module)
+        bar.on_train_epoch_start(trainer, trainer.lightning_module)
+
+
+class Fits(LoopSupport):
+    """Follows and resumes `Trainer.fit`, under each of Lightning's names."""
+
+    name = _NAME
+
+    def __init__(self) -> None:
+        self._real_fit: dict[str, Any] = {}
+
+    def attach(self, module: ModuleType) -> None:
+        if "lightning" not in module.__name__:
+            return
+        fetcher = compat.fetcher_class(module)
+        real_fit, real_iter, real_next = module.Trainer.fit, fetcher.__iter__, fetcher.__next__
+        self._real_fit[module.__name__] = real_fit
+
+        def loop_of(fetcher: Any) -> FitLoop | None:
+            loop = running(FitLoop)
+            return loop if loop and compat.training_fetcher(loop.owner) is fetcher else None
+
+        @functools.wraps(real_fit)
+        def fit(self: Any, *args: Any, **kwargs: Any) -> Any:
+            with FitLoop(self, module.__name__):
+                return real_fit(self, *args, **kwargs)
+
+        @functools.wraps(real_iter)
+        def begin(self: Any) -> Any:
+            if loop := loop_of(self):
+                loop.begin_epoch(list(self.combined_loader.flattened))
+            return real_iter(self)
+
+        @functools.wraps(real_next)
+        def draw(self: Any) -> Any:
+            return loop.draw(self, real_next) if (loop := loop_of(self)) else real_next(self)
+
+        module.Trainer.fit, fetcher.__iter__, fetcher.__next__ = fit, begin, draw
+
+    def resume(self, owner: Any, saved: dict[str, Any]) -> Any:
+        package, should_stop = sys.modules[saved["package"]], owner.should_stop
+
+        def go_on(*_: object) -> None:
+            owner.should_stop = should_stop
+            _show_progress_again(owner)
+            compat.run_fit_loop(owner, package)
+
+        loop = FitLoop(owner, package.__name__, saved["epoch"])
+        with loop, loop.detour:
+            loop.detour.enter_context(stand_in(owner, {compat.FIT: go_on}))
+            for part, starts in (
+                (owner.fit_loop, compat.STARTS_OF_FIT_LOOP),
+                (owner.fit_loop.epoch_loop, compat.STARTS_OF_EPOCH_LOOP),
+            ):
+                loop.detour.enter_context(stand_in(part, dict.fromkeys(starts, lambda *_: None)))
+            return self._real_fit[package.__name__](owner, owner.lightning_module)
+
+
+LOOPS = Fits()

@@ -1,0 +1,145 @@
+"""Read a snapshot against the objects of a namespace, and apply it."""
+
+from __future__ import annotations
+
+import sys
+import types
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from colabguard.model.errors import NotApplied
+from colabguard.rundir.snapshots import read_info
+from colabguard.transfer.buffers.devices import demands
+from colabguard.transfer.buffers.mailboxes import Inbox
+from colabguard.transfer.buffers.store import digest
+from colabguard.transfer.changes import Changes
+from colabguard.transfer.graph import locations
+from colabguard.transfer.graph.live_parts import LiveParts
+from colabguard.transfer.namespace import Namespace, bulk_work
+from colabguard.transfer.offload import Offload, device_regions
+from colabguard.transfer.pickling.placeholder import Placeholder
+from colabguard.transfer.pickling.reader import Reader
+from colabguard.transfer.send import OBJECTS
+from colabguard.transfer.snapshots.anchors import Anchor, find_anchored, path_to, read_anchors
+from colabguard.transfer.source.origins import is_importable, is_local
+from colabguard.transfer.transaction import Transaction
+
+
+@dataclass
+class SnapshotChanges(Changes):
+    """What a snapshot changes, and what a run that resumes it must know of it."""
+
+    anchors: list[Anchor] = field(default_factory=list)
+    anchored: list[Any] = field(default_factory=list)  # the object of each
+    functions: list[types.FunctionType] = field(default_factory=list)  # that it held whole
+
+
+def _is_librarys(anchors: list[Anchor], objects: list[Any], index: int) -> bool:
+    """Is the nearest object above this part, beyond lists and dicts, one of a library's?"""
+    while (index := anchors[index].parent) >= 0:
+        cls = type(objects[index])
+        if cls.__module__ not in ("builtins", "collections", Placeholder.__module__):
+            return is_importable(cls) and not is_local(sys.modules[cls.__module__])
+    return False
+
+
+def _make_room(
+    namespace: Namespace, folder: Path, inbox: Inbox, anchored: list[Any], offload: Offload
+) -> None:
+    """On a device that may not hold both, empty what the snapshot is likely to replace."""
+    regions = device_regions(namespace, read_info(folder).names)
+    if any(sum(span.size for span in inbox.spans) > room.free for _, _, room in demands(regions)):
+        needed = set(map(id, anchored))
+        offload.empty(region for region in regions if id(region.owner) not in needed)
+
+
+def read_snapshot(
+    namespace: Namespace, folder: Path, offload: Offload, *, partial: bool = False
+) -> SnapshotChanges:
+    """Decode a snapshot against the namespace's objects. Nothing is changed yet, but the caller must refill.
+
+    A part that the snapshot needs and that does not exist here gets a placeholder, if it is a library's
+    internal, or with `partial`.
+    """
+    objects = find_anchored(namespace, anchors := read_anchors(folder))
+    missing = [index for index, obj in enumerate(objects) if obj is None]
+
+    absent, uses = dict[int, str](), Counter[int]()  # by the id of a placeholder, or of any anchored object
+
+    def at(index: int) -> Any:
+        if objects[index] is None:
+            name = path_to(anchors, index)
+            if not (partial or _is_librarys(anchors, objects, index)):
+                raise NotApplied(f"The snapshot needs `{name}`. Run the cell that makes it first.")
+            objects[index] = Placeholder(f"`{name}`")
+            absent[id(objects[index])] = name
+        uses[id(objects[index])] += 1
+        return objects[index]
+
+    inbox = Inbox(folder, lazy=False)
+    if any(digest(region) != name for name, region in inbox.stored().items()):
+        raise ValueError("a buffer does not match its checksum")
+    _make_room(namespace, folder, inbox, objects, offload)
+    with bulk_work(), (folder / OBJECTS).open("rb") as file:
+        reader = Reader(file, namespace, inbox, at)
+        try:
+            for index, (function, args) in reader.read():
+                if objects[index] is None:
+                    objects[index] = function(*args)
+            bound, deleted, patches, extra, generators = reader.read()
+            functions = [
+                obj for obj in reader.finish() if type(obj) is types.FunctionType and not is_importable(obj)
+            ]
+        finally:
+            reader.unbind()
+            reader.forget()
+    # An object that the run left alone is better as it is here than with a placeholder in it.
+    idle = [
+        patch
+        for patch, changed in patches
+        if not changed and not absent.keys().isdisjoint(map(id, patch.held()))
+    ]
+    uses.subtract(id(held) for patch in idle for held in patch.held())
+    patches = [(patch, changed) for patch, changed in patches if not any(patch is each for each in idle)]
+    reader.failures += [
+        f"`{name}` does not exist here, and was not restored."
+        for key, name in absent.items()
+        if uses[key] > 0
+    ]
+    # What the run left alone stays as the user has it now, unless a part of it had to be made anew.
+    rebuilt = {
+        id(objects[index]) for start in missing for index in (start, anchors[start].parent) if index >= 0
+    }
+    made = {id(objects[index]) for index in missing}
+    needed = [
+        patch
+        for patch, changed in patches
+        if type(patch.target) is not Placeholder
+        and (changed or id(patch.target) in rebuilt or not made.isdisjoint(map(id, patch.held())))
+    ]
+    lost = [name for name, value in bound.items() if type(value) is Placeholder]
+    bound = {name: value for name, value in bound.items() if name not in lost}
+    lost = list(map(locations.name_of, lost))
+    if replaced := extra.get("rebinds"):
+        LiveParts(namespace, replaced).keep_finalizers()
+    notes = [*reader.failures, *(f"A snapshot cannot hold `{path}`." for path in extra.get("unsaved", ()))]
+    extra = {**extra, "lost": lost}
+    return SnapshotChanges(bound, deleted, needed, extra, generators, notes, {}, anchors, objects, functions)
+
+
+def restore_snapshot(namespace: Namespace, folder: Path, undo: Changes | None, *, partial: bool) -> Changes:
+    """Apply `undo`, then the snapshot. If this raises, nothing has changed."""
+    offload = Offload(namespace)
+    try:
+        with Transaction(namespace, partial=partial) as transaction:
+            if undo:
+                transaction.apply(undo)
+            changes = read_snapshot(namespace, folder, offload, partial=partial)
+            transaction.apply(changes)
+        del transaction  # it holds what has been replaced
+    finally:
+        notes = offload.refill()
+    changes.notes += notes + [f"A snapshot cannot hold `{name}`." for name in changes.extra["lost"]]
+    return changes

@@ -1,0 +1,142 @@
+"""The loops of Hugging Face's `Trainer` and of Lightning: their steps, and resuming them."""
+
+import pytest
+import torch
+
+from tests.cells import WEIGHTS
+
+pytestmark = pytest.mark.once
+
+TRIP = """
+import os, random, torch
+torch.manual_seed(0); random.seed(0); torch.set_num_threads(1)
+def trip(step):
+    if os.path.exists(f"armed{step}"):
+        fault = open(f"armed{step}").read()
+        os.remove(f"armed{step}")
+        exec(fault)
+"""
+HUGGING_FACE = (
+    TRIP
+    + """
+from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
+config = GPT2Config(vocab_size=50, n_embd=8, n_layer=1, n_head=1, bos_token_id=0, eos_token_id=0)
+model = GPT2LMHeadModel(config)
+rows = [dict(input_ids=x) for x in torch.randint(50, (26, 8))]
+def collate(batch):
+    ids = torch.stack([row["input_ids"] for row in batch])
+    return dict(input_ids=ids.masked_fill(torch.rand(ids.shape) < 0.2, 1), labels=ids)
+class Counts(TrainerCallback):
+    def on_train_begin(self, *_, **__): self.events = []
+    def on_epoch_begin(self, *_, **__): self.events.append("epoch")
+    def on_step_begin(self, args, state, *_, **__):
+        trip(state.global_step); self.events.append(state.global_step)
+def make_trainer():
+    arguments = TrainingArguments(
+        "out", num_train_epochs=3, per_device_train_batch_size=2, gradient_accumulation_steps=2,
+        logging_steps=4, eval_strategy="epoch", eval_on_start=True, save_strategy="no", neftune_noise_alpha=5,
+        warmup_steps=3, bf16=True, use_cpu=True, report_to="none",
+    )
+    return Trainer(model, arguments, collate, rows, rows[:2], callbacks=[counts])
+counts = Counts()
+trainer = make_trainer()
+"""
+)
+LOGGED = "[{k: v for k, v in row.items() if 'loss' in k or k == 'step'} for row in trainer.state.log_history]"
+LIGHTNING = (
+    TRIP
+    + """
+import lightning as L, torchmetrics
+class Net(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Dropout(0.2), torch.nn.Linear(8, 3))
+        self.accuracy, self.epochs = torchmetrics.Accuracy("multiclass", num_classes=3), []
+    def training_step(self, batch, index):
+        trip(self.global_step)
+        loss = torch.nn.functional.cross_entropy(out := self.net(batch[0]), batch[1])
+        self.accuracy(out, batch[1])
+        self.log_dict({"loss": loss, "accuracy": self.accuracy}, on_epoch=True, prog_bar=True)
+        return loss
+    def validation_step(self, batch, index): self.log("val", self.net(batch[0]).mean())
+    def on_train_epoch_end(self):
+        self.epochs.append({k: v.item() for k, v in self.trainer.callback_metrics.items()})
+    def configure_optimizers(self):
+        opt = torch.optim.Adam(self.parameters())
+        return [opt], [torch.optim.lr_scheduler.StepLR(opt, 1, 0.5)]
+data = [(torch.randn(4), i % 3) for i in range(28)]
+loader = torch.utils.data.DataLoader(data, 2, shuffle=True)
+held_out = torch.utils.data.DataLoader(data[:4], 2)
+model = Net()
+def make_trainer():
+    return L.Trainer(max_epochs=3, accumulate_grad_batches=2, log_every_n_steps=1, enable_model_summary=False)
+trainer = make_trainer()
+"""
+)
+LIBRARIES = {
+    "transformers": (
+        HUGGING_FACE,
+        "result = trainer.train()",
+        f"{LOGGED}, counts.events, result.training_loss",
+    ),
+    "lightning": (LIGHTNING, "trainer.fit(model, loader, held_out)", "model.epochs, trainer.global_step"),
+}
+
+
+def arm(notebook, step, fault):
+    (notebook.folder / f"armed{step}").write_text(fault)
+
+
+def files_in(folder):
+    return sorted(path.name for name in ("out", "lightning_logs") for path in (folder / name).rglob("*"))
+
+
+@pytest.mark.parametrize("mode", ["nb", "whole"])
+@pytest.mark.parametrize("library", LIBRARIES)
+def test_it_resumes_in_mid_epoch_twice(request, plain, library, mode):
+    pytest.importorskip(library)
+    notebook, (setup, cell, state) = request.getfixturevalue(mode), LIBRARIES[library]
+    for kernel in (notebook, plain):
+        kernel.ok("!rm -rf out lightning_logs\n" + setup)
+    arm(notebook, 10, "raise ValueError")
+    arm(notebook, 17, "raise ValueError" if mode == "nb" else "os.abort()")
+    assert notebook.guarded(cell, "--snapshot-every 4").error == "ValueError"
+    report = notebook.report()
+    assert (report["good_steps"], report["total_steps"], report["snapshot"]["count"]) == (10, 21, 8)
+    output = notebook.guarded(cell, "--resume --snapshot-every 4")
+    assert "Resumed after step 8. It agrees" in output.stdout, output.text
+    assert "after 17 good steps of 21" in notebook.report()["headline"]
+    notebook.ok(setup)  # as after a restart
+    output = notebook.guarded(cell, f"--resume {notebook.report()['run']}")
+    assert (output.error, "after step 16. It agrees" in output.stdout) == (None, True), output.text
+    assert "colabguard" not in output.stderr
+    plain.ok(cell)
+    assert notebook.value(f"{WEIGHTS}, {state}") == plain.value(f"{WEIGHTS}, {state}")
+    assert files_in(notebook.folder) == files_in(plain.folder)
+
+
+def test_a_trainer_in_a_function_has_its_own_loss_and_is_replayed_and_exported(nb, plain, tmp_path):
+    pytest.importorskip("transformers")
+    setup = HUGGING_FACE.replace("logging_steps=4", "logging_steps=1")
+    cell = "def main():\n    own = make_trainer()\n    own.train()\n    return own\ntrainer = main()"
+    for kernel in (nb, plain):
+        kernel.ok(setup)
+    plain.ok(cell)
+    arm(nb, 6, "os.abort()")
+    nb.guarded(cell, "--snapshot-every 6")
+    last = nb.report()["last_step"]
+    logged = plain.value("[row['loss'] for row in trainer.state.log_history if 'loss' in row]")
+    assert (last["variables"], last["metrics"]["loss"]) == ({"epoch": 0, "step": 6}, pytest.approx(logged[5]))
+
+    before = nb.value(WEIGHTS)
+    assert "under each of 'model'" in nb.ok(f"%guard export {tmp_path}/w.pt").stdout
+    assert "is not overwritten" in nb.run(f"%guard export {tmp_path}/w.pt").traceback
+    assert nb.value(WEIGHTS) == before
+    nb.ok("%guard restore")
+    exported = torch.load(tmp_path / "w.pt")["model"]
+    assert [tensor.tolist() for tensor in exported.values()] == nb.value(
+        "[t.tolist() for t in model.state_dict().values()]"
+    )
+
+    assert nb.guarded(cell, "--resume").error is None
+    assert nb.value(f"{WEIGHTS}, {LOGGED}") == plain.value(f"{WEIGHTS}, {LOGGED}")
