@@ -1,3 +1,4 @@
+import inspect
 import site
 import subprocess
 import sys
@@ -7,7 +8,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests import devices
-from tests.driver import Notebook
+from tests.driver import HEAVY, Notebook
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -24,13 +25,22 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.quick)
         if "device" in item.fixturenames:
             item.add_marker(pytest.mark.gpu)
+    files = list(dict.fromkeys(item.path for item in items))
+    items.sort(key=lambda item: (files.index(item.path), _is_heavy(item)))
+
+
+def _is_heavy(item):
+    """Such tests come last in their file. See `HEAVY`."""
+    parameters = getattr(getattr(item, "callspec", None), "params", {})
+    return bool(HEAVY.search(repr(parameters) + inspect.getsource(item.function)))
 
 
 class Shared:
     """One notebook for many tests, as a child takes seconds to import torch."""
 
     def __init__(self, folder, **options):
-        self._folder, self._options, self._notebook = folder, options, None
+        self._folder, self._options = folder, options
+        self._notebook = self._file = None
 
     def get(self):
         self._notebook = self._notebook or Notebook(self._folder, **self._options)
@@ -43,7 +53,9 @@ class Shared:
         self._notebook = None
 
     def lend(self, request):
-        failures = request.session.testsfailed
+        if self._notebook and self._notebook.is_heavy and request.path != self._file:
+            self.close()
+        failures, self._file = request.session.testsfailed, request.path
         yield self.get()
         if request.session.testsfailed > failures:  # it may be stuck
             self.close()

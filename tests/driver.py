@@ -30,6 +30,11 @@ OFFLINE = {
     "KERAS_BACKEND": "torch",
 }
 
+# Each later child of a notebook that has imported one of these takes several seconds more to start.
+HEAVY = re.compile(
+    r"(import|from) (transformers|accelerate|lightning|keras|mlflow|wandb|sklearn|optuna|torchmetrics)"
+)
+
 WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
@@ -86,7 +91,7 @@ class Notebook:
     """A kernel whose working directory, temporary files and runs all lie in `folder`."""
 
     def __init__(self, folder, *, guarded=True, resident=False, env=None, python=sys.executable):
-        self.folder = folder
+        self.folder, self.is_heavy = folder, False
         folder.mkdir(parents=True, exist_ok=True)
         # ipykernel behaves differently under pytest.
         environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST")}
@@ -94,6 +99,7 @@ class Notebook:
         self._sockets = tempfile.TemporaryDirectory(dir="/tmp")
         self._manager = _Manager(transport="ipc", ip=f"{self._sockets.name}/kernel")
         self._manager.python = str(python)
+        environment["OMP_WAIT_POLICY"] = "passive"  # spinning threads would starve the other tests
         self._manager.start_kernel(
             cwd=folder,
             env=environment | OFFLINE | (env or {}),
@@ -125,6 +131,7 @@ class Notebook:
         """
         output, began, answers = Output(), time.perf_counter(), list(answers)
         code = textwrap.dedent(code).lstrip("\n") if code.startswith("\n") else code
+        self.is_heavy |= bool(HEAVY.search(code))
         request = self.client.execute(code, allow_stdin=bool(answers), stop_on_error=False)
         while time.perf_counter() < began + timeout:
             if until and until[0]():

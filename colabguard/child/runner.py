@@ -177,7 +177,8 @@ class Runner:
         summary = summarise(error, execution.traceback, running, can_read_values=device_error is None)
         full = None
         with OptionalFeature("What holds the GPU's memory could not be found"):
-            full = None if device_error else self._preloader.framework.survey_full_device(error)
+            if not device_error:
+                full = self._preloader.framework.survey_full_device(error, self._variables.free_abandoned)
         return Ending(
             summary, device_error, full and dataclasses.replace(full, per_step=cell.health.device_growth())
         )

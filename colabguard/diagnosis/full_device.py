@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 
 from colabguard.diagnosis.deaths import what_it_holds
@@ -10,7 +11,8 @@ from colabguard.model.findings import FullDevice, Holder, Raised
 from colabguard.model.report import Op
 from colabguard.model.units import size_text
 
-_ASKED = re.compile(r"Tried to allocate (\d{1,12}(?:\.\d{1,6})?) ?([KMGT]?)i?(?:B|bytes)")
+_SIZE = r"(\d{1,12}(?:\.\d{1,6})?) ?([KMGT]?)i?(?:B|bytes)"
+_ASKED, _ALLOCATED = re.compile(f"Tried to allocate {_SIZE}"), re.compile(f"{_SIZE} is allocated by PyTorch")
 _NAMED = 3
 _SMALLER_STEP = (
     "Use a smaller batch with gradient accumulation, shorter inputs, mixed precision, "
@@ -19,7 +21,8 @@ _SMALLER_STEP = (
 
 
 def explain(draft: Draft, device: FullDevice, raised: Raised, running: list[Op], good_steps: int) -> None:
-    asked = _asked_for(raised)
+    asked = _size_in(raised, _ASKED)
+    device = _as_it_was(device, asked, _size_in(raised, _ALLOCATED))
     op = next((op for op in running if op.role == "op"), None)
     by = f" by {op}" if op else ""
     draft.observations += [f"{size_text(asked)} was asked for{by}."] if asked else []
@@ -37,8 +40,18 @@ def explain(draft: Draft, device: FullDevice, raised: Raised, running: list[Op],
     draft.because("gpu-out-of-memory", *_reason(device, asked, grows, in_training))
 
 
-def _asked_for(raised: Raised) -> int:
-    found = _ASKED.search("\n".join([raised.message, *raised.chain]))
+def _as_it_was(device: FullDevice, asked: int, allocated: int) -> FullDevice:
+    """What the failing line had made so far may have been freed as its exception unwound."""
+    held = _in_tensors(device) + device.retained
+    if not allocated and device.total:
+        allocated = device.total - asked - (device.others or 0) - (device.cache or 0)
+    freed = allocated - held if allocated - held > (device.total or 0) / 10 else 0
+    cache = device.cache and max(0, device.cache - freed - device.retained)
+    return dataclasses.replace(device, cache=cache, unwound=freed)
+
+
+def _size_in(raised: Raised, pattern: re.Pattern[str]) -> int:
+    found = pattern.search("\n".join([raised.message, *raised.chain]))
     return int(float(found[1]) * 1024 ** " KMGT".index(found[2] or " ")) if found else 0
 
 
@@ -55,6 +68,8 @@ def _shares(device: FullDevice) -> str:
         "activations": device.activations,
         **{f"`{holder.name}`": holder.size for holder in device.variables[:_NAMED]},
         "other variables": sum(holder.size for holder in device.variables[_NAMED:]),
+        "what the failing line had made": device.unwound,
+        "what the cell had let go of": device.retained,
         "the allocator's cache": device.cache,
         "other processes and contexts": device.others,
     }
@@ -74,6 +89,11 @@ def _reason(device: FullDevice, asked: int, grows: bool, in_training: bool) -> t
             "work in chunks."
         )
         return "one tensor is larger than the whole GPU", advice
+    if device.retained >= max(asked, 1) or device.retained > (device.total or 0) / 4 > 0:
+        return (
+            "%%guarded still kept memory that the cell had let go of",
+            "Free it in a cell of its own, or use `%guard all`, which keeps nothing.",
+        )
     if largest.holds == "graphs" and (grows or largest.size > _in_tensors(device) / 4):
         return what_it_holds(
             largest
@@ -81,7 +101,7 @@ def _reason(device: FullDevice, asked: int, grows: bool, in_training: bool) -> t
     if grows:
         holder = (
             what_it_holds(largest)
-            if largest.items
+            if largest.items or largest.size > _in_tensors(device) / 2
             else "something keeps tensors or their graphs from each step"
         )
         return (
@@ -118,10 +138,14 @@ def _reason(device: FullDevice, asked: int, grows: bool, in_training: bool) -> t
             f"Delete `{largest.name}`, or keep it on the CPU and move only what a step needs.",
         ),
         (
+            device.unwound,
+            "what this line builds does not fit",
+            "If it is a model, load a smaller one, or load it in fewer bits.",
+        ),
+        (
             device.others or 0,
             "other processes hold most of the GPU",
-            "Shut down other notebooks. If this one has GPU variables that the cell does not use, "
-            "delete them.",
+            "Shut down other notebooks.",
         ),
     ]
     if (device.cache or 0) > max(asked, (device.total or 0) / 5):

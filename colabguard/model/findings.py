@@ -78,6 +78,8 @@ class FullDevice:
     others: int | None  # other processes, and the contexts
     total: int | None
     per_step: float | None = None
+    unwound: int = 0  # that was freed as the exception unwound
+    retained: int = 0  # that the cell had let go of, and that only colabguard's records kept
 
 
 @dataclass(frozen=True)

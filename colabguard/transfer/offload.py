@@ -7,6 +7,7 @@ afterwards. Until then its file is the only copy, and reading one of its tensors
 from __future__ import annotations
 
 import contextlib
+import gc
 import sys
 import tempfile
 import threading
@@ -44,8 +45,7 @@ def device_regions(namespace: Namespace, names: Iterable[str]) -> list[Region]:
     """The device memory behind these variables. It is not looked for unless there is much of it."""
     regions: list[Region] = []
     if any(devices.memory_in_use()[0] >= LARGE for devices in device_support()):
-        variables = namespace.variables()
-        values = {name: variables[name] for name in names if name in variables}
+        values = {name: namespace.globals[name] for name in names if name in namespace.globals}
         with bulk_work():
             whole = trial(namespace, values)
             writers = [whole] if whole else [trial(namespace, value) for value in values.values()]
@@ -54,6 +54,14 @@ def device_regions(namespace: Namespace, names: Iterable[str]) -> list[Region]:
             if not any(has_finalizer(cls) and not is_importable(cls) for cls in writer.adapters):
                 regions += [region for region in writer.outbox.regions if region.device]
     return regions
+
+
+def read_by_finalizers(namespace: Namespace) -> set[int]:
+    """The ids of the storages that a `weakref.finalize` of the user's may read when a variable goes."""
+    duties = filter(None, (obj.peek() for obj in gc.get_objects() if type(obj) is weakref.finalize))
+    own = [duty[1:] for duty in duties if getattr(duty[1], "__globals__", None) is namespace.globals]
+    writer = trial(namespace, own) if own else None
+    return {id(region.owner) for region in writer.outbox.regions} if writer else set()
 
 
 def busy_thread(namespace: Namespace) -> str | None:

@@ -197,6 +197,14 @@ FULL = {
         "foreach=False)\nmodel(x).sum().backward(); opt.step()",
         "the weights, gradients and optimizer state take most",
     ),
+    "unfinished": (
+        "nn.Sequential(*(nn.Linear(width, width, device=D) for _ in range(99)))",
+        "what this line builds",
+    ),
+    "unused": (
+        "old = torch.empty(gpu.mem_get_info()[0] // 5, device=D)\n# %%\nmodel(x).sum().backward()",
+        "`old` holds",
+    ),
     "variable": (
         "data = torch.empty(gpu.mem_get_info()[0] // 5, device=D)\nmodel(x).sum().backward()",
         "`data` holds",
@@ -209,13 +217,43 @@ def test_a_full_device_is_explained_and_the_failed_step_is_freed(either_gpu, kin
     nb, (cell, cause) = either_gpu, FULL[kind]
     nb.ok(MODEL.format(share=0.9))
     weights = nb.value("gpu.memory_allocated()")
+    earlier, _, cell = cell.rpartition("# %%\n")
+    nb.ok(earlier)
     output = nb.guarded(cell)
     report = nb.report()
     assert (output.error, report["cause"]) == ("OutOfMemoryError", "gpu-out-of-memory"), output.text
     assert report["explanation"].startswith(cause), output.text
-    assert re.search(r"MB was asked for by aten::\w+\(f32\[", output.text) and "held: weights" in output.text
+    assert re.search(r"MB was asked for by aten::\w+", output.text) and " held: " in output.text
     assert ("It grew by" in output.text) == (kind == "graphs")
     if kind in ("activations", "graphs"):
         nb.ok("h = None")
         assert nb.value("gpu.memory_allocated()") < 1.1 * weights
         assert nb.guarded(TRAIN.format(extra="pass")).error is None
+
+
+def test_a_cell_that_raised_resumes_with_replaced_tensors_and_leaves_no_copies(either_gpu):
+    nb = either_gpu
+    nb.ok(
+        MODEL.format(share=0.75)
+        + "held, late = {'w': torch.zeros(1 << 20, device=D)}, torch.zeros(1 << 20, device=D)"
+    )
+    cell = TRAIN.format(
+        extra="held['w'] = held['w'] + 1; opt.late = late; late += step == 2; step == 2 and {}"
+    )
+    nb.guarded(cell.format(0))
+    before = nb.value("gpu.memory_allocated()")
+    output = nb.guarded(cell.format("1 / 0"), "--snapshot-every 2")
+    assert output.error == "ZeroDivisionError", output.text
+    nb.ok("%guard restore")
+    assert nb.guarded(cell.format(0), "--resume").error is None
+    assert nb.value("held['w'][0].item(), late[0].item()") == (6, 2)
+    assert nb.value("__import__('gc').collect(), gpu.memory_allocated()")[1] < 1.02 * before
+
+
+def test_a_finalizer_finds_its_tensor_whole(gpu):
+    gpu.ok(
+        BIG + "import weakref\nowner, sums = nn.Identity(), []\nowner.t = big\n"
+        "weakref.finalize(owner, lambda t: sums.append(t.sum().item()), big.detach())\ndel big, view"
+    )
+    gpu.guarded("owner = None")
+    assert gpu.value("sums == [total]")

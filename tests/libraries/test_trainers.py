@@ -88,7 +88,9 @@ def arm(notebook, step, fault):
 
 
 def files_in(folder):
-    return sorted(path.name for name in ("out", "lightning_logs") for path in (folder / name).rglob("*"))
+    """Each process that logs to TensorBoard has a file of its own."""
+    paths = (path for name in ("out", "lightning_logs") for path in (folder / name).rglob("*"))
+    return sorted(str(path.relative_to(folder)) for path in paths if "tfevents" not in path.name)
 
 
 @pytest.mark.parametrize("mode", ["nb", "whole"])

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import textwrap
 
 import pytest
 
@@ -47,6 +48,24 @@ def test_a_stored_run_is_shown_restored_and_resumed(start, plain, tmp_path, vers
     assert notebook.guarded(CELL.format("pass"), f"--resume {crashed}").error is None
     plain.ok(SETUP + CELL.format("pass"))
     assert notebook.value(STATE) == plain.value(STATE)
+
+
+FUNCTION = (
+    "def train(model, opt):\n    own = []"
+    + textwrap.indent(CELL, "    ").replace("history.append", "own.append(i); history.append")
+    + "    return own\n"
+)
+
+
+@pytest.mark.parametrize("version", sorted(path.name for path in STORED.glob("calls/[0-9]*")))
+def test_a_stored_call_is_resumed(nb, plain, version):
+    (run,) = (STORED / "calls" / version).iterdir()
+    shutil.copytree(run, nb.folder / "runs" / run.name)
+    setup, cell = SETUP + FUNCTION.format("pass"), "own = train(model, opt)"
+    nb.ok(setup)
+    assert nb.guarded(cell, f"--resume {run.name}").error is None
+    plain.ok(setup + cell)
+    assert nb.value(f"{STATE}, own") == plain.value(f"{STATE}, own")
 
 
 @pytest.mark.parametrize("version", sorted(path.name for path in STORED.glob("checkpoints/[0-9]*")))

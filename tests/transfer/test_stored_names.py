@@ -61,7 +61,7 @@ def test_every_listed_name_is_found():
 
 
 @pytest.mark.parametrize(
-    "path", sorted(STORED.glob("*/*/snapshots/*/objects")), ids=lambda path: path.parts[-5]
+    "path", sorted(STORED.glob("**/snapshots/*/objects")), ids=lambda path: path.parts[-5]
 )
 def test_stored_snapshots_name_only_what_is_listed(path):
     assert set() < names_in(path) <= listed()

@@ -100,8 +100,11 @@ class Framework:
         """The ops that an exception came out of, outermost first."""
         return []
 
-    def survey_full_device(self, error: BaseException) -> FullDevice | None:
-        """If that is what the exception is about. It then frees what the failed step still holds."""
+    def survey_full_device(self, error: BaseException, free_ours: Callable[[], None]) -> FullDevice | None:
+        """If that is what the exception is about. It then frees what the failed step still holds.
+
+        `free_ours` frees what only colabguard keeps alive.
+        """
         return None
 
 

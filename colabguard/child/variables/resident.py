@@ -46,7 +46,7 @@ from colabguard.transfer.checkpoint.snapshots import GroupSnapshotter
 from colabguard.transfer.namespace import Namespace
 from colabguard.transfer.offload import Offload, device_regions, is_worth_offloading
 from colabguard.transfer.receive import CODE
-from colabguard.transfer.snapshots.anchors import variables_needed
+from colabguard.transfer.snapshots.anchors import buffers_needed, read_anchors, variables_needed
 from colabguard.transfer.snapshots.export import export_snapshot
 from colabguard.transfer.snapshots.reading import SnapshotChanges, read_snapshot, restore_snapshot
 from colabguard.transfer.snapshots.writing import Written
@@ -276,11 +276,13 @@ class ResidentVariables(Variables):
         changes = restore_snapshot(self.namespace, folder, undo, partial=command.partial)
         self._tell_loaded(Loaded([], changes.notes + notes + self._notes_on_ties(changes)))
 
-    def _notes_on_ties(self, changes: Changes) -> list[str]:
+    def _notes_on_ties(self, changes: SnapshotChanges) -> list[str]:
         """On variables that were made since the snapshot, from objects that it has just replaced."""
         replaced = set(changes.extra.get("rebinds", ())) & changes.bound.keys()
         groups = {self._tracker.groups[name] for name in replaced & self._tracker.groups.keys()}
         shared = {name for group in groups if not group.is_pool for name in group.names} - replaced
+        anchored = {anchor.link[1] for anchor in changes.anchors if anchor.link[0] == "global"}
+        shared -= anchored  # the snapshot's objects hold these very ones
         scope = self.namespace.globals
         tied = sorted(
             f"`{name}`" for name in shared & scope.keys() if not issubclass(type(scope[name]), CODE)
@@ -294,7 +296,8 @@ class ResidentVariables(Variables):
     def _undo_for(self, snapshot: Path) -> tuple[Changes, list[str]]:
         """What takes back the end of a cell that raised, and a note on what that leaves."""
         undo = self._undos.get(snapshot.parent.resolve())
-        changes = undo.changes(self._checkpoints) if undo and self._checkpoints else Changes()
+        needed = buffers_needed(read_anchors(snapshot))
+        changes = undo.changes(self._checkpoints, needed) if undo and self._checkpoints else Changes()
         return changes, notes_on_later_changes(snapshot, changes, self._tracker, self.namespace)
 
     def _learn_secrets(self, settings: Checkpointing) -> None:

@@ -33,6 +33,7 @@ class Undo:
     ) -> None:
         self.serial, self._tracker, self._namespace = before.serial, tracker, namespace
         saved, scope = snapshotter.in_every_snapshot or set(), namespace.globals
+        self._before, self._buffer_holders = before.groups, snapshotter.buffer_holders
         self._values = {
             name: (value, scope[name])
             for name, value in snapshotter.plain_values.items()
@@ -59,18 +60,24 @@ class Undo:
             for snapshot in read_snapshots(folder)[0] if before else ():
                 amend(snapshot, changed_later=before)
 
-    def changes(self, checkpoints: Checkpoints) -> Changes:
-        """Without the variables that later cells have changed."""
+    def changes(self, checkpoints: Checkpoints, needed: set[str]) -> Changes:
+        """Without the variables that later cells have changed.
+
+        `needed` are the buffers that a snapshot lacks.
+        """
         scope, loader = self._namespace.globals, GroupLoader(self._namespace, checkpoints)
         bound = {name: old for name, (old, left) in self._values.items() if scope.get(name) is left}
-        for group, keys in self._groups:
-            if self._keys(group) == keys and not group.lost and size_of([group]) < _LARGEST:
-                with OptionalFeature(
-                    f"`{group.names[0]}` is as the cell left it, not as it was at the snapshot"
-                ):
-                    bound |= {
-                        name: value for name, (place, value) in loader.read(group).items() if place == name
-                    }
+        gone = needed.difference(*(group.large_buffers for group in self._tracker.groups.values()))
+        groups = [
+            group for group, keys in self._groups if self._keys(group) == keys and size_of([group]) < _LARGEST
+        ]
+        holders = set(map(self._buffer_holders.get, gone))
+        groups += [
+            group for group in self._before if group not in groups and not holders.isdisjoint(group.names)
+        ]
+        for group in (group for group in groups if not group.lost):
+            with OptionalFeature(f"`{group.names[0]}` is as the cell left it, not as it was at the snapshot"):
+                bound |= {name: value for name, (place, value) in loader.read(group).items() if place == name}
         return Changes(bound)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import mmap
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -45,10 +46,10 @@ class Torch(Framework):
     def failing_ops(self, error: BaseException) -> list[Op]:
         return failing_ops(error, self._ring) if error.__traceback__ else []
 
-    def survey_full_device(self, error: BaseException) -> FullDevice | None:
+    def survey_full_device(self, error: BaseException, free_ours: Callable[[], None]) -> FullDevice | None:
         if not out_of_memory.is_about_a_full_device(error):
             return None
-        found = out_of_memory.survey(error)
+        found = out_of_memory.survey(error, free_ours)
         out_of_memory.free_failed_step(error, self._first_node)
         return found
 

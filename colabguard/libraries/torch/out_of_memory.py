@@ -9,7 +9,7 @@ import re
 import traceback
 import types
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -22,8 +22,9 @@ from colabguard.libraries.torch.storage_users import gradients_of, instances_of,
 from colabguard.model.findings import FullDevice, Holder
 from colabguard.transfer.buffers.devices import release_device_memory
 from colabguard.transfer.graph.paths import is_leaf
+from colabguard.transfer.namespace import SHELL_NAMES
 
-_DEEPEST, _MOST_OBJECTS = 4, 200_000
+_DEEPEST, _MOST_OBJECTS = 7, 200_000
 _CONTAINERS = (list, tuple, set, deque)
 
 
@@ -32,6 +33,7 @@ def is_about_a_full_device(error: BaseException) -> bool:
         isinstance(each, torch.OutOfMemoryError)
         or (isinstance(each, RuntimeError) and "error: out of memory" in str(each.args[:1]))
         for each in _chain(error)
+        if each is error or each is error.__cause__ or isinstance(error, RuntimeError)  # not a handler's typo
     )
 
 
@@ -62,9 +64,11 @@ class _Tally:
         return self.total - before
 
 
-def survey(error: BaseException) -> FullDevice:
+def survey(error: BaseException, free_ours: Callable[[], None]) -> FullDevice:
     """While the exception's frames still hold what the step had made."""
     device = _device_of(error)
+    with_ours = ask(device, "memory_allocated", device) or 0
+    free_ours()
     tally, scopes = _Tally(device), _users_scopes(error)
     modules, optimizers = instances_of(torch.nn.Module), instances_of(torch.optim.Optimizer)
     trained = [
@@ -95,6 +99,7 @@ def survey(error: BaseException) -> FullDevice:
         cache=None if None in (allocated, reserved) else reserved - allocated,
         others=None if total is None or free is None or reserved is None else max(0, total - free - reserved),
         total=total,
+        retained=max(0, with_ours - (allocated or 0)),
     )
 
 
@@ -108,7 +113,10 @@ def _users_scopes(error: BaseException) -> list[tuple[str, Any]]:
     """The variables of the user's frames, those of the notebook first."""
     own = [entry.tb_frame for entry in frames.walk(error.__traceback__) if frames.is_users(entry.tb_frame)]
     return [
-        item for frame in own for item in frames.variables_of(frame).items() if not item[0].startswith("__")
+        item
+        for frame in own
+        for item in frames.variables_of(frame).items()
+        if not item[0].startswith("__") and item[0] not in SHELL_NAMES
     ]
 
 
@@ -117,7 +125,8 @@ def _tensors_in(root: object) -> list[torch.Tensor]:
     seen, pending = set[int](), [(root, 0)]
     for value, depth in itertools.islice(pending, _MOST_OBJECTS):
         cls: Any = type(value)
-        if is_leaf(value) or id(value) in seen or issubclass(cls, type):
+        is_globals = cls is dict and "__builtins__" in value  # which lead to every variable
+        if is_leaf(value) or id(value) in seen or issubclass(cls, type) or is_globals:
             continue
         seen.add(id(value))
         if issubclass(cls, torch.Tensor):

@@ -231,9 +231,13 @@ class _Copy(Checkout):
         snapshots: list[Snapshot],
     ) -> Committed:
         assert isinstance(results, ResultsWritten)
+        if evidence.ending and (full := evidence.ending.full_device):
+            evidence.ending = dataclasses.replace(
+                evidence.ending, full_device=self._room.with_own_share(full)
+            )
         # What the cell has replaced may not fit beside its successor, and may be about to die.
         abandoned = {id(self._sent.object(number)) for number in results.abandoned}
-        notes = self._room.take_back(but=abandoned | self._room.unsent)
+        notes = self._room.take_back(but=(abandoned | self._room.unsent) - self._room.needed_first)
         committed = self._apply(Path(results.folder), evidence, run, snapshots)
         self._sent.release()
         return dataclasses.replace(committed, notes=notes + committed.notes + self._room.take_back())
@@ -291,6 +295,8 @@ class _Copy(Checkout):
         }
 
         def is_covered(patch: Patch) -> bool:
+            if patch.content is None:  # it has nothing to take back, and would keep its object alive
+                return True
             if isinstance(patch.component, MemoryComponent):
                 return id(patch.target) in memory
             return (id(patch.target), type(patch.component).__name__) in others

@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Collection, Iterable
 
 from colabguard.model.errors import CannotCross
+from colabguard.model.findings import FullDevice, Holder
 from colabguard.model.options import Options
 from colabguard.model.units import MIB, size_text
 from colabguard.supervisor.interrupts import Interrupts
 from colabguard.supervisor.process.pool import ChildPool
 from colabguard.transfer.buffers.devices import demands
-from colabguard.transfer.buffers.mailboxes import Meter
+from colabguard.transfer.buffers.mailboxes import LARGE, Meter
 from colabguard.transfer.buffers.paging import FileBacking
 from colabguard.transfer.buffers.store import Store
 from colabguard.transfer.namespace import Namespace
-from colabguard.transfer.offload import Offload, busy_thread, device_regions, is_worth_offloading
+from colabguard.transfer.offload import (
+    Offload,
+    busy_thread,
+    device_regions,
+    is_worth_offloading,
+    read_by_finalizers,
+)
 from colabguard.transfer.send import Sent
 
 _LEAST_GROWTH, _GROWTH_SHARE = 32 * MIB, 1 / 16
@@ -33,6 +41,7 @@ class RoomForChild:
         self._offload, self._backing = Offload(namespace), FileBacking([])
         self._childs_least = math.inf
         self._notes: list[str] = []
+        self.needed_first: set[int] = set()  # the ids of storages to refill before the cell's changes apply
         self.unsent: set[int] = set()  # the ids of the emptied storages that the child knows nothing of
 
     def make_for_cell(self, sent: Sent, replaced: Iterable[str], options: Options, meter: Meter) -> None:
@@ -47,6 +56,7 @@ class RoomForChild:
         if options.offload:
             others = device_regions(self._namespace, set(replaced) - sent.names)
             if is_worth_offloading(copied + others):
+                self.needed_first = read_by_finalizers(self._namespace)
                 self.unsent = {id(region.owner) for region in others} - {
                     id(region.owner) for region in copied
                 }
@@ -65,6 +75,23 @@ class RoomForChild:
         """For a child that may load any of the variables."""
         if is_worth_offloading(regions := device_regions(self._namespace, self._namespace.variables())):
             self._offload.empty(regions, self._store, meter)
+
+    def with_own_share(self, full: FullDevice) -> FullDevice:
+        """To the child, the variables that it was not sent are another process.
+
+        Call it before `take_back`.
+        """
+        seen, own = set[int](), []
+        for name in [*self._namespace.variables(), "Out"]:
+            regions = [
+                region for region in device_regions(self._namespace, [name]) if region.device == full.name
+            ]
+            size = sum(region.size for region in regions if id(region.owner) not in seen)
+            seen.update(id(region.owner) for region in regions)
+            own += [Holder(name, size)] if size >= LARGE else []
+        others = full.others and max(0, full.others - sum(holder.size for holder in own))
+        variables = sorted([*full.variables, *own], key=lambda holder: -holder.size)
+        return dataclasses.replace(full, variables=variables, others=others)
 
     def note_child_memory(self, used: int) -> None:
         """A cell that only reads large buffers costs no RAM, and is spared the cost of `FileBacking`."""

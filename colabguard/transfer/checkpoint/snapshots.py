@@ -27,7 +27,7 @@ from colabguard.transfer.pickling.components import Link
 from colabguard.transfer.pickling.placeholder import Placeholder, kind_of
 from colabguard.transfer.receive import CODE
 from colabguard.transfer.send import OBJECTS
-from colabguard.transfer.snapshots.anchors import ANCHORS, Anchor
+from colabguard.transfer.snapshots.anchors import ANCHORS, Anchor, buffers_needed
 from colabguard.transfer.snapshots.reading import SnapshotChanges
 from colabguard.transfer.snapshots.writing import PYTHON, Written
 
@@ -71,6 +71,7 @@ class GroupSnapshotter:
             name: value for name, value in namespace.variables().items() if pool_of(value) is not None
         }
         self.in_every_snapshot: set[str] | None = None
+        self.buffer_holders: dict[str, str] = {}  # by the digest of a large one from before the cell
         self._resumed: set[str] = set()
         self._lasting_buffers: set[str] | None = None
 
@@ -84,9 +85,7 @@ class GroupSnapshotter:
             *(name for name in snapshot.bound if isinstance(name, str)),
         }
         if "rebinds" in snapshot.extra:
-            self._lasting_buffers = {
-                anchor.link[1][2] for anchor in snapshot.anchors if anchor.link[0] == "bytes"
-            }
+            self._lasting_buffers = buffers_needed(snapshot.anchors)
 
     def write(self, folder: Path, store: Store, extra: Any, more: dict[str, Any], meter: Meter) -> Written:
         """`more` are variables to make on restoring, beside the cell's own."""
@@ -194,7 +193,9 @@ class GroupSnapshotter:
         """
         (writer := self._writer(Nowhere(), routes)).dump((bound, extra))
         names = tuple(name for name in changed if name in self._tracker.groups)
-        old = {key for name in names for key in self._tracker.groups[name].large_buffers}
+        holders = {key: name for name in names for key in self._tracker.groups[name].large_buffers}
+        self.buffer_holders |= holders
+        old = set(holders)
         old &= old if self._lasting_buffers is None else self._lasting_buffers
         for number, region in enumerate(writer.outbox.regions):
             if region.size >= LARGE and old and (content := digests(region)) in old:

@@ -80,7 +80,7 @@ def find_anchored(namespace: Namespace, anchors: list[Anchor]) -> list[Any]:
             except Exception:  # it is not there yet, as after a restart
                 log.debug("an anchor leads nowhere", exc_info=True)
                 obj = None
-            if obj is not None and size >= 0 and memory_size(obj, adapters) not in (size, 0, -1):
+            if obj is not None and size > 0 and memory_size(obj, adapters) not in (size, 0, -1):
                 raise GuardError(f"`{path_to(anchors, index)}` has another size than it had in the snapshot.")
         if obj is not None and not _fits(obj, kind):
             if link[0] == "global":
@@ -93,3 +93,8 @@ def find_anchored(namespace: Namespace, anchors: list[Anchor]) -> list[Any]:
 def _fits(obj: object, kind: str) -> bool:
     name = type(obj).__name__
     return kind in name or name in kind or any(base.__name__ == kind for base in type(obj).__mro__)
+
+
+def buffers_needed(anchors: list[Anchor]) -> set[str]:
+    """The digests of those that a snapshot names by their content."""
+    return {anchor.link[1][2] for anchor in anchors if anchor.link[0] == "bytes"}

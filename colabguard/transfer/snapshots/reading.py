@@ -129,7 +129,9 @@ def read_snapshot(
     return SnapshotChanges(bound, deleted, needed, extra, generators, notes, {}, anchors, objects, functions)
 
 
-def restore_snapshot(namespace: Namespace, folder: Path, undo: Changes | None, *, partial: bool) -> Changes:
+def restore_snapshot(
+    namespace: Namespace, folder: Path, undo: Changes | None, *, partial: bool
+) -> SnapshotChanges:
     """Apply `undo`, then the snapshot. If this raises, nothing has changed."""
     offload = Offload(namespace)
     try:

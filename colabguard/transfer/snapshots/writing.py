@@ -223,9 +223,8 @@ class Snapshotter:
             members = [start]
             for key in members:
                 obj = graph.objects[key]
-                bulky = memory_size(obj, adapters) > _SPARE_BYTES or (
-                    type(obj) in (list, dict) and len(obj) > 10_000
-                )
+                size = memory_size(obj, adapters)  # 0 for device memory that the cell has let go of
+                bulky = size == 0 or size > _SPARE_BYTES or (type(obj) in (list, dict) and len(obj) > 10_000)
                 if bulky or len(members) > _SPARE_OBJECTS:
                     break
                 if not isinstance(obj, type) and not callable(obj):
