@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import builtins
 import contextlib
+import signal
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -16,6 +18,7 @@ from colabguard.child.replay.replaying import Replaying
 from colabguard.child.resume import data_order
 from colabguard.child.resume.resumption import Resumption
 from colabguard.child.resume.settings import CellSettings
+from colabguard.child.scene.describe import describe_early
 from colabguard.child.steps.agreement import AgreementCheck, SequelRecorder
 from colabguard.child.steps.counter import StepCounter
 from colabguard.child.steps.framework import Training
@@ -24,14 +27,17 @@ from colabguard.child.steps.loops import Loops
 from colabguard.child.steps.observers import StepObserver
 from colabguard.child.steps.snapshots import Snapshots
 from colabguard.child.variables.interface import Variables
+from colabguard.log import BestEffort
 from colabguard.model.commands import RunCell
 from colabguard.model.errors import GuardError, describe
-from colabguard.model.events import Event, Warned
+from colabguard.model.events import CommandDied, Described, Event, Warned
 from colabguard.model.process import this_process
 from colabguard.rundir.childdir import ChildDir
 from colabguard.rundir.scoreboard import LINE, Scoreboard
 from colabguard.rundir.snapshots import read_info
 from colabguard.transfer.source.names import parse
+
+_DEATHS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE, signal.SIGILL, signal.SIGKILL)
 
 
 class _Freeing(StepObserver):
@@ -61,7 +67,9 @@ class WatchedCell:
         self.program = parse(command.cell.program)
         sites, scope = find_loops(self.program), variables.namespace.globals
         self._line = board.words[LINE : LINE + 1]
-        self.health = health = Health(training, command.options.nan, board, send)
+        self.health = health = Health(
+            training, command.options.nan, board, send, command.replay.step if command.replay else None
+        )
         self._steps = steps = StepCounter(board, health.examine)
         takes_snapshots = command.options.snapshots.enabled and bool(sites or is_risky(self.program))
         self._loops = loops = Loops(sites, scope, steps, self._line, remember=takes_snapshots)
@@ -115,7 +123,14 @@ class WatchedCell:
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         """Around the cell's code."""
-        vars(builtins).update({instrument.GUARD: self._loops, instrument.LINE: self._line})
+        vars(builtins).update(
+            {
+                instrument.GUARD: self._loops,
+                instrument.LINE: self._line,
+                instrument.BEGINS: self._statement_begins,
+                instrument.COMMAND_ENDED: self._command_ended,
+            }
+        )
         this_process.on_step = self._mark
         try:
             with self._functions, self._training.watching(self._steps), self._replaying:
@@ -135,6 +150,17 @@ class WatchedCell:
             self._send(
                 Warned("The cell has ended without getting back into its loop, so nothing was resumed.")
             )
+
+    def _statement_begins(self) -> None:
+        with BestEffort("describing a line"), self._training.unrecorded():
+            if scene := describe_early(sys._getframe(1)):
+                self._send(Described(scene))
+
+    def _command_ended(self, program: str) -> None:
+        """A shell gives 128 and the signal's number."""
+        code = self._variables.namespace.globals.get("_exit_code")
+        if type(code) is int and (number := -code if code < 0 else code - 128) in _DEATHS:
+            self._send(CommandDied(program, number))
 
     def _mark(self, metrics: dict[str, object]) -> None:
         with self._training.unrecorded():

@@ -33,6 +33,7 @@ def main() -> None:
     folder, channel = ChildDir(Path(sys.argv[1])), int(sys.argv[2])
     os.set_inheritable(channel, False)
     this_process.is_child = True
+    os.environ.setdefault("PYTHONFAULTHANDLER", "1")  # so that a `!python train.py` dies with a stack
     unbuffer_c_streams()
     crash_handlers.protect(folder)
 

@@ -10,18 +10,19 @@ import pickle
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from types import FrameType
 from typing import Any, TypeVar
 
 from colabguard.child import frames
 from colabguard.child.cell import WatchedCell
 from colabguard.child.kernel import crash_handlers, output
-from colabguard.child.kernel.memory_holders import survey
-from colabguard.child.kernel.raised import summarise
 from colabguard.child.kernel.secrets import SecretSpotter
 from colabguard.child.kernel.shell import Execution, Halt, Shell
 from colabguard.child.kernel.signals import Signals, wait_to_be_killed
 from colabguard.child.preload import Preloader
+from colabguard.child.scene import batches
+from colabguard.child.scene.describe import describe_scene, present_places
+from colabguard.child.scene.memory_holders import survey
+from colabguard.child.scene.raised import summarise
 from colabguard.child.steps.loop_variables import forget_sources
 from colabguard.child.variables.copied import CopiedVariables
 from colabguard.child.variables.interface import Variables
@@ -31,6 +32,7 @@ from colabguard.model.commands import Command, RunCell, WarmUp
 from colabguard.model.errors import GuardError, describe
 from colabguard.model.events import (
     Accepted,
+    Described,
     Done,
     Ended,
     Faulted,
@@ -70,7 +72,8 @@ class Runner:
             ResidentVariables(kernel.shell, self._board, self._secrets, sender.event) if is_resident else None
         )
         self._variables: Variables = self.resident or CopiedVariables(kernel.shell.user_ns, self._board)
-        self._signals = Signals(self._board, self._survey)
+        self._signals = Signals(self._board, lambda: self._describe(True))
+        crash_handlers.before_dying(self._describe)
         self._own_threads: set[threading.Thread] = set()
 
     def warm_up(self, command: WarmUp, early: bytes) -> None:
@@ -159,6 +162,7 @@ class Runner:
         """Forget the last cell's evidence, and catch up with what the notebook has run since."""
         self._secrets.start_cell()
         self._board.clear()
+        batches.forget()
         ring.forget_history(self._ring)
         crash_handlers.start_run(self._own_threads)
         self._send(Accepted())
@@ -174,7 +178,8 @@ class Runner:
         running: list[Op] = []
         with BestEffort("finding the ops that raised"):
             running = self._preloader.framework.failing_ops(error)
-        summary = summarise(error, execution.traceback, running, can_read_values=device_error is None)
+        summary, scene = summarise(error, execution.traceback, running, can_read_values=device_error is None)
+        self._send(Described(scene))
         full = None
         with OptionalFeature("What holds the GPU's memory could not be found"):
             if not device_error:
@@ -183,5 +188,17 @@ class Runner:
             summary, device_error, full and dataclasses.replace(full, per_step=cell.health.device_growth())
         )
 
-    def _survey(self, frame: FrameType | None) -> None:
-        self._send(Surveyed(survey(frame, self._variables.buffers_from_before())))
+    def _describe(self, with_survey: bool) -> None:
+        """The process is about to end."""
+        gc.disable()
+        places = present_places()
+        scenes = describe_scene(places if self._board.phase == "run" else [], on_devices=False)
+        with BestEffort("describing the failing line"):
+            self._send(Described(next(scenes)))
+        if with_survey:
+            self._send(
+                Surveyed(survey([frame for frame, _ in places], self._variables.buffers_from_before()))
+            )
+        with BestEffort("looking for a NaN"):
+            for scene in scenes:
+                self._send(Described(scene))

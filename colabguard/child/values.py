@@ -3,11 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
+from colabguard.model.findings import Raised, Scene
+from colabguard.model.report import Variable
 from colabguard.plugins import ExtensionPoint
+from colabguard.rundir import ring
 
 T = TypeVar("T")
+MOST_SCANNED = 20_000_000  # elements, in the search for a NaN
 
 
 class Weight(NamedTuple):
@@ -15,6 +21,23 @@ class Weight(NamedTuple):
 
     size: int
     nodes: int = 0  # of the autograd graph that it keeps alive
+
+
+@dataclass(frozen=True)
+class WorkerFailure:
+    """An exception in a loader's worker, as that saw it."""
+
+    raised: Raised
+    scene: Scene
+
+
+class Culprit(NamedTuple):
+    """The value behind an exception."""
+
+    text: str  # in the user's names: "y[11] is 5, but ..."
+    row: int | None = None  # where it lies along the first dimension of its tensor
+    rows: int = 0
+    cause: str | None = None  # of a rule, where the values show more than the message does
 
 
 class ValueSupport:
@@ -34,8 +57,27 @@ class ValueSupport:
         """Up to about a thousand of the numbers in it, evenly spread, as Python values."""
         return None
 
-    def culprit(self, error: BaseException) -> str | None:
-        """The value behind an exception, in the user's names: "y[11] is 5, but ..."."""
+    def describe(self, name: str, value: Any) -> Variable | None:
+        """Without reading its elements."""
+        return None
+
+    def first_nonfinite(self, value: Any, *, on_devices: bool) -> tuple[list[int], float] | None:
+        """The index and the value of that element."""
+        return None
+
+    def running_modules(self, stack: list[FrameType]) -> list[list[str]] | None:
+        """The class and the path of each layer that is being called, outermost first."""
+        return None
+
+    def sample_being_loaded(self, stack: list[FrameType]) -> tuple[object, int] | None:
+        """A data set, and the index of the item that these frames are getting from it."""
+        return None
+
+    def in_worker(self, error: BaseException) -> WorkerFailure | None:
+        """If a loader has raised this exception in the place of a worker's."""
+        return None
+
+    def culprit(self, error: BaseException) -> Culprit | None:
         return None
 
 
@@ -51,3 +93,8 @@ def as_number(value: object) -> float | None:
         if (number := support.as_number(value)) is not None:
             return number
     return None
+
+
+def short_dtype(name: str) -> str:
+    """`f32` for `float32`."""
+    return ring.DTYPES.get(name, name)

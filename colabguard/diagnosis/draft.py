@@ -20,6 +20,7 @@ class Draft:
     explanation: str | None = None
     advice: str | None = None
     origin: Frame | None = None
+    errors: list[str] = field(default_factory=list)
     observations: list[str] = field(default_factory=list)
     other_stacks: list[Stack] = field(default_factory=list)
 

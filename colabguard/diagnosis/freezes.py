@@ -8,6 +8,7 @@ from __future__ import annotations
 import re
 
 from colabguard.diagnosis.draft import Draft
+from colabguard.diagnosis.rules import STALLS, match
 from colabguard.model.evidence import BUSY, Evidence, Stall, Subprocess, Wait
 from colabguard.model.report import Frame, Op, Stack, innermost_own
 from colabguard.model.units import counted, duration_text
@@ -64,6 +65,11 @@ def _spot(stall: Stall, index: int) -> str:
 def explain(draft: Draft, evidence: Evidence, stall: Stall, stack: list[Frame]) -> None:
     if stall.stepping:
         draft.because("time-limit", "steps were still finishing at their usual pace")
+    elif not ops_advance(stall) and (found := match(evidence.output, STALLS)):
+        draft.follows(found[0])
+        draft.errors += re.findall(
+            r"^\w[\w.]{0,100}(?:Error|Exception): .{0,500}", evidence.output, re.MULTILINE
+        )[-1:]
     elif ops_advance(stall):
         _slow(draft, stall)
     elif evidence.runtime.blocks_launches and _in_data_parallel(evidence, stack):

@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 import re
 
-from colabguard.diagnosis.deaths import what_it_holds
 from colabguard.diagnosis.draft import Draft
+from colabguard.diagnosis.memory import what_it_holds
 from colabguard.model.findings import FullDevice, Holder, Raised
 from colabguard.model.report import Op
 from colabguard.model.units import size_text

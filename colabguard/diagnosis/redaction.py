@@ -11,7 +11,7 @@ from colabguard.model.report import Report
 
 HIDDEN = "[hidden]"
 _SHORTEST_CUT = 200
-_OURS = ("kind", "phase", "run", "cause", "signal", "role", "versions", "dtypes", "devices")
+_OURS = ("kind", "phase", "run", "cause", "signal", "role", "versions", "dtypes", "dtype", "devices")
 
 
 def redact_text(text: str, secrets: Sequence[str]) -> str:

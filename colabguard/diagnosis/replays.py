@@ -5,11 +5,13 @@ from __future__ import annotations
 import bisect
 import dataclasses
 
-from colabguard.diagnosis.rules import MISTAKES, match
-from colabguard.model.commands import Goal
+from colabguard.diagnosis.rules import BY_CAUSE, MISTAKES, match
+from colabguard.model.commands import Goal, Replay
 from colabguard.model.evidence import Attempt
 from colabguard.model.findings import Finding, NodeRange
 from colabguard.model.report import Frame, Op, Report
+
+_CHANGED_IN_PLACE = ("changed-in-place", "stepped-before-backward")
 
 
 def goal_for(first: Attempt) -> Goal | None:
@@ -19,7 +21,17 @@ def goal_for(first: Attempt) -> Goal | None:
         return None
     if first.nonfinite:
         return "nonfinite"
+    if first.report.cause in _CHANGED_IN_PLACE:
+        return "writes"
     return "cpu" if kind == "cuda" else "nodes"
+
+
+def replay_for(first: Attempt) -> Replay | None:
+    if (goal := goal_for(first)) is None:
+        return None
+    raised = first.evidence.raised
+    lead = int(first.report.cause in ("graph-from-earlier-step", *_CHANGED_IN_PLACE))  # its node may be older
+    return Replay(first.step, goal, lead=lead, error=raised.message if raised and goal == "writes" else "")
 
 
 def with_replay(first: Attempt, again: Attempt, start: int) -> Report:
@@ -32,15 +44,21 @@ def with_replay(first: Attempt, again: Attempt, start: int) -> Report:
 
     lines = [f"It happened again, {since}."]
     finding = again.evidence.finding or _from_the_ring(again, goal)
+    if goal == "writes" and again.evidence.finding and (used := _from_the_ring(again, goal)):
+        finding = Finding(
+            f"The origin line used the tensor, and then {again.evidence.finding.text}", used.origin
+        )
     if finding is None:
         return dataclasses.replace(report, replay=lines)
     report = dataclasses.replace(
         report, replay=[*lines, finding.text], origin=finding.origin or report.origin
     )
     if goal == "cpu" and (found := match(finding.text, MISTAKES)):
-        rule = found[0]
+        rule = BY_CAUSE[finding.cause] if finding.cause else found[0]
         explanation = finding.culprit or rule.explanation
-        return dataclasses.replace(report, cause=rule.cause, explanation=explanation, advice=rule.advice)
+        return dataclasses.replace(
+            report, cause=rule.cause, explanation=explanation, advice=rule.advice, sample=finding.sample
+        )
     if finding.came_with_batch and report.cause != "nonfinite-batch":
         return dataclasses.replace(
             report, cause="nonfinite-batch", explanation="it arrived in the batch", advice=None

@@ -26,6 +26,7 @@ MISTAKES = (
         "label-out-of-range",
         (
             "t >= 0 && t < n_classes",
+            "`t < n_classes`",
             "cur_target >= 0 && cur_target < n_classes",
             "Target ... is out of bounds.",
         ),
@@ -52,6 +53,12 @@ MISTAKES = (
         "Offsets must start at 0 and never decrease.",
     ),
     Rule(
+        "index-copy-out-of-range",
+        ("index_copy_(): index",),
+        "an index of index_copy_ is out of range, often because a static KV cache is full",
+        "Make the cache long enough for the prompt and all new tokens, or check the indices.",
+    ),
+    Rule(
         "compiled-index-out-of-range",
         ("index out of bounds: ",),
         "an index is out of range in compiled code; the last number is the size of the dimension",
@@ -65,7 +72,13 @@ MISTAKES = (
     ),
     Rule(
         "tensor-index-out-of-range",
-        ("-sizes[i] <= index", "index >= -sizes[i]", " is out of bounds for dimension "),
+        (
+            "-sizes[i] <= index",
+            "index >= -sizes[i]",
+            " is out of bounds for dimension ",
+            "dstIndex < dstAddDimSize",
+            "cuda_take_put_kernel()",
+        ),
         "an index lies beyond the dimension that it indexes",
         "Compare the smallest and the largest index with the tensor's shape.",
     ),
@@ -118,6 +131,13 @@ UNKNOWN_ASSERT = Rule(
     "a check inside a GPU kernel failed, usually on an index or a value out of range",
     _CPU,
     sticky=True,
+)
+
+SPAWNED = Rule(
+    "spawn-cannot-import",
+    ("Can't get attribute ... on <module '__main__'", "module '__main__' has no attribute"),
+    "a spawned process cannot find a function or class that was defined in the notebook",
+    "Put it in a .py file and import it, or use the `fork` start method or joblib.",
 )
 
 # Root causes come before the errors that libraries report in their wake.
@@ -261,11 +281,35 @@ FAULTS = (
         "Try a smaller batch, then `torch.backends.cudnn.enabled = False` for a clearer error.",
     ),
     Rule(
+        "cublas-not-supported",
+        ("CUBLAS_STATUS_NOT_SUPPORTED",),
+        "cuBLAS has no kernel for these dtypes on this GPU",
+        "Check the dtypes of the running op: a T4 has no bfloat16, so use float16 or float32 there.",
+    ),
+    Rule(
         "cublas-error",
         ("CUBLAS_STATUS_",),
         "cuBLAS failed, often for want of GPU memory or after an earlier fault",
         f"Try a smaller batch. {_CPU}",
     ),
+    Rule(
+        "no-display",
+        (
+            "could not connect to display",
+            "cannot connect to X server",
+            "no display name and no $DISPLAY",
+            "couldn't connect to display",
+            "cannot open display",
+            "Can't open display",
+            "Could not load the Qt platform plugin",
+            "No available video device",
+            'Cannot connect to "None"',
+            "The DISPLAY environment variable is missing",
+        ),
+        "a window was opened, and this machine has no display",
+        "Show it in the notebook: with matplotlib, `IPython.display`, or Colab's `cv2_imshow`.",
+    ),
+    SPAWNED,
     Rule(
         "shared-memory-full",
         (
@@ -313,8 +357,91 @@ FAULTS = (
     ),
 )
 
-RULES = (*MISTAKES, *FAULTS)
-BY_CAUSE = {rule.cause: rule for rule in RULES}
+# Exceptions whose own message misleads, or gives no cure.
+EVERYDAY = (
+    Rule(
+        "changed-in-place",
+        ("has been modified by an inplace operation",),
+        "a tensor was changed in place after the forward pass had used it",
+        "Write `x = x + y` for `x += y`, turn `inplace=True` off, or `.clone()` it first.",
+    ),
+    Rule(
+        "backward-twice",
+        ("backward through the graph a second time",),
+        "two backward passes share a part of one graph, which the first has freed",
+        "Add the losses and call backward once, or `.detach()` what they share.",
+    ),
+    Rule(
+        "uneven-samples",
+        ("stack expects each tensor to be equal size",),
+        "tensors of different shapes were stacked",
+        "Resize, pad or convert them to one shape: in a data set, do so in `__getitem__` or a `collate_fn`.",
+    ),
+)
+
+# What a cell has printed before it froze.
+STALLS = (
+    SPAWNED,
+    Rule(
+        "pool-result-thread-died",
+        ("in _handle_results",),
+        "the pool's result thread (_handle_results) died of the error below, so its results never come",
+        "A task's result or exception could not be unpickled. Give an exception class an "
+        "`__init__` that works with its `args`, or catch it in the task.",
+    ),
+)
+
+# Causes that no message shows by itself.
+INFERRED = (
+    Rule(
+        "sequence-too-long",
+        (),
+        "a sequence is longer than the model's table of positions",
+        "Shorten it, as with `truncation=True, max_length=...` in the tokenizer.",
+    ),
+    Rule(
+        "stepped-before-backward",
+        (),
+        "an optimizer stepped between a forward pass and its backward pass",
+        "Run that forward pass again after the step, or step only after both backward passes.",
+    ),
+    Rule(
+        "graph-from-earlier-step",
+        (),
+        "a value from an earlier step, such as a recurrent state, still has that step's graph, "
+        "which is freed",
+        "Use `.detach()` on what is carried from step to step. `retain_graph=True` is not the cure.",
+    ),
+    Rule(
+        "argparse-in-notebook",
+        (),
+        "argparse read the command line of the notebook's kernel",
+        "Give it its own arguments: `parse_args([])`, or `parse_args(['--flag', 'value'])`.",
+    ),
+    Rule(
+        "stack-overflow",
+        (),
+        "a stack overflow from recursion",
+        "Look for a missing base case, or write it as a loop. "
+        "A higher recursion limit only makes it a crash.",
+    ),
+    Rule(
+        "numba-out-of-bounds",
+        (),
+        "an index in a numba function is probably out of bounds, which numba does not check",
+        "Compile it with `boundscheck=True`, or call its `.py_func`, to get an IndexError.",
+    ),
+    Rule(
+        "smaller-batch",
+        (),
+        "this batch is smaller than those before it",
+        "Take the size from the batch itself (`x.size(0)`), or give the loader `drop_last=True`.",
+    ),
+    Rule("bad-sample", (), "a sample could not be loaded", "Mend it, fetch it again, or leave it out."),
+)
+
+RULES = (*MISTAKES, *FAULTS, *EVERYDAY)
+BY_CAUSE = {rule.cause: rule for rule in (*RULES, *STALLS, *INFERRED)}
 
 
 def match(text: str, rules: tuple[Rule, ...]) -> tuple[Rule, str] | None:

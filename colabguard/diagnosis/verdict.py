@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 
-from colabguard.diagnosis import causes, deaths, freezes, full_device
+from colabguard.diagnosis import causes, deaths, everyday, freezes, full_device, memory, nonfinite
 from colabguard.diagnosis.draft import Draft
 from colabguard.diagnosis.workers import dead_worker
 from colabguard.model.errors import describe
 from colabguard.model.evidence import Evidence
-from colabguard.model.findings import Raised
-from colabguard.model.report import Frame, Op, Report, Step, innermost_own
+from colabguard.model.findings import Raised, Scene
+from colabguard.model.report import Frame, Op, Report, Stack, Step, innermost_own
 from colabguard.model.units import counted, duration_text
 
 _PHASES = {
@@ -19,35 +19,21 @@ _PHASES = {
     "snapshot": "while a snapshot was being written,",
     "return": "while the changes were being sent back,",
 }
-_ARRIVALS = {
-    "batch": ("it arrived in the batch", "Find and fill or drop the missing values in the data."),
-    "forward": (
-        "it arrived in forward",
-        "Look for an overflow, or a division, log or root at the edge of its range.",
-    ),
-    "gradient": (
-        "it arrived in a gradient, while the loss was finite",
-        "Look for sqrt, log, pow or a division at 0. "
-        "Masking the result afterwards does not mask its gradient.",
-    ),
-    "update": (
-        "it arrived in the update, while the gradient was finite",
-        "Check the learning rate and the optimizer's `eps`.",
-    ),
-}
 
 
 def diagnose(evidence: Evidence) -> Report:
     raised = evidence.raised
     stack = _stack(evidence, raised)
-    running = evidence.running or (raised.running if raised else [])
+    scene = everyday.scene_of(evidence, stack)
+    running = everyday.with_paths(evidence.running or (raised.running if raised else []), scene)
     draft = _draft(evidence, raised, stack)
-    errors = causes.assert_lines(evidence.asserts)
+    errors = causes.assert_lines(evidence.asserts) + draft.errors
     if draft.kind != "ok":
         errors += _errors(draft, evidence, raised, running)
+        _add_circumstances(draft, evidence, stack, running, scene)
     if evidence.nonfinite and draft.kind != "nonfinite":
         draft.observations.append(
-            f"Earlier, {evidence.nonfinite}: {_ARRIVALS[evidence.nonfinite.arrived][0]}."
+            f"Earlier, {evidence.nonfinite}: {nonfinite.ARRIVALS[evidence.nonfinite.arrived][0]}."
         )
     if (
         evidence.phase != "run"
@@ -61,12 +47,16 @@ def diagnose(evidence: Evidence) -> Report:
     if draft.kind == "nonfinite":
         notes.append("If such values are expected here, `%%guarded --nan warn` lets the cell go on.")
     return Report(
-        **{name: value for name, value in vars(draft).items() if name not in ("what", "other_stacks")},
+        **{
+            name: value
+            for name, value in vars(draft).items()
+            if name not in ("what", "other_stacks", "errors")
+        },
         headline=_headline(draft, evidence),
         run=evidence.run,
         phase="run" if evidence.variables_kept else evidence.phase,
         seconds=round(evidence.seconds, 3),
-        good_steps=evidence.good_steps,
+        good_steps=_good_steps(draft, evidence),
         total_steps=evidence.total_steps,
         last_step=evidence.last_step,
         curves=evidence.curves,
@@ -75,6 +65,10 @@ def diagnose(evidence: Evidence) -> Report:
         other_stacks=draft.other_stacks + freezes.merged_stacks(evidence, stack),
         native_frames=evidence.native_frames,
         running=running,
+        variables=[] if healthy else scene.variables,
+        batches=[] if healthy or draft.kind == "worker" else scene.batches,
+        sample=None if healthy else scene.sample,
+        replay_may_help=_replay_may_help(draft, evidence, running),
         recent=[] if healthy else evidence.recent,
         output=[] if healthy else causes.last_lines(evidence.output, 20),
         versions=dict(evidence.runtime.versions),
@@ -111,18 +105,15 @@ def _draft(evidence: Evidence, raised: Raised | None, stack: list[Frame]) -> Dra
         )
         return draft
     if evidence.stop in ("max-memory", "machine-memory"):
-        return deaths.stopped_for_memory(evidence)
+        return memory.stopped_for_memory(evidence)
     if evidence.stop:
         return _stopped(evidence, stack)
     if evidence.returncode is not None:
         return deaths.death(evidence)
     if evidence.ending and evidence.ending.device_error:
         return Draft("cuda", "A CUDA error killed the GPU context")
-    if nonfinite := evidence.stopped_nonfinite:
-        draft = Draft("nonfinite", "Stopped at a value that is not finite")
-        draft.observations.append(f"{nonfinite}.")
-        draft.because(f"nonfinite-{nonfinite.arrived}", *_ARRIVALS[nonfinite.arrived])
-        return draft
+    if evidence.stopped_nonfinite:
+        return nonfinite.stopped(evidence.stopped_nonfinite)
     if raised is None:
         return Draft("ok", "Finished")
     if raised.name != "KeyboardInterrupt":
@@ -159,7 +150,7 @@ def _errors(draft: Draft, evidence: Evidence, raised: Raised | None, running: li
     if draft.kind in ("crash", "exit", "cuda", "worker"):
         errors = causes.last_lines(evidence.native_output)
     if raised and draft.kind != "interrupted":
-        errors += causes.last_lines(str(raised), 100)[:2]
+        errors += causes.last_lines(str(raised.in_worker or raised), 100)[:2]
     elif evidence.ending and evidence.ending.device_error:
         errors.append(evidence.ending.device_error)
     if raised and evidence.ending and (full := evidence.ending.full_device):
@@ -173,8 +164,6 @@ def _errors(draft: Draft, evidence: Evidence, raised: Raised | None, running: li
         draft.follows(rule)
         if draft.kind == "exception" and line and line in evidence.native_output:
             errors = causes.last_lines(evidence.native_output) + errors
-        if raised and raised.culprit:
-            draft.explanation = raised.culprit
         if rule.sticky and draft.kind == "crash":
             draft.kind = "cuda"
         if line and not any(line in shown for shown in (*errors, *evidence.asserts)):
@@ -187,6 +176,37 @@ def _errors(draft: Draft, evidence: Evidence, raised: Raised | None, running: li
             "the line and the op may be later ones than the culprit."
         )
     return errors
+
+
+def _add_circumstances(
+    draft: Draft, evidence: Evidence, stack: list[Frame], running: list[Op], scene: Scene
+) -> None:
+    """What the stack, the variables and the batch add to the messages."""
+    if draft.kind == "memory":
+        memory.explain_memory(draft, evidence, stack, running, scene.variables)
+    elif draft.kind == "crash":
+        everyday.explain_crash(draft, stack, scene)
+    elif (raised := evidence.raised) and draft.kind in ("exception", "cuda"):
+        everyday.explain_exception(draft, raised, scene, evidence.good_steps)
+        if raised.in_worker:
+            draft.origin = innermost_own(raised.in_worker.stack)
+            draft.other_stacks.append(Stack("The DataLoader worker", raised.in_worker.stack))
+
+
+def _good_steps(draft: Draft, evidence: Evidence) -> int:
+    """Without the last ones before a NaN stop, if their loss was not finite."""
+    if draft.kind == "nonfinite":
+        return evidence.last_step.count if evidence.last_step else 0
+    return evidence.good_steps
+
+
+def _replay_may_help(draft: Draft, evidence: Evidence, running: list[Op]) -> bool:
+    """It finds a NaN's birth, the value behind a GPU's error, and the line that made a backward node."""
+    if found := evidence.nonfinite:
+        return found.circumstances.is_traceable and draft.cause not in ("diverged", "all-labels-ignored")
+    spots = [spot.node for spot in evidence.stall.hotspots] if evidence.stall else []
+    in_backward = any(spots) or any(op.role == "node" for op in running)
+    return draft.kind == "cuda" or (in_backward and draft.cause != "gpu-out-of-memory")
 
 
 def _stack(evidence: Evidence, raised: Raised | None) -> list[Frame]:
@@ -215,7 +235,7 @@ def _headline(draft: Draft, evidence: Evidence) -> str:
     phase = "" if evidence.variables_kept else _PHASES.get(evidence.phase, "")
     if evidence.phase in ("start", "send") and phase:
         return f"{draft.what} {phase}"
-    count, took = evidence.good_steps, f"in {duration_text(evidence.seconds)}"
+    count, took = _good_steps(draft, evidence), f"in {duration_text(evidence.seconds)}"
     if draft.kind == "ok":
         steps, last = f"{counted(count, 'step')} {took}" if count else took, "last"
     else:

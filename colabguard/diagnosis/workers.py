@@ -6,6 +6,7 @@ import re
 import signal
 
 from colabguard.diagnosis.draft import Draft
+from colabguard.diagnosis.everyday import explain_recursion
 from colabguard.diagnosis.rules import BY_CAUSE, FAULTS, match
 from colabguard.model.evidence import Evidence, Subprocess
 from colabguard.model.findings import Raised
@@ -59,6 +60,8 @@ def dead_worker(evidence: Evidence, raised: Raised) -> Draft | None:
         draft.observations.append("SIGKILL leaves no stack. There is no sign that memory ran out.")
     elif found := match(evidence.native_output, FAULTS):
         draft.follows(found[0])
+    elif worker and name == "SIGSEGV":
+        explain_recursion(draft, worker.frames)
     return draft
 
 

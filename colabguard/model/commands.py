@@ -13,7 +13,7 @@ from colabguard.model.cell import Cell, Source
 from colabguard.model.options import Options
 from colabguard.model.report import Frame, Report
 
-Goal = Literal["nonfinite", "nodes", "cpu", "capture"]
+Goal = Literal["nonfinite", "nodes", "writes", "cpu", "capture"]
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,8 @@ class Replay:
     step: int
     goal: Goal
     own_snapshot: bool = False  # `resume` names a snapshot of the run that is replayed
+    lead: int = 0  # how many steps earlier to start looking
+    error: str = ""  # the message about the tensor whose "writes" are wanted
     folder: str = ""  # where "capture" puts the inputs that it saves
     at: list[Frame] = field(default_factory=list)  # the lines whose calls it saves, as in the report
     backward: bool = False

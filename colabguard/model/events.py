@@ -17,7 +17,7 @@ from colabguard.model.cell import Source
 from colabguard.model.checkpoint import Lost
 from colabguard.model.codec import decode
 from colabguard.model.errors import CannotCross, GuardError, NotApplied
-from colabguard.model.findings import Ending, Finding, Holder, NodeRange, NonFinite, Runtime
+from colabguard.model.findings import Ending, Finding, Holder, NodeRange, NonFinite, Runtime, Scene
 
 Refusal = Literal["refused", "cannot cross", "not applied"]
 _ERRORS: dict[Refusal, type[GuardError]] = {"cannot cross": CannotCross, "not applied": NotApplied}
@@ -94,6 +94,21 @@ class Found:
     """A replay's finding. None takes back the one before."""
 
     finding: Finding | None
+
+
+@dataclass(frozen=True)
+class Described:
+    """The scene of a failure. It replaces any before it, and may come from a process that is dying."""
+
+    scene: Scene
+
+
+@dataclass(frozen=True)
+class CommandDied:
+    """A `!command` of the cell has been ended by a signal. The cell goes on."""
+
+    program: str  # without the arguments, which may hold a secret
+    signal: int
 
 
 @dataclass(frozen=True)
@@ -215,8 +230,9 @@ class Done:
 
 Event = (
     Preloading | WarmedUp | Accepted | Running | Warned | Informed | SecretsSeen | WentNonFinite
-    | TracebackHeld | NodesTraced | Found | Surveyed | Ended | ResultsWritten | ResultsKept | Relocated
-    | RuntimeChanged | Handling | Checkpointed | Loaded | MagicCalled | Refused | Faulted | Logged | Done
+    | TracebackHeld | NodesTraced | Found | Described | CommandDied | Surveyed | Ended | ResultsWritten
+    | ResultsKept | Relocated | RuntimeChanged | Handling | Checkpointed | Loaded | MagicCalled | Refused
+    | Faulted | Logged | Done
 )  # fmt: skip
 _BY_NAME: dict[str, type[Event]] = {cls.__name__: cls for cls in typing.get_args(Event)}
 

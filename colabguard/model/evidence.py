@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
-from colabguard.model.findings import Ending, Finding, Holder, NodeRange, NonFinite, Raised, Runtime
+from colabguard.model.findings import Ending, Finding, Holder, NodeRange, NonFinite, Raised, Runtime, Scene
 from colabguard.model.options import Options
 from colabguard.model.report import Frame, Op, Phase, Report, Step
 
@@ -76,6 +76,8 @@ class Memory:
     limit: int | None = None
     per_step: float | None = None
     per_second: float | None = None
+    allocation: int | None = None  # one request that accounts for much of it
+    in_subprocesses: int = 0
     oom_killed: bool = False
     holders: list[Holder] = field(default_factory=list)
     shm_free: int | None = None  # the least seen during the run
@@ -131,6 +133,7 @@ class Evidence:
     native_output: str = ""
     output: str = ""
     asserts: dict[str, int] = field(default_factory=dict)  # one line of each kind, and its count
+    scene: Scene = field(default_factory=Scene)
     nonfinite: NonFinite | None = None
     stall: Stall | None = None
     longest_step: float = 0.0

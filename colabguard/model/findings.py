@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
-from colabguard.model.report import Frame, Op
+from colabguard.model.report import BadSample, Batch, Frame, Op, Variable
 
-Arrival = Literal["batch", "forward", "gradient", "update"]
+Arrival = Literal["batch", "forward", "gradient", "update", "loss"]  # "loss": no weight is ruined
 
 
 @dataclass(frozen=True)
@@ -22,14 +22,40 @@ class Raised:
     running: list[Op] = field(default_factory=list)
     chain: list[str] = field(default_factory=list)  # the exceptions that led to it
     culprit: str | None = None  # the value at fault: "y[11] is 5, but ..."
+    cause: str | None = None  # where the values show more than the message does
+    in_worker: Raised | None = None  # the real exception, of which this is a loader's copy
 
     def __str__(self) -> str:
         return f"{self.name}: {self.message}" if self.message else self.name
 
 
 @dataclass(frozen=True)
+class Scene:
+    """What the innermost line of the user's was working on."""
+
+    line: Frame | None = None
+    variables: list[Variable] = field(default_factory=list)
+    modules: list[list[str]] = field(default_factory=list)  # of each that was running: its class and its path
+    batches: list[Batch] = field(default_factory=list)
+    sample: BadSample | None = None
+    is_early: bool = False  # it was taken as the line began, in case nothing later can be
+
+
+@dataclass(frozen=True)
+class Circumstances:
+    """Of a step that was not finite."""
+
+    learning_rates: list[float] = field(default_factory=list)
+    input_scale: float | None = None  # the largest magnitude in the model's inputs
+    ignored_labels: str | None = None  # the name of labels that are all the index to ignore
+    was_skipped: bool = False  # by a gradient scaler
+    grew: list[float] = field(default_factory=list)  # the least loss and the last finite one, if it blew up
+    is_traceable: bool = True  # by a replay
+
+
+@dataclass(frozen=True)
 class NonFinite:
-    """The first parameter or buffer that stopped being finite."""
+    """The first parameter or buffer that stopped being finite, or a loss that has not been for long."""
 
     tensor: str
     value: str
@@ -37,9 +63,16 @@ class NonFinite:
     step: str
     good_steps: int
     stack: list[Frame] = field(default_factory=list)
+    circumstances: Circumstances = field(default_factory=Circumstances)
+    steps_in_a_row: int = 1
 
     def __str__(self) -> str:
         variables = f" ({self.step})" if self.step else ""
+        if self.arrived == "loss":
+            return (
+                f"the loss was {self.value} for {self.steps_in_a_row} steps in a row, "
+                f"from step {self.good_steps}"
+            )
         return f"`{self.tensor}` became {self.value} in step {self.good_steps}{variables}"
 
 
@@ -52,6 +85,8 @@ class Finding:
     culprit: str | None = None
     came_with_batch: bool = False
     in_backward: bool = False
+    cause: str | None = None
+    sample: BadSample | None = None
 
 
 @dataclass(frozen=True)

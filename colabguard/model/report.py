@@ -6,7 +6,10 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from colabguard.model.units import MIB, size_text
+
 REPORT_VERSION = 1
+COMPILED_BY_NUMBA = "numba function"  # a `Variable.kind`
 
 Kind = Literal[
     "ok", "exception", "interrupted", "crash", "exit", "cuda",
@@ -40,6 +43,7 @@ class Op:
     devices: list[str] = field(default_factory=list)
     role: Literal["op", "node", "module"] = "op"
     sequence: int = -1  # autograd's number, shared by a forward op and its backward node
+    path: str | None = None  # of a module: `model.transformer.wpe`
 
     @property
     def empty_inputs(self) -> list[str]:
@@ -52,6 +56,47 @@ class Op:
             for shape, dtype, device in zip(self.shapes, self.dtypes, self.devices, strict=False)
         )
         return f"{self.name}({', '.join(inputs)})" if self.shapes else self.name
+
+
+@dataclass(frozen=True)
+class Variable:
+    """A value that the failing line uses."""
+
+    name: str
+    kind: str  # the name of its type, or nothing for a plain tensor or array
+    dtype: str = ""
+    shape: list[int] | None = None
+    size: int = 0  # bytes
+    detail: str = ""  # a number's value, a device, or what a list holds
+    nonfinite: str | None = None  # its first such element: "x[2] is NaN"
+    is_sparse: bool = False
+
+    def __str__(self) -> str:
+        form = "" if self.shape is None else f"{self.dtype}{self.shape}"
+        size = f"({size_text(self.size)})" if self.size >= MIB else ""
+        return " ".join(filter(None, (self.name, self.kind, form, self.detail, size)))
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The samples that a loader gave last, or was loading."""
+
+    source: str  # the user's name for the loader or its data set
+    indices: list[int]  # the first of them
+    size: int
+    earlier_size: int | None = None  # of the batch before
+
+
+@dataclass(frozen=True)
+class BadSample:
+    """The one item of a data set that is at fault."""
+
+    index: int
+    source: str
+    file: str | None = None  # that was being read
+
+    def __str__(self) -> str:
+        return f"sample {self.index} of {self.source}" + (f" (file {self.file})" if self.file else "")
 
 
 @dataclass(frozen=True)
@@ -105,6 +150,8 @@ class Report:
     other_stacks: list[Stack] = field(default_factory=list)
     native_frames: list[str] = field(default_factory=list)
     running: list[Op] = field(default_factory=list)
+    variables: list[Variable] = field(default_factory=list)
+    batches: list[Batch] = field(default_factory=list)
     recent: list[Op] = field(default_factory=list)
     output: list[str] = field(default_factory=list)
     versions: dict[str, str] = field(default_factory=dict)
@@ -113,6 +160,8 @@ class Report:
     explanation: str | None = None
     advice: str | None = None
     origin: Frame | None = None
+    sample: BadSample | None = None
+    replay_may_help: bool = True
     replay: list[str] = field(default_factory=list)
     # Afterwards.
     variables_kept: bool = False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 import traceback
 from dataclasses import dataclass, field
@@ -23,6 +24,10 @@ from colabguard.supervisor.cell_observer import CellObserver
 from colabguard.supervisor.evidence.sources import Sources
 from colabguard.supervisor.guard import CellRequest, Guard, Outcome
 from colabguard.supervisor.history.secrets import Secrets
+
+_ABOUT_DATA = re.compile(
+    r"^(Value|Index|Runtime|LinAlg|\w*Memory)Error: \S"
+)  # the arrays on its line may explain it
 
 
 @dataclass
@@ -132,4 +137,6 @@ def _is_ordinary(report: Report) -> bool:
     """An exception that has nothing to do with training reads best as a plain cell's would."""
     if not report.variables_kept or report.cause or report.running or report.replay or report.observations:
         return False
-    return report.kind == "interrupted" or (report.kind == "exception" and not report.curves)
+    has_arrays = any(variable.shape is not None for variable in report.variables)
+    is_about_data = has_arrays and any(_ABOUT_DATA.search(error) for error in report.errors)
+    return report.kind == "interrupted" or not (report.curves or report.batches or is_about_data)

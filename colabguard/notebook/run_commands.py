@@ -133,7 +133,7 @@ class RunCommands:
 
         buttons: dict[str, Button] = {"Restore": restore} if report.snapshot else {}
         if can_replay(report) and self.last_failure.is_of(run):
-            buttons |= {"Why": why, "Repro": repro}
+            buttons |= {"Why": why, "Repro": repro} if report.replay_may_help else {"Repro": repro}
         view.offer(report, {name: self._unless_stale(button) for name, button in buttons.items()})
 
     def _unless_stale(self, button: Button) -> Button:

@@ -6,8 +6,10 @@ import itertools
 from typing import NamedTuple
 
 from colabguard.model.evidence import Progress
-from colabguard.model.report import Frame, Op, Report, innermost_own, with_empty_input
-from colabguard.model.units import counted, duration_text, size_text
+from colabguard.model.report import Batch, Frame, Op, Report, innermost_own, with_empty_input
+from colabguard.model.units import counted, duration_text, listed, size_text
+
+_MOST_INDICES = 32
 
 
 class Row(NamedTuple):
@@ -28,34 +30,56 @@ class Section(NamedTuple):
 def chain(ops: list[Op]) -> str:
     """Shapes are given for the innermost module and for each op, unless they repeat."""
     last_module = max((at for at, op in enumerate(ops) if op.role == "module"), default=-1)
+    path = ops[last_module].path if last_module >= 0 else None  # which names the modules around it too
     parts = []
     for at, op in enumerate(ops):
         repeats = at > 0 and op.shapes == ops[at - 1].shapes and ops[at - 1].role == "op"
-        parts.append(
-            op.name if at < last_module or repeats or (op.role == "node" and at + 1 < len(ops)) else str(op)
-        )
+        is_brief = at < last_module or repeats or (op.role == "node" and at + 1 < len(ops))
+        if not (path and at < last_module and op.role == "module"):
+            parts.append(f"{path}: {op}" if path and at == last_module else op.name if is_brief else str(op))
     return " > ".join(parts)
 
 
+def _batch_text(batch: Batch) -> str:
+    shown = listed(list(map(str, batch.indices[:_MOST_INDICES])), _MOST_INDICES)
+    more = f" and {batch.size - _MOST_INDICES:,} more" if batch.size > _MOST_INDICES else ""
+    is_smaller = (batch.earlier_size or 0) > batch.size
+    smaller = (
+        f". It is smaller than those before it: {batch.size}, not {batch.earlier_size}" if is_smaller else ""
+    )
+    return f"sample{'s' if batch.size > 1 else ''} {shown}{more} of {batch.source}{smaller}"
+
+
+def _what_ran(report: Report) -> list[Row]:
+    rows = [Row("Running", chain(report.running), True)] if report.running else []
+    if report.cause != "empty-input" and (op := with_empty_input(report.running)):
+        rows.append(Row("Empty tensor", f"{' and '.join(op.empty_inputs)}, given to {op.name}", True))
+    if report.variables:
+        rows.append(Row("Variables", "; ".join(map(str, report.variables)), True))
+    rows += [
+        Row("Variables", variable.nonfinite, True) for variable in report.variables if variable.nonfinite
+    ]
+    rows += [Row("Batch", _batch_text(batch)) for batch in report.batches]
+    if report.sample and report.cause != "bad-sample":
+        rows.append(Row("At fault", str(report.sample)))
+    return rows
+
+
 def answer(report: Report) -> list[Row]:
-    """The first lines: what was seen, then what is inferred."""
-    rows = []
+    """Under the headline: why, where, the rest that was seen, and what to try."""
+    errors = [Row("Error", line, True) for line in report.errors]
+    if report.explanation:
+        rows = [Row("Likely cause", report.explanation)]
+    else:
+        rows, errors = (errors, []) if len(errors) == 1 else ([], errors)
     if frame := innermost_own(report.stack):
         rows.append(Row(frame.place, frame.source, True))
-    if report.running:
-        rows.append(Row("Running", chain(report.running), True))
-        if op := with_empty_input(report.running):
-            rows.append(Row("Empty tensor", f"{' and '.join(op.empty_inputs)}, given to {op.name}", True))
-    rows += [Row("Error", line, True) for line in report.errors]
-    rows += [Row("Seen", text) for text in report.observations]
     if report.origin:
         rows.append(Row("Origin", f"{report.origin.place}: {report.origin.source}", True))
+    rows += _what_ran(report) + errors
+    rows += [Row("Seen", text) for text in report.observations]
     rows += [Row("Replay", text) for text in report.replay]
-    rows += [
-        Row(label, text)
-        for label, text in (("Likely cause", report.explanation), ("Try", report.advice))
-        if text
-    ]
+    rows += [Row("Try", report.advice)] if report.advice else []
     return [
         row._replace(label="") if at and rows[at - 1].label == row.label else row
         for at, row in enumerate(rows)
@@ -117,7 +141,11 @@ def afterwards(report: Report) -> list[str]:
     if report.snapshot and report.resumable:
         steps.append("%%guarded --resume")
     if can_replay(report):
-        steps += ["%guard repro"] if report.replay else ["%guard why", "%guard repro"]
+        steps += (
+            ["%guard why", "%guard repro"]
+            if report.replay_may_help and not report.replay
+            else ["%guard repro"]
+        )
     lines += [*report.notes, *([f"Next: {', '.join(steps)}"] if steps else [])]
     if report.snapshot and report.curves and "torch" in report.versions:
         lines.append("For the weights alone: %guard export weights.pt, which torch.load reads.")

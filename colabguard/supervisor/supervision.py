@@ -8,9 +8,10 @@ import signal
 import time
 from collections.abc import Callable
 
+from colabguard.diagnosis.deaths import command_died
 from colabguard.log import log, pass_on
 from colabguard.model.commands import RunCell
-from colabguard.model.events import Event, Informed, Logged
+from colabguard.model.events import CommandDied, Event, Informed, Logged, Warned
 from colabguard.model.evidence import Memory, Stop
 from colabguard.model.output import InputRequest, Message, Output
 from colabguard.rundir.childdir import SURVEY_SIGNAL
@@ -110,6 +111,8 @@ class Supervision:
                 case Informed(text):
                     self._transcript.flush()
                     self._listener.text("stdout", f"{text}\n")
+                case CommandDied(program, number):
+                    self._take_event(Warned(command_died(program, number, self._probe.saw_oom_kill())))
                 case Logged(text):
                     pass_on(text)
                 case _:
@@ -163,10 +166,14 @@ class Supervision:
                 case LastSnapshot():
                     self._await_last_snapshot(action)
                 case Survey():
-                    self._survey()
+                    self._survey(time_limits.LONGEST_SURVEY)
                 case Kill(reason) if not self._child.has_died:
                     log.info("killing the child: %s", reason)
                     self._stop = reason
+                    if self._state.stage is RunStage.RUNNING and not any(
+                        isinstance(each, Survey) for each in actions
+                    ):
+                        self._survey(time_limits.LONGEST_DESCRIBING)  # for the variables on the line
                     self._child.process.kill()
 
     def _inspect(self, action: Inspect) -> None:
@@ -193,15 +200,16 @@ class Supervision:
                 break
             self._read(_TIGHT_TICK)
 
-    def _survey(self) -> None:
+    def _survey(self, patience: float) -> None:
         """It halts the cell. Only if something else goes on allocating is there no time for it."""
-        before, deadline = self._machine.room(), time.monotonic() + time_limits.LONGEST_SURVEY
+        before, deadline = self._machine.room(), time.monotonic() + patience
         self._child.process.send_signal(SURVEY_SIGNAL)
         self._child.process.send_signal(signal.SIGCONT)
         while self._state.holders is None and not self._child.has_died:
             if time.monotonic() > deadline or is_running_out(before, self._machine.room()):
                 break
             self._read(0.01)
+        self._read(_TIGHT_TICK)  # any NaN is found last
 
     def _wind_up(self) -> None:
         if self._state.device_is_dead:

@@ -22,7 +22,7 @@ from colabguard.plugins import ExtensionPoint
 Values = dict[str, dict[Any, Any]]  # by the name of the setting
 
 _UNSET = "\0unset"
-_NOT_FROM_ENVIRONMENT = ("CUDA_LAUNCH_BLOCKING", "PYTEST_CURRENT_TEST")
+_NOT_FROM_ENVIRONMENT = ("CUDA_LAUNCH_BLOCKING", "PYTHONFAULTHANDLER", "PYTEST_CURRENT_TEST")
 
 
 class Stage(enum.Enum):

@@ -32,6 +32,7 @@ class Watched:
             instrument.LINE: line,
             instrument.BOUND: lambda *names: None,
             instrument.DEFINED: lambda: None,
+            instrument.BEGINS: lambda: None,
         }
         self.scope[instrument.GUARD] = self.loops = Loops(
             self.sites, self.scope, self.counter, line, remember=True

@@ -22,7 +22,7 @@ from colabguard.compat.python import before_each_process
 from colabguard.log import BestEffort
 from colabguard.model.evidence import Role
 from colabguard.plugins import ExtensionPoint
-from colabguard.rundir.childdir import DUMP_SIGNAL, FREEZE_SIGNAL, ChildDir
+from colabguard.rundir.childdir import DUMP_SIGNAL, FREEZE_SIGNAL, SURVEY_SIGNAL, ChildDir
 from colabguard.rundir.dumps import MAIN, NATIVE_HANDLER, OUR_THREAD
 
 _PR_SET_PDEATHSIG = 1
@@ -30,6 +30,8 @@ _enable = faulthandler.enable
 _dump = -1
 _folder: ChildDir | None = None
 _child = 0
+_native: Any = None  # the handlers of native_stack.cpp
+_describe: Any = None
 
 # Gets the `Process` of each new subprocess, inside it. It may `label` one that is the library's own.
 _worker_support = ExtensionPoint[Callable[[Any], None]](
@@ -39,7 +41,7 @@ _worker_support = ExtensionPoint[Callable[[Any], None]](
 
 def protect(folder: ChildDir) -> None:
     """Install every handler. Call it first, as the child starts."""
-    global _child
+    global _child, _native
     _child = os.getpid()
     libc = ctypes.CDLL(None)
     resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
@@ -51,7 +53,8 @@ def protect(folder: ChildDir) -> None:
         flags = ["-O1", "-fno-inline", "-fno-optimize-sibling-calls"]
         library = native.build(Path(__file__).with_name(f"{NATIVE_HANDLER}.cpp"), flags, [], folder.path)
         file = os.open(folder.native_stack, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-        ctypes.CDLL(str(library)).colabguard_write_stack_on_crash(file)
+        _native = ctypes.CDLL(str(library))
+        _native.colabguard_write_stack_on_crash(file)
     signal.signal(FREEZE_SIGNAL, signal.SIG_DFL)
     _start_dumping(folder.path)
     # C's exit(), as libgomp calls it, now raises the dump signal first. This needs no compiler.
@@ -84,8 +87,18 @@ def rearm() -> None:
     for number in (DUMP_SIGNAL, FREEZE_SIGNAL):
         faulthandler.unregister(number)
     _enable(_dump, all_threads=True)
+    if _native:
+        _native.colabguard_let_one_thread_through()
     faulthandler.register(DUMP_SIGNAL, _dump, all_threads=True)
     faulthandler.register(FREEZE_SIGNAL, _dump, all_threads=True, chain=True)
+
+
+def before_dying(describe: Callable[[bool], None]) -> None:
+    """Have it called, perhaps in a copy of this process. It gets whether the survey signal was the reason."""
+    global _describe
+    _describe = ctypes.CFUNCTYPE(None, ctypes.c_int)(describe)
+    if _native:
+        _native.colabguard_describe_with(_describe, SURVEY_SIGNAL)
 
 
 def _enable_elsewhere(file: Any = None, *args: Any, **kwargs: Any) -> None:
@@ -145,7 +158,8 @@ def _patch_getsignal() -> None:
     @functools.wraps(real)
     def getsignal(signalnum: int) -> Any:
         handler = real(signalnum)
-        return None if signalnum in ours and handler is signal.SIG_DFL else handler  # None: installed from C
+        is_native = signalnum == SURVEY_SIGNAL or (signalnum in ours and handler is signal.SIG_DFL)
+        return None if is_native else handler
 
     signal.getsignal = getsignal
 
@@ -157,6 +171,8 @@ def _patch_exit() -> None:
     def _exit(status: int) -> NoReturn:
         if status or os.getpid() == _child:
             dump_stacks()
+            if _describe and os.getpid() == _child:
+                _describe(False)
         elif _folder:
             _folder.dump(os.getpid()).unlink(missing_ok=True)  # a worker per epoch would pile these up
         real(status)

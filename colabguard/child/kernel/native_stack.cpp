@@ -1,17 +1,31 @@
 // Child process: on a fatal signal or a call of exit(), writes the thread's id and native stack.
 // It is installed before faulthandler, which therefore writes the Python stack first and then
 // passes the signal on: unwinding a ruined stack may itself crash.
+//
+// It then has Python describe the variables, in a copy of the process. Running Python from a signal
+// handler may crash or hang, and there that costs nothing. Before a kill, the same is done on request.
 
 #include <execinfo.h>
 #include <pthread.h>
+#include <sched.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <sys/syscall.h>
+#include <sys/wait.h>
 #include <unistd.h>
+
+#include <atomic>
 
 namespace {
 
+constexpr int kFatal[] = {SIGSEGV, SIGBUS, SIGABRT, SIGFPE, SIGILL};
+constexpr int kPatience = 1000, kSurveyPatience = 2000;  // milliseconds
+
 int output = -1;
+void (*describe)(int with_survey) = nullptr;
+struct sigaction behind[NSIG];  // the handlers in front of which ours were put
+std::atomic<long> failed_thread{0};
+alignas(64) char stack_of_copy[8 << 20];  // the handler's own is small, and the thread's may be full
 
 void write_stack(bool in_handler) {
   if (output < 0) return;
@@ -30,23 +44,97 @@ void write_stack(bool in_handler) {
   if (count > first) backtrace_symbols_fd(frames + first, count - first < 24 ? count - first : 24, output);
 }
 
-void on_signal(int number) {
-  alarm(3);  // the unwinder takes the loader's lock, which the failing thread may hold
-  write_stack(true);
+int in_copy(void* with_survey) {
+  for (int number : kFatal) signal(number, SIG_DFL);
+  describe(with_survey != nullptr);
+  return 0;
+}
+
+// Not fork(), which takes the locks of malloc and runs the handlers of every library.
+bool describe_in_copy(bool with_survey) {
+  if (output < 0 || !describe) return false;
+  const int copy = clone(in_copy, stack_of_copy + sizeof stack_of_copy, 0, with_survey ? &output : nullptr);
+  if (copy < 0) return false;
+  for (int waited = 0, status; waited < (with_survey ? kSurveyPatience : kPatience); waited += 2) {
+    if (const int ended = waitpid(copy, &status, __WALL | WNOHANG)) return ended == copy && status == 0;
+    usleep(2000);
+  }
+  kill(copy, SIGKILL);
+  return false;
+}
+
+// The threads of one op often fault together. Only the first may write, and end the process.
+void wait_unless_first() {
+  long first = 0;
+  const long self = syscall(SYS_gettid);
+  while (!failed_thread.compare_exchange_strong(first, self) && first != self) pause();
+}
+
+void before_faulthandler(int number) {
+  wait_unless_first();
+  behind[number].sa_handler(number);
+}
+
+void after_faulthandler(int number) {
+  wait_unless_first();
+  static int entries = 0;
+  if (!entries++) {
+    alarm(3);  // the unwinder takes the loader's lock, which the failing thread may hold
+    write_stack(true);
+    alarm(0);
+    describe_in_copy(false);
+  }
+  signal(number, SIG_DFL);
   raise(number);
+}
+
+void on_survey(int number) {
+  if (syscall(SYS_gettid) != getpid()) {
+    syscall(SYS_tgkill, getpid(), getpid(), number);  // another thread would never get the GIL in the copy
+  } else if (describe_in_copy(true)) {
+    for (;;) pause();
+  } else {
+    behind[number].sa_handler(number);  // Python's, which runs when the cell's code next lets it
+  }
+}
+
+void install(int number, void (*handler)(int), struct sigaction* before) {
+  struct sigaction action = {};
+  action.sa_handler = handler;
+  action.sa_flags = SA_NODEFER | SA_ONSTACK;
+  sigaction(number, &action, before);
+}
+
+void put_in_front(int number, void (*handler)(int)) {
+  struct sigaction now;
+  sigaction(number, nullptr, &now);
+  if (now.sa_handler != handler && now.sa_handler != SIG_DFL && now.sa_handler != SIG_IGN)
+    install(number, handler, &behind[number]);
 }
 
 }  // namespace
 
-extern "C" void colabguard_write_stack_on_crash(int fd) {
+extern "C" {
+
+void colabguard_write_stack_on_crash(int fd) {
   output = fd;
   void* frame;
   backtrace(&frame, 1);  // loads the unwinder now, while malloc still works
   pthread_atfork(nullptr, nullptr, [] { output = -1; });
-  atexit([] { write_stack(false); });
-  struct sigaction action = {};
-  action.sa_handler = on_signal;
-  action.sa_flags = SA_RESETHAND | SA_NODEFER | SA_ONSTACK;
-  const int fatal[] = {SIGSEGV, SIGBUS, SIGABRT, SIGFPE, SIGILL};
-  for (int number : fatal) sigaction(number, &action, nullptr);
+  atexit([] {
+    write_stack(false);
+    describe_in_copy(false);
+  });
+  for (int number : kFatal) install(number, after_faulthandler, nullptr);
+}
+
+// Each time that faulthandler has been enabled.
+void colabguard_let_one_thread_through() {
+  for (int number : kFatal) put_in_front(number, before_faulthandler);
+}
+
+void colabguard_describe_with(void (*callback)(int), int survey_signal) {
+  describe = callback;
+  put_in_front(survey_signal, on_survey);
+}
 }

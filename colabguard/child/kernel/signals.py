@@ -17,7 +17,7 @@ from colabguard.rundir.scoreboard import INTERRUPTS, Scoreboard
 class Signals:
     """The child's handlers for the signals that the supervisor sends. An interrupt reaches only a cell."""
 
-    def __init__(self, board: Scoreboard, survey: Callable[[FrameType | None], None]) -> None:
+    def __init__(self, board: Scoreboard, survey: Callable[[], None]) -> None:
         self._board, self._survey, self._pid = board, survey, os.getpid()
         signal.signal(SURVEY_SIGNAL, self._survey_and_wait)
 
@@ -39,9 +39,9 @@ class Signals:
         raise KeyboardInterrupt
 
     def _survey_and_wait(self, number: int, frame: FrameType | None) -> None:
-        """The supervisor is about to kill this process for its memory."""
+        """The supervisor is about to kill this process."""
         with BestEffort("the survey of memory"):
-            self._survey(frame)
+            self._survey()
         wait_to_be_killed()
 
 

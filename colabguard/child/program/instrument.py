@@ -27,6 +27,7 @@ from colabguard.diagnosis.secrets import is_secret_name
 from colabguard.transfer.source.names import changed_by
 
 GUARD, LINE, BOUND, DEFINED = "__guard__", "__guard_line__", "__guard_bound__", "__guard_defined__"
+BEGINS, COMMAND_ENDED = "__guard_begins__", "__guard_command_ended__"
 BRINGS_CODE = (*DEFINITIONS, ast.Import, ast.ImportFrom)
 _LOOK_AT_ITEMS = ("map", "cycle", "reversed")  # the other wrappers pass each item on unseen
 _NOT_PINNED = (ast.Constant, ast.Starred, ast.Lambda, ast.GeneratorExp)
@@ -103,6 +104,17 @@ def _may_hold_secrets(node: ast.stmt, in_loop: bool) -> list[str]:
     return sorted(name for name in changed_by(node) if not in_loop or is_secret_name(name))
 
 
+def _shell_command(node: ast.stmt) -> str | None:
+    """Of a `!command`, the program and any script that it names."""
+    match node:
+        case ast.Expr(
+            ast.Call(ast.Attribute(ast.Call(ast.Name("get_ipython")), "system"), [ast.Constant(str(line))])
+        ):
+            words = [word for word in line.split() if "=" not in word]
+            return " ".join([*words[:1], *[word for word in words[1:] if word.endswith((".py", ".sh"))][:1]])
+    return None
+
+
 def instrument(scope: Scope, sites: list[LoopSite], keep: set[ast.stmt]) -> None:
     """Adds to `keep` the statements that go with those in it."""
     in_cell = isinstance(scope, ast.Module)
@@ -124,12 +136,15 @@ def instrument(scope: Scope, sites: list[LoopSite], keep: set[ast.stmt]) -> None
             future = isinstance(node, ast.ImportFrom) and node.module == "__future__"
             if in_cell and not isinstance(node, DEFINITIONS) and not future and is_risky(node):
                 added.append(code_at(f"{LINE}[0] = {node.lineno}", node))
+                added += [] if in_loop or isinstance(node, BRINGS_CODE) else [code_at(f"{BEGINS}()", node)]
             if node in by_opener:
                 added.append(code_at(f"{GUARD}.enter({by_opener[node].number})", node))
             replacement = _follow(by_loop[node]) if node in by_loop else node
             if node in keep:
                 keep.update([*added, replacement])
             rewritten += [*added, replacement]
+            if in_cell and (command := _shell_command(node)) is not None:
+                rewritten.append(code_at(f"{COMMAND_ENDED}({command!r})", node))
             if in_cell and node is not last and (names := _may_hold_secrets(node, in_loop)):
                 rewritten.append(code_at(f"{BOUND}(*{names!r})", node))
         if has_new_code and block is not scope.body:  # as in `try: import mine`

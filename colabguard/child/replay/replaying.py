@@ -22,6 +22,7 @@ class Replaying(StepObserver):
         self, command: RunCell, replay: Replay, tracer: Tracer, steps: StepCounter, health: Health
     ) -> None:
         self._failing_step, self._tracer, self._steps, self._health = replay.step, tracer, steps, health
+        self._first_traced = max(0, replay.step - replay.lead)
         self._is_tracing = False
         self._stepping: Loop | None = None  # the loop in which the last step was made
         self._loops_seen: set[str] = set()
@@ -31,19 +32,19 @@ class Replaying(StepObserver):
             tracer.at_cell(command.cell.program)
 
     def __enter__(self) -> None:
-        if self._failing_step == 0:
+        if self._first_traced == 0:
             self._start()
 
     def __exit__(self, *_: object) -> None:
         traced = self._is_tracing
         self._stop()
-        if traced and self._health.hit:
+        if traced and self._health.hit and self._health.hit.circumstances.is_traceable:
             self._tracer.explain(self._health.hit)
 
     def after_step(self) -> None:
         steps = self._steps
         self._stepping = steps.loops[-1] if steps.loops else None
-        if steps.count == self._failing_step:
+        if self._first_traced <= steps.count <= self._failing_step:
             self._start()
         elif steps.count > self._failing_step and steps.has_optimizer:
             raise Halt

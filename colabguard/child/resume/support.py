@@ -87,9 +87,9 @@ class LoopSupport(ABC):
     def attach(self, module: ModuleType) -> None:
         """Put the hooks in place, once one of those modules has been imported. See `EpochLoop`."""
 
-    @abstractmethod
     def resume(self, owner: Any, saved: dict[str, Any]) -> Any:
-        """Go on from a snapshot, which has been applied. Returns what the user's call would have."""
+        """Go on from a snapshot of its `EpochLoop`, once applied. Returns what the user's call would have."""
+        raise NotImplementedError
 
 
 loop_support = ExtensionPoint[LoopSupport]("loops", without_it="The training loop of {} cannot be resumed")

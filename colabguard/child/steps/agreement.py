@@ -31,7 +31,7 @@ def _key(site: LoopSite | None) -> str:
 
 
 def _loss(steps: StepCounter) -> float | None:
-    return steps.last.metrics.get("loss")
+    return steps.last.metrics.get("loss") if steps.last.count == steps.count else None
 
 
 class SequelRecorder(StepObserver):

@@ -6,14 +6,15 @@ that a pass of the cell's loop. The count starts again when a better kind of ste
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import os
 import time
-from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import Any, Protocol
 
 from colabguard.child import frames
+from colabguard.child.scene import batches
 from colabguard.child.steps.loop_variables import loop_variables
 from colabguard.child.steps.observers import LibraryLoop, Loop, StepObserver
 from colabguard.model.report import Step
@@ -21,9 +22,14 @@ from colabguard.rundir.scoreboard import GOOD_STEPS, TOTAL_STEPS, TRAINS, Scoreb
 
 PASS, MARK, OPTIMIZER = range(3)  # the kinds of step, from worst to best. Snapshots store the number.
 
-# Gets the number of good steps, the loop's counters and the stack. Returns the loss, and raises if the
-# step was not healthy.
-Examine = Callable[[int, dict[str, float], list[FrameType]], float | None]
+
+class Examine(Protocol):
+    """Gets the number of good steps, the loop's counters and the stack. Returns the loss, or raises."""
+
+    def __call__(
+        self, good_steps: int, counters: dict[str, float], stack: list[FrameType], ended: Any = None, /
+    ) -> float | None: ...
+
 
 _ALWAYS_POSTED, _POST_EVERY = 2000, 2e-4  # beyond so many passes, a post at most every so many seconds
 
@@ -38,6 +44,7 @@ class StepCounter:
         self.last = Step(0)
         self.loops: list[Loop] = []  # the user's own, outermost first
         self.library: LibraryLoop | None = None  # which runs within those
+        self.is_mid_library = False  # its objects are in no state for a snapshot
         self._examine = examine
         self._observers: list[StepObserver] = []
         self._resumed_at = self.last, self.kind
@@ -82,6 +89,7 @@ class StepCounter:
     def optimizer_stepped(self, optimizer: int, stack: list[FrameType]) -> None:
         """`optimizer` is its id."""
         self._upgrade(OPTIMIZER)
+        batches.in_use.has_stepped = True
         if self.library:
             variables = loop_variables(list(frames.outward(self.library.caller))) | self.library.counters()
         else:
@@ -97,6 +105,23 @@ class StepCounter:
             self._group_counted = True
             self._finish(variables, {} if loss is None else {"loss": loss})
 
+    def expect_optimizers(self, optimizers: set[int]) -> None:
+        """By their ids, before the first pass has shown which of them step in it."""
+        if self.loops and not (self._expected or self._group):
+            self._expected, self.loops[-1].watched = optimizers, True
+
+    def library_stepped(self, counters: dict[str, float], ended: object) -> None:
+        """A step of a library that has its own optimizers. `ended` is for `Examine`."""
+        self._upgrade(OPTIMIZER)
+        stack = list(frames.outward())
+        variables = loop_variables([frame for frame in stack if frames.is_users(frame)]) | counters
+        loss = self._examine(self.count, variables, stack, ended)
+        self.is_mid_library = True
+        try:
+            self._finish(variables, {} if loss is None else {"loss": loss})
+        finally:
+            self.is_mid_library = False
+
     def _close_group(self) -> None:
         if self._group:
             self._expected, self._group = self._group, set()
@@ -110,10 +135,9 @@ class StepCounter:
             return
         values = {name: _number(value) for name, value in metrics.items()}
         if self.kind == OPTIMIZER:
-            self.last = Step(
-                self.count, self.last.seconds, self.last.variables, self.last.metrics | _finite(values)
-            )
-            self._board.post(self.last)
+            if self.last.count == self.count and math.isfinite(values.get("loss", 0.0)):
+                self.last = dataclasses.replace(self.last, metrics=self.last.metrics | _finite(values))
+                self._board.post(self.last)
         else:
             self._upgrade(MARK)
             self._examine_and_finish(list(frames.outward()), values)
@@ -165,10 +189,11 @@ class StepCounter:
 
     def _finish(self, variables: dict[str, float], metrics: dict[str, float]) -> None:
         self.count += 1
-        self.last = Step(
-            self.count, round(time.perf_counter() - self._started, 4), variables, _finite(metrics)
-        )
-        self._board.post(self.last)
+        if math.isfinite(metrics.get("loss", 0.0)):  # else it is nobody's last good step
+            self.last = Step(
+                self.count, round(time.perf_counter() - self._started, 4), variables, _finite(metrics)
+            )
+            self._board.post(self.last)
         self._words[GOOD_STEPS] = self.count
         if self.kind != PASS or self._trains:
             self._words[TRAINS] = 1

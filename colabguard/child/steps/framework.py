@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from colabguard.child.steps.counter import StepCounter
 from colabguard.model.commands import Replay
 from colabguard.model.events import Event
-from colabguard.model.findings import Arrival, FullDevice, Runtime
+from colabguard.model.findings import Arrival, Circumstances, FullDevice, Runtime
 from colabguard.model.report import Op
 from colabguard.plugins import ExtensionPoint
 from colabguard.transfer.namespace import Namespace
@@ -27,6 +27,8 @@ class Hit(NamedTuple):
     name: str
     value: str
     arrived: Arrival
+    circumstances: Circumstances = Circumstances()
+    inputs: tuple[Any, ...] = ()  # of the model, in that step
 
 
 class Tracer(ABC):
@@ -68,6 +70,10 @@ class Training:
         `batch` has the loop's own variables, which are looked at only after a hit. None: check no weight.
         """
         return None, None
+
+    def loss_as_hit(self) -> Hit | None:
+        """Of the step that has just ended, whose loss is not finite."""
+        return None
 
     def weights_are_finite(self) -> bool:
         return True
@@ -144,6 +150,9 @@ class LateTraining(Training):
 
     def end_step(self, batch: Iterable[Any] | None) -> tuple[float | None, Hit | None]:
         return self._real.end_step(batch)
+
+    def loss_as_hit(self) -> Hit | None:
+        return self._real.loss_as_hit()
 
     def weights_are_finite(self) -> bool:
         return self._real.weights_are_finite()

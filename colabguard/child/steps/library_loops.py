@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 
 from colabguard.child.program.instrument import GUARD
 from colabguard.child.resume import data_order
+from colabguard.child.scene import batches
+from colabguard.child.steps.counter import StepCounter
 from colabguard.child.steps.loops import Loops
 from colabguard.child.steps.observers import LibraryLoop
 from colabguard.model.position import Epoch
@@ -20,6 +22,12 @@ LoopT = TypeVar("LoopT", bound="EpochLoop")
 def _cells_loops() -> Loops | None:
     loops: Loops | None = vars(builtins).get(GUARD)
     return loops if loops and loops.is_at_home() else None
+
+
+def cells_steps() -> StepCounter | None:
+    """None outside a cell's own thread."""
+    loops = _cells_loops()
+    return loops.steps if loops else None
 
 
 def running(cls: type[LoopT]) -> LoopT | None:
@@ -49,7 +57,7 @@ class EpochLoop(LibraryLoop):
 
     def __exit__(self, *_: object) -> None:
         if running(type(self)) is self:
-            self._loops.steps.library = None
+            self._loops.steps.library, batches.in_use.unused = None, 0
             del self.caller
 
     def begin_epoch(self, loaders: list[Any]) -> None:
@@ -87,10 +95,16 @@ class EpochLoop(LibraryLoop):
             epoch.before_last = data_order.read_again(epoch.at_start)
             epoch.at_first = epoch.at_first or epoch.before_last
 
-    def after_draw(self, batches: list[Any]) -> None:
+    def after_draw(self, drawn: list[Any]) -> None:
+        """With the batches of one step."""
         if epoch := self.epoch:
-            epoch.drawn, epoch.last = epoch.drawn + len(batches), len(batches)
-        self._loops.show_item(None, batches)
+            epoch.drawn, epoch.last = epoch.drawn + len(drawn), len(drawn)
+        batches.in_use.unused = max(0, len(drawn) - 1)
+        self._loops.show_item(None, drawn)
+
+    def next_batch(self) -> None:
+        """The library goes on to the next of those."""
+        batches.in_use.unused = max(0, batches.in_use.unused - 1)
 
 
 @contextlib.contextmanager

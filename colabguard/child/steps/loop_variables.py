@@ -44,13 +44,22 @@ def _spans(node: ast.AST, line: int) -> bool:
     return isinstance(node, ast.stmt | ast.ExceptHandler) and node.lineno <= line <= (node.end_lineno or 0)
 
 
-def loop_items(stack: list[FrameType]) -> Iterator[Any]:
+def named_loop_items(stack: list[FrameType]) -> Iterator[tuple[str, Any]]:
     """What the user's loops last drew, taken apart by one level."""
     for frame in filter(frames.is_users, stack):
         scope = frames.variables_of(frame)
-        for value in map(scope.get, _loop_names(frame.f_code.co_filename, frame.f_lineno)):
-            parts = list(value.values()) if isinstance(value, dict) else value
-            yield from parts if isinstance(parts, list | tuple) else [value]
+        for name in _loop_names(frame.f_code.co_filename, frame.f_lineno):
+            value = scope.get(name)
+            if isinstance(value, dict | list | tuple):
+                parts = value.items() if isinstance(value, dict) else enumerate(value)
+                yield from ((f"{name}[{key!r}]", part) for key, part in parts)
+            else:
+                yield name, value
+
+
+def loop_items(stack: list[FrameType]) -> Iterator[Any]:
+    for _, value in named_loop_items(stack):
+        yield value
 
 
 def forget_sources() -> None:

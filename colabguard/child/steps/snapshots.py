@@ -109,7 +109,8 @@ class Snapshots(StepObserver):
         """Wait for the end of the pass if one is near: only there can the cell be resumed."""
         self._steps_in_pass += 1
         self._long_passes |= self._steps_in_pass > 1
-        if (self._long_passes or not (self._steps.loops or self._steps.library)) and self._is_due(self._any):
+        is_far = self._long_passes or not (self._steps.loops or self._steps.library)
+        if is_far and not self._steps.is_mid_library and self._is_due(self._any):
             self._take(between_passes=False)
 
     def after_pass(self) -> None:

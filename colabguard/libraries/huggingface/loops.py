@@ -142,6 +142,8 @@ class Trainers(LoopSupport):
                 control = real_event(self, event, *args, **kwargs)
             if event == "on_epoch_begin":
                 loop.on_epoch_begin(self.train_dataloader)
+            elif event == "on_substep_end":
+                loop.next_batch()
             return control
 
         trainer.train, trainer.get_batch_samples, handler.call_event = train, get_batch_samples, call_event

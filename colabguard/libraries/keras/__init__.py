@@ -1,3 +1,4 @@
 """Keras 3."""
 
 PACKAGES = ("keras",)
+LOOP_MODULES = ("keras",)

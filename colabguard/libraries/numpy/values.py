@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from colabguard.child.values import ValueSupport, Weight
+from colabguard.child.values import MOST_SCANNED, ValueSupport, Weight, short_dtype
+from colabguard.model.report import Variable
 
 
 def is_numeric(value: Any) -> bool:
@@ -21,6 +22,22 @@ class Arrays(ValueSupport):
             number = value.item()
             return number if type(number) in (int, float) else None
         return None
+
+    def describe(self, name: str, value: Any) -> Variable | None:
+        if (number := self.as_number(value)) is not None:
+            return Variable(name, "", detail=f"= {number:.6g}")
+        if not issubclass(type(value), np.ndarray):
+            return None
+        array = np.ndarray.view(value, np.ndarray)
+        return Variable(name, "", short_dtype(array.dtype.name), list(array.shape), array.nbytes)
+
+    def first_nonfinite(self, value: Any, *, on_devices: bool) -> tuple[list[int], float] | None:
+        if type(value) is not np.ndarray or value.dtype.kind != "f" or value.size > MOST_SCANNED:
+            return None
+        if (is_finite := np.isfinite(value)).all():
+            return None
+        index = np.unravel_index(is_finite.argmin(), value.shape)
+        return list(map(int, index)), float(value[index])
 
     def weigh(self, value: Any) -> Weight | None:
         return Weight(value.nbytes) if issubclass(type(value), np.ndarray) else None

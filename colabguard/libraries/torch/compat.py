@@ -236,6 +236,28 @@ def wrap_fetch(wrap: Callable[[Any], Any]) -> None:
     fetcher.fetch = wrap(fetcher.fetch)
 
 
+def wrap_draws(wrap_start: Callable[[Any], Any], wrap_next: Callable[[Any], Any]) -> None:
+    """Of the methods by which a loader's iterator begins each pass, and gives each batch."""
+    iterator = _torch.utils.data.dataloader._BaseDataLoaderIter
+    iterator.__init__, iterator._reset = wrap_start(iterator.__init__), wrap_start(iterator._reset)
+    iterator.__next__ = wrap_next(iterator.__next__)
+
+
+def exception_wrapper_class() -> Any:
+    """In which a worker sends its exception."""
+    return _torch._utils.ExceptionWrapper
+
+
+def own_modules(module: Any) -> dict[str, Any]:
+    found: dict[str, Any] = vars(module).get("_modules", {})
+    return found
+
+
+def version_of(tensor: Any) -> int:
+    """It counts the changes in place."""
+    return int(tensor._version)
+
+
 def batch_sampler_of(iterator: Any) -> Any:
     return iterator._index_sampler
 

@@ -10,7 +10,12 @@ from typing import Any
 import torch
 
 from colabguard.child import frames
+from colabguard.child.scene.naming import names_around
+from colabguard.child.values import Culprit
+from colabguard.libraries.torch import compat
+from colabguard.libraries.torch.naming import being_called, tensors_in
 
+_POSITIONS = re.compile(r"pos|wpe|\.pe$", re.IGNORECASE)  # in the path of a table of positions
 Named = dict[str, torch.Tensor]  # the failing call's tensors by parameter name, then the line's variables
 
 
@@ -22,15 +27,17 @@ def element(name: str, tensor: torch.Tensor, where: torch.Tensor) -> str:
     return f"{name}{index if index else ''} is {text}"
 
 
-def explain(message: str, tensors: Named, scopes: list[FrameType]) -> str | None:
+def explain(message: str, tensors: Named, scopes: list[FrameType]) -> Culprit | None:
     def first(
         roles: Iterable[str], is_bad: Callable[[torch.Tensor], torch.Tensor], floating: bool = False
-    ) -> str | None:
+    ) -> Culprit | None:
         for role in roles:
             tensor = tensors.get(role)
             if tensor is not None and tensor.is_floating_point() == floating and is_bad(tensor).any():
                 name, tensor = _users_name(role, tensor, scopes)
-                return element(name, tensor, is_bad(tensor))
+                where = is_bad(tensor)
+                row = int(where.nonzero()[0][0]) if tensor.dim() else None
+                return Culprit(element(name, tensor, where), row, len(tensor) if tensor.dim() else 0)
         return None
 
     def size_of(roles: Iterable[str], dimension: int) -> int | None:
@@ -47,6 +54,8 @@ def explain(message: str, tensors: Named, scopes: list[FrameType]) -> str | None
     elif "index out of range in self" in message and (rows := size_of(["weight", "self"], 0)):
         found = first(["indices", "index", "input"], lambda tensor: (tensor < 0) | (tensor >= rows))
         rest = within(rows, "rows")
+        if length := _length_of_positions(tensors.get("input", tensors.get("indices"))):
+            return _too_long(length, rows)
     elif match := re.search(r"index (-?\d+) is out of bounds for dimension \d+ with size (\d+)", message):
         found = first(["index", "indices", *tensors], torch.tensor(int(match[1]), device="cpu").eq)
         rest = within(int(match[2]), "entries")
@@ -59,7 +68,83 @@ def explain(message: str, tensors: Named, scopes: list[FrameType]) -> str | None
     elif "Class values must be" in message:
         negative = "non-negative" in message
         found = first(tensors, lambda tensor: tensor < 0 if negative else tensor == tensor.max())
-    return found and found + rest
+    return found and Culprit(found.text + rest, found.row, found.rows)
+
+
+def _length_of_positions(ids: torch.Tensor | None) -> int | None:
+    """If they count up by one, from near 0, they are positions and not tokens."""
+    if ids is None or not ids.dim() or ids.shape[-1] < 4:
+        return None
+    counts_up = bool((ids.diff() == 1).all()) and int(ids.flatten()[0]) <= 2
+    return ids.shape[-1] if counts_up else None
+
+
+def _too_long(length: int, positions: int) -> Culprit:
+    return Culprit(
+        f"a sequence has {length:,} tokens, but the table of positions has {positions:,} rows",
+        cause="sequence-too-long",
+    )
+
+
+def _mismatch_with_positions(message: str, stack: list[FrameType]) -> Culprit | None:
+    """Where a model slices its table, a long sequence shows as two sizes that differ."""
+    if sizes := re.search(r"size of (?:the )?tensor (?:a )?\((\d+)\) must match[^(]*\((\d+)\)", message):
+        positions, length = sorted(map(int, sizes.groups()))
+        for path, module in being_called(stack)[-1:]:
+            for name, tensor in tensors_in(module, path):
+                if _POSITIONS.search(name) and positions in tensor.shape:
+                    return _too_long(length, positions)
+    return None
+
+
+def changed_tensor(message: str) -> tuple[list[int], int] | None:
+    """From autograd's complaint about a change in place: the tensor's sizes, sorted, and its version."""
+    found = re.search(r"inplace operation: \[\S+ \[([\d, ]*)\]\].{0,200}? is at version (\d+)", message)
+    return found and (sorted(map(int, re.findall(r"\d+", found[1]))), int(found[2]))
+
+
+def _changed_in_place(message: str, stack: list[FrameType]) -> Culprit | None:
+    """A linear layer saves its weight transposed, so only the sizes are compared."""
+    if (changed := changed_tensor(message)) is None:
+        return None
+    named = list(names_around(stack))
+    tensors = [(name, value) for name, value in named if type(value) in (torch.Tensor, torch.nn.Parameter)]
+    tensors += [
+        each
+        for name, value in named
+        if issubclass(type(value), torch.nn.Module)
+        for each in tensors_in(value, name)
+    ]
+    fitting = {
+        id(tensor): name
+        for name, tensor in reversed(tensors)
+        if (sorted(tensor.shape), compat.version_of(tensor)) == changed
+    }
+    if not fitting:
+        return None
+    subject = " or ".join(f"`{name}`" for name in sorted(fitting.values())[:3])
+    for name, value in named:
+        if issubclass(type(value), torch.optim.Optimizer) and any(
+            id(p) in fitting for group in value.param_groups for p in group["params"]
+        ):
+            text = (
+                f"`{name}.step()` changed {subject} between the forward pass that used it and "
+                "its backward pass"
+            )
+            return Culprit(text, cause="stepped-before-backward")
+    return Culprit(f"{subject} was changed in place after the forward pass had used it")
+
+
+def _odd_entry(message: str, stack: list[FrameType]) -> Culprit | None:
+    """Of a batch whose samples cannot be stacked."""
+    batch = frames.variables_of(stack[-1]).get("batch")
+    if "stack expects each tensor to be equal size" not in message or not isinstance(batch, list | tuple):
+        return None
+    shapes = [list(each.shape) for each in batch]
+    usual = max(shapes, key=shapes.count)
+    row = next(row for row, shape in enumerate(shapes) if shape != usual)
+    text = f"the samples of a batch differ in shape: {shapes[row]} beside {usual}"
+    return Culprit(text, row if shapes.count(usual) > len(shapes) / 2 else None, len(shapes))
 
 
 def _users_name(role: str, tensor: torch.Tensor, scopes: list[FrameType]) -> tuple[str, torch.Tensor]:
@@ -76,9 +161,13 @@ def _users_name(role: str, tensor: torch.Tensor, scopes: list[FrameType]) -> tup
     return role, tensor
 
 
-def from_traceback(error: BaseException) -> str | None:
+def from_traceback(error: BaseException) -> Culprit | None:
     entries = list(frames.walk(error.__traceback__))[::-1]
     own = [entry for entry in entries if frames.is_users(entry.tb_frame)]
+    stack = [entry.tb_frame for entry in reversed(entries)]
+    for find in (_odd_entry, _changed_in_place, _mismatch_with_positions) if stack else ():
+        if culprit := find(str(error), stack):
+            return culprit
     if not own:
         return None
     values: dict[str, Any] = {} if entries[0] is own[0] else frames.variables_of(entries[0].tb_frame)

@@ -108,6 +108,7 @@ class FiniteCheck:
         # Without an optimizer: the totals of this step's gradients, by the id and the name of each parameter.
         self._gradients: deque[_Totals] = deque(maxlen=16)
         self._inputs: deque[torch.Tensor] = deque(maxlen=16)
+        self.suspect_inputs: list[torch.Tensor] = []  # of the last step, if it was not healthy
 
     def note_inputs(self, args: Any, kwargs: Any) -> None:
         if torch.is_grad_enabled():
@@ -117,6 +118,10 @@ class FiniteCheck:
 
     def forget_inputs(self) -> None:
         self._inputs.clear()
+        self.suspect_inputs = []
+
+    def optimizers(self) -> list[Any]:
+        return list(self._optimizers)
 
     def watch_module(self, root: Any) -> None:
         """Watch the parameters and buffers of a module and of those in it."""
@@ -196,12 +201,15 @@ class FiniteCheck:
         self._inputs.clear()
         suspects, gradients = list(filter(self._may_be_nonfinite, tensors)), list(self._gradients)
         if not (suspects or gradients):
-            return _read(loss), None
+            value = _read(loss)
+            self.suspect_inputs = inputs if value is not None and not math.isfinite(value) else []
+            return value, None
         self._gradients.clear()
         value = _read(loss, totals := _Totals(suspects), *gradients)
         bad = dict(suspect for each in gradients for suspect in each.suspects())
         successors = self._follow_successors(bad.values()) if bad else []
         ruined = _confirmed(totals) + _nonfinite(successors)
+        self.suspect_inputs = inputs if ruined or (value is not None and not math.isfinite(value)) else []
         return value, self._first_hit(ruined, value, inputs, batch, {*bad, *map(id, successors)})
 
     def _first_hit(

@@ -21,7 +21,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from colabguard.child.kernel import crash_handlers
 from colabguard.child.kernel.native import Unavailable
-from colabguard.libraries.torch import compat
+from colabguard.libraries.torch import compat, draws
 from colabguard.libraries.torch.recorder.native import NativeRecorder, build_recorder
 from colabguard.libraries.torch.recorder.python import PythonRecorder
 from colabguard.log import OptionalFeature
@@ -95,6 +95,8 @@ class TorchHooks:
         register_optimizer_step_post_hook(self._telling("after_step"))
         with OptionalFeature("Reports do not name a stuck process by its rank"):
             compat.on_new_process_group(lambda group: crash_handlers.label("rank", f"rank {group.rank()}"))
+        with OptionalFeature("Reports do not say which samples were in the batch"):
+            self._ours += draws.install()
         with OptionalFeature("`torch.compile` may compile other graphs than in a plain cell"):
             for function in self._ours:
                 compat.hide_from_dynamo(function)

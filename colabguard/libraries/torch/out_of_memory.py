@@ -122,10 +122,10 @@ def _users_scopes(error: BaseException) -> list[tuple[str, Any]]:
 
 def _tensors_in(root: object) -> list[torch.Tensor]:
     found: list[Any] = []
-    seen, pending = set[int](), [(root, 0)]
+    seen, pending = set[int](), list[tuple[Any, int]]([(root, 0)])
     for value, depth in itertools.islice(pending, _MOST_OBJECTS):
         cls: Any = type(value)
-        is_globals = cls is dict and "__builtins__" in value  # which lead to every variable
+        is_globals = cls is dict and dict.__contains__(value, "__builtins__")  # which lead to every variable
         if is_leaf(value) or id(value) in seen or issubclass(cls, type) or is_globals:
             continue
         seen.add(id(value))

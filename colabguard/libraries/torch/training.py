@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,6 +15,7 @@ from colabguard.child import frames
 from colabguard.child.steps.counter import StepCounter
 from colabguard.child.steps.framework import Hit, Tracer, Training
 from colabguard.libraries.torch import accelerators, compat
+from colabguard.libraries.torch.circumstances import circumstances_of
 from colabguard.libraries.torch.finite import FiniteCheck
 from colabguard.libraries.torch.hooks import TorchHooks, Unrecorded
 from colabguard.model.commands import Replay
@@ -37,7 +40,9 @@ class TorchTraining(Training):
         self._finite = FiniteCheck(namespace, hooks.recorder.may_be_nonfinite)
         self._loss: Any = None
         self._unscaled: Any = None  # what a scaler has been given for the next backward pass
-        self._stepped = False
+        self._root: Any = None  # the last part of that loss, as the step computed it
+        self._bad_loss: tuple[Any, float] | None = None
+        self._stepped = self._was_skipped = False
         self._as_one = 0  # the id of the optimizer whose ops are not being recorded
         self._tracer: TorchTracer | None = None
 
@@ -50,19 +55,35 @@ class TorchTraining(Training):
             finally:
                 self._record_each_op()
                 self._finite.forget_inputs()
+                self._loss = self._root = self._bad_loss = None
 
     def unrecorded(self) -> Unrecorded:
         return Unrecorded(self._hooks.recorder)
 
     def end_step(self, batch: Iterable[Any] | None) -> tuple[float | None, Hit | None]:
-        loss, self._loss = self._loss, None
+        loss, root, self._loss, self._root = self._loss, self._root, None, None
         if not (isinstance(loss, torch.Tensor) and loss.numel() == 1 and loss.is_floating_point()):
             loss = None
         elif type(loss) is not torch.Tensor or loss.is_meta or compat.is_wrapped(loss):
             loss = _readable(loss)
         if batch is None:
             return None if loss is None else float(loss.item()), None
-        return self._finite.check(loss, batch)
+        value, hit = self._finite.check(loss, batch)
+        self._bad_loss = (root.detach(), value) if value is not None and not math.isfinite(value) else None
+        return value, hit and self._in_its_circumstances(hit)
+
+    def loss_as_hit(self) -> Hit | None:
+        if self._bad_loss is None:
+            return None
+        tensor, value = self._bad_loss
+        return self._in_its_circumstances(
+            Hit(tensor, "loss", "NaN" if math.isnan(value) else "infinite", "loss")
+        )
+
+    def _in_its_circumstances(self, hit: Hit) -> Hit:
+        inputs = self._finite.suspect_inputs
+        found = circumstances_of(self._finite.optimizers(), inputs, was_skipped=self._was_skipped)
+        return Hit(hit.tensor, hit.name, hit.value, hit.arrived, found, tuple(inputs))
 
     def weights_are_finite(self) -> bool:
         return self._finite.check(None, ())[1] is None
@@ -101,6 +122,7 @@ class TorchTraining(Training):
 
     def _note_loss(self, loss: Any) -> None:
         """A library that accumulates gradients divides each loss, so their sum is the one that it logs."""
+        self._root = loss
         adds_up = self._steps.library and type(self._loss) is type(loss) is torch.Tensor
         if adds_up and self._loss.shape == loss.shape and self._loss.device == loss.device:
             with self.unrecorded():
@@ -157,6 +179,8 @@ class TorchTraining(Training):
         if [frame.f_code is _STEP_WRAPPER for frame in stack].count(
             True
         ) <= 1 and not accelerators.is_capturing():
+            if not self._steps.has_optimizer:
+                self._steps.expect_optimizers(_optimizers_named_in(stack))
             self._steps.optimizer_stepped(id(optimizer), stack)
 
     def before_scaled_step(self, scaler: Any, optimizer: Any, *_: Any) -> None:
@@ -164,7 +188,18 @@ class TorchTraining(Training):
 
     def after_scaled_step(self, scaler: Any, optimizer: Any, *_: Any) -> None:
         if not self._stepped:  # the scaler skipped it
+            self._was_skipped = True
             self.after_step(optimizer)
+            self._was_skipped = False
+
+
+def _optimizers_named_in(stack: list[FrameType]) -> set[int]:
+    """The ids of those that the user's innermost code uses."""
+    for frame in filter(frames.is_users, stack):
+        own = frames.variables_of(frame).values() if frames.is_function(frame) else ()
+        values = [*own, *map(frame.f_globals.get, frame.f_code.co_names)]
+        return {id(value) for value in values if issubclass(type(value), torch.optim.Optimizer)}
+    return set()
 
 
 def _readable(loss: torch.Tensor) -> torch.Tensor | None:

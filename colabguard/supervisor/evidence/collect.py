@@ -87,11 +87,15 @@ def _add_findings(evidence: Evidence, state: RunState, sources: Sources) -> None
     replace = dataclasses.replace
     evidence.ending = state.ending
     if state.ending and (raised := state.ending.raised):
-        evidence.ending = replace(state.ending, raised=replace(raised, stack=sources.stack(raised.stack)))
+        inner = raised.in_worker and replace(raised.in_worker, stack=sources.stack(raised.in_worker.stack))
+        evidence.ending = replace(
+            state.ending, raised=replace(raised, stack=sources.stack(raised.stack), in_worker=inner)
+        )
     if nonfinite := state.nonfinite:
         evidence.nonfinite = replace(nonfinite, stack=sources.stack(nonfinite.stack))
     if finding := state.finding:
         evidence.finding = replace(finding, origin=finding.origin and sources.frame(finding.origin))
+    evidence.scene = replace(state.scene, line=state.scene.line and sources.frame(state.scene.line))
     in_cells = functools.cache(sources.frame)  # a loop makes many ranges on one line
     evidence.node_ranges = [
         replace(nodes, line=nodes.line and in_cells(nodes.line)) for nodes in state.node_ranges

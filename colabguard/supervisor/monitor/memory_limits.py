@@ -11,12 +11,19 @@ from colabguard.model.units import MIB
 from colabguard.supervisor.monitor.samples import MemorySample, Room
 
 _RECENT = 40  # samples
+_LARGE_REQUEST = 200 * MIB
 
 
 class _Reading(NamedTuple):
     time: float
     steps: int
     used: int
+
+
+class _Request(NamedTuple):
+    size: int
+    used_before: int
+    reserved: int  # in all, after it
 
 
 class MemoryLimits:
@@ -28,6 +35,8 @@ class MemoryLimits:
         self._recent: deque[_Reading] = deque(maxlen=_RECENT)
         self._room: Room | None = None
         self._least_shm: Room | None = None
+        self._last: MemorySample | None = None
+        self._request: _Request | None = None  # the last large one
         self.is_tight = max_memory is not None  # then it must be sampled more often
 
     @property
@@ -37,6 +46,7 @@ class MemoryLimits:
     def add(self, sample: MemorySample, steps: int, now: float) -> Stop | None:
         """Returns the limit that has been reached."""
         used, room, most = sample.used, sample.room, self._max_memory or math.inf
+        self._note_request(sample)
         self._recent.append(reading := _Reading(now, steps, used))
         # What is loaded before the first step is no growth per step.
         if self._first is None or steps < self._first.steps or (steps and not self._first.steps):
@@ -48,6 +58,20 @@ class MemoryLimits:
         # A run that sits near the limit without growing is healthy.
         is_growing = used - min(reading.used for reading in self._recent) > max(MIB, room.free // 2)
         return "machine-memory" if room.free < room.margin and is_growing else None
+
+    def _note_request(self, sample: MemorySample) -> None:
+        """A block is reserved at once, and filled over many samples."""
+        last, self._last = self._last or sample, sample
+        size = sample.reserved - last.reserved
+        if size > max(_LARGE_REQUEST, last.used // 2):
+            self._request = _Request(size, last.used, sample.reserved)
+        elif self._request and sample.reserved < self._request.reserved - self._request.size // 2:
+            self._request = None  # it has been freed
+
+    def _allocation(self) -> int | None:
+        """If it accounts for most of the growth since it was made."""
+        request = self._request
+        return request.size if request and self.used - request.used_before < 1.25 * request.size else None
 
     def summary(self, stop: Stop | None) -> Memory:
         per_step = per_second = None
@@ -62,6 +86,8 @@ class MemoryLimits:
             limit=self._max_memory if stop == "max-memory" else limit,
             per_step=per_step,
             per_second=per_second,
+            allocation=self._allocation(),
+            in_subprocesses=self._last.in_subprocesses if self._last else 0,
             shm_free=shm_free,
             shm_total=shm_total,
         )

@@ -29,6 +29,8 @@ class MemorySample:
     used: int
     room: Room
     shm: Room | None = None  # in /dev/shm
+    reserved: int = 0  # that the child has asked for, whether or not it has touched it yet
+    in_subprocesses: int = 0  # of `used`, what they share with nobody
 
 
 @dataclass(frozen=True)

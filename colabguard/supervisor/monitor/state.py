@@ -8,6 +8,7 @@ from typing import Any
 
 from colabguard.model.events import (
     Accepted,
+    Described,
     Done,
     Ended,
     Event,
@@ -22,7 +23,7 @@ from colabguard.model.events import (
     Warned,
     WentNonFinite,
 )
-from colabguard.model.findings import Ending, Finding, Holder, NodeRange, NonFinite
+from colabguard.model.findings import Ending, Finding, Holder, NodeRange, NonFinite, Scene
 
 _MOST_WARNINGS = 20
 
@@ -47,6 +48,7 @@ class RunState:
     is_done: bool = False
     nonfinite: NonFinite | None = None
     finding: Finding | None = None
+    scene: Scene = field(default_factory=Scene)
     node_ranges: list[NodeRange] = field(default_factory=list)
     holders: list[Holder] | None = None  # None until a survey has been answered
     warnings: list[str] = field(default_factory=list)
@@ -87,5 +89,7 @@ class RunState:
                 self.finding = finding
             case NodesTraced(ranges):
                 self.node_ranges = ranges
+            case Described(scene):
+                self.scene = scene
             case Surveyed(holders):
                 self.holders = holders

@@ -17,7 +17,7 @@ WINDING_UP = 2.0  # without an op or output, for a cell that has caught an inter
 LONGEST_START = 300.0  # the first builds the recorder
 LONGEST_TIDYING = 60.0  # between two cells
 LONGEST_SAVING = 60.0  # of one variable into a checkpoint, with no byte moved
-LONGEST_SURVEY = 3.0
+LONGEST_SURVEY, LONGEST_DESCRIBING = 3.0, 1.0
 LONGEST_LAST_STEP, LONGEST_LAST_SNAPSHOT = 30.0, 120.0  # before a stop for time or memory
 LONGEST_SCRIPT_START = 60.0  # for the imports of a script of `%guard repro`
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
+import mmap
 import shutil
 import time
 from pathlib import Path
@@ -41,7 +43,8 @@ class Probe:
         self.pid = child.process.pid or 0
         self.family: list[psutil.Process] = []  # the child and its subprocesses, as last found
         self._oom_kills = machine.oom_kills()
-        self._shared, self._next_exact = 0, 0.0
+        self._shared = self._in_subprocesses = self._faults = 0
+        self._earliest_exact = self._next_exact = 0.0
         self._room: Room | None = None
         self._room_until, self._room_below = 0.0, 0
 
@@ -77,31 +80,68 @@ class Probe:
         )
 
     def _memory(self, is_tight: bool) -> MemorySample | None:
-        now, pids = time.monotonic(), [process.pid for process in self.family] or [self.pid]
-        if not (total := sum(map(memory_of, pids))):
+        now, others = time.monotonic(), [process.pid for process in self.family if process.pid != self.pid]
+        status = read_numbers(Path(f"/proc/{self.pid}/status"))
+        if not (total := _resident(self.pid, status) + sum(map(memory_of, others))):
             return None
-        if len(pids) < 2:
-            self._shared = 0
-        elif now > self._next_exact or total - self._shared > (self._max_memory or total):
-            self._shared = max(0, total - sum(memory_of(pid, exact=True) for pid in pids))
-            self._next_exact = now + max(2.0, 200 * (time.monotonic() - now))
+        if not others:
+            self._shared = self._in_subprocesses = 0
+        elif now > self._next_exact or self._may_be_over(total, others, now):
+            self._split_shared(total, others, now)
         used = max(0, total - self._shared)
         # Reading the room is most of the cost of a sample.
         if self._room is None or is_tight or now > self._room_until or used > self._room_below:
             self._room = self._machine.room()
             self._room_until, self._room_below = now + 1, used + self._room.free // 16
-        return MemorySample(used, self._room, _room_in_shm())
+        return MemorySample(used, self._room, _room_in_shm(), status.get("VmData", 0), self._in_subprocesses)
+
+    def _may_be_over(self, total: int, others: list[int], now: float) -> bool:
+        """A fork grows by each shared page that it copies, which only its page faults show."""
+        used = total - self._shared
+        if used > (self._max_memory or total):
+            return True
+        copied = min(self._shared, mmap.PAGESIZE * (_page_faults(others) - self._faults))
+        room = min((self._max_memory or math.inf) - used, self._room.free if self._room else math.inf)
+        return now > self._earliest_exact and copied > room / 2
+
+    def _split_shared(self, total: int, others: list[int], now: float) -> None:
+        self._faults, shares = (
+            _page_faults(others),
+            [read_numbers(Path(f"/proc/{pid}/smaps_rollup")) for pid in others],
+        )
+        self._in_subprocesses = sum(share.get("Private_Dirty", 0) for share in shares)
+        exact = memory_of(self.pid, exact=True) + sum(
+            _share(pid, share) for pid, share in zip(others, shares, strict=True)
+        )
+        self._shared, cost = max(0, total - exact), time.monotonic() - now
+        self._earliest_exact, self._next_exact = now + 4 * cost, now + max(2.0, 200 * cost)
 
 
 def memory_of(pid: int, *, exact: bool = False) -> int:
     """Without file pages, which Linux can drop. `exact` is slower, and splits what forks share."""
-    if exact and "Pss_Anon" in (shares := read_numbers(Path(f"/proc/{pid}/smaps_rollup"))):
-        return shares["Pss_Anon"] + shares.get("Pss_Shmem", 0)
-    if "RssAnon" in (status := read_numbers(Path(f"/proc/{pid}/status"))):
+    if exact:
+        return _share(pid, read_numbers(Path(f"/proc/{pid}/smaps_rollup")))
+    return _resident(pid, read_numbers(Path(f"/proc/{pid}/status")))
+
+
+def _share(pid: int, rollup: dict[str, int]) -> int:
+    return rollup["Pss_Anon"] + rollup.get("Pss_Shmem", 0) if "Pss_Anon" in rollup else memory_of(pid)
+
+
+def _resident(pid: int, status: dict[str, int]) -> int:
+    if "RssAnon" in status:
         return status["RssAnon"] + status.get("RssShmem", 0)
     with contextlib.suppress(psutil.Error):
         return psutil.Process(pid).memory_info().rss
     return 0
+
+
+def _page_faults(pids: list[int]) -> int:
+    count = 0
+    for pid in pids:
+        with contextlib.suppress(OSError, IndexError, ValueError):
+            count += int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[7])
+    return count
 
 
 def cpu_seconds(pid: int) -> float:

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 from contextlib import AbstractContextManager
 
-from colabguard.diagnosis.replays import goal_for, with_replay
+from colabguard.diagnosis.replays import replay_for, with_replay
 from colabguard.diagnosis.verdict import diagnose
 from colabguard.model.commands import Replay
 from colabguard.model.errors import GuardError
@@ -32,11 +32,11 @@ class Replayer:
     def explain(self, failure: Failure, listener: Listener) -> Report:
         """Add what a replay finds to the failure's report, store that, and return it."""
         first = failure.attempt
-        if (goal := goal_for(first)) is None:
+        if (replay := replay_for(first)) is None:
             raise GuardError(
                 "A replay adds nothing to that report: the cell was stopped, and did not fail by itself."
             )
-        evidence, start = self.rerun(failure, Replay(first.step, goal), listener)
+        evidence, start = self.rerun(failure, replay, listener)
         report = self._archive.file(
             failure.run, with_replay(first, Attempt(evidence, diagnose(evidence)), start)
         )
@@ -54,7 +54,7 @@ class Replayer:
         first, command = failure.attempt.evidence, failure.job.command
         if first.phase != "run" and not first.variables_kept:
             raise GuardError("That run failed outside the cell's own code, so there is no step to replay.")
-        nearest = _nearest_snapshot(failure.run, replay.step)
+        nearest = _nearest_snapshot(failure.run, replay.step - replay.lead)
         options = dataclasses.replace(
             time_limits.for_replay(first),
             nan="stop" if replay.goal == "nonfinite" or replay.nonfinite else "off",

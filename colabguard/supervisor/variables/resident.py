@@ -281,7 +281,7 @@ def _follow(child: Relocated) -> None:
     """Relative paths in our own commands, and the secrets of the environment, are then the user's."""
     with contextlib.suppress(OSError):
         os.chdir(child.folder or ".")
-    ours = {"CUDA_LAUNCH_BLOCKING", *(service.address for service in services())}
+    ours = {"CUDA_LAUNCH_BLOCKING", "PYTHONFAULTHANDLER", *(service.address for service in services())}
     for name in os.environ.keys() - child.environment.keys() - ours:
         del os.environ[name]
     os.environ.update({name: value for name, value in child.environment.items() if name not in ours})

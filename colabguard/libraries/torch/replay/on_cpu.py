@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from colabguard.child import frames
+from colabguard.child.scene.raised import sample_behind
 from colabguard.libraries.torch import accelerators, compat, culprits
 from colabguard.libraries.torch.replay.lines import current_line
 from colabguard.model.errors import describe
@@ -70,5 +71,10 @@ class CpuFirst(compat.dispatch_mode_class()):  # type: ignore[misc]
         tensors = {name: leaf for name, leaf in leaves if isinstance(leaf, torch.Tensor)}
         culprit = culprits.explain(str(error), tensors, frames.users_frames())
         text = f"On the CPU, {op.name()} raises {describe(error)}"
-        self._tell(Finding(text, current_line(), culprit=culprit))
+        sample = culprit and sample_behind(culprit, list(frames.outward())[::-1])
+        self._tell(
+            Finding(
+                text, current_line(), culprit and culprit.text, cause=culprit and culprit.cause, sample=sample
+            )
+        )
         return True

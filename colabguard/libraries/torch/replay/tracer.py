@@ -14,6 +14,7 @@ from colabguard.libraries.torch.replay.capture import Capture
 from colabguard.libraries.torch.replay.lines import Lines
 from colabguard.libraries.torch.replay.nans import NanTracker
 from colabguard.libraries.torch.replay.on_cpu import CpuFirst
+from colabguard.libraries.torch.replay.writes import Writes
 from colabguard.model.commands import Replay
 from colabguard.model.events import Event, Found, NodesTraced
 
@@ -25,6 +26,9 @@ class TorchTracer(Tracer):
         self._send, self._lines = send, Lines()
         self._nans = NanTracker(self._lines) if replay.goal == "nonfinite" else None
         self._on_cpu = CpuFirst(lambda finding: send(Found(finding))) if replay.goal == "cpu" else None
+        self._writes = (
+            Writes(replay.error, lambda finding: send(Found(finding))) if replay.goal == "writes" else None
+        )
         self._capture = Capture(replay, scope) if replay.goal == "capture" else None
         self._modes: contextlib.ExitStack | None = None
 
@@ -33,7 +37,7 @@ class TorchTracer(Tracer):
         if self._capture:
             modes.enter_context(self._capture)
         modes.enter_context(self._lines)
-        if mode := self._nans or self._on_cpu:
+        if mode := self._nans or self._on_cpu or self._writes:
             modes.enter_context(torch.compiler.set_stance("force_eager"))
             modes.enter_context(mode)
 

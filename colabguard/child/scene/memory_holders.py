@@ -55,10 +55,10 @@ def _as_holder(name: str, value: Any) -> Holder | None:
     return None
 
 
-def survey(frame: FrameType | None, unchanged: set[int]) -> list[Holder]:
+def survey(stack: list[FrameType], unchanged: set[int]) -> list[Holder]:
     """The likeliest holders, largest first. `unchanged` has the ids of the buffers that were sent."""
     found: dict[int, Holder | None] = dict.fromkeys(unchanged)
-    for scope in filter(frames.is_users, frames.outward(frame)):
+    for scope in filter(frames.is_users, reversed(stack)):
         for variable, held in frames.variables_of(scope).items():
             with BestEffort("weighing a variable"):
                 for name, value in () if variable.startswith("_") else _candidates(variable, held):

@@ -1,0 +1,111 @@
+"""Child process: put together the scene of a failure, from a traceback or from the stack as it is."""
+
+from __future__ import annotations
+
+import dataclasses
+import io
+import itertools
+import math
+import os
+import pathlib
+import sys
+import threading
+from collections.abc import Iterable, Iterator
+from types import FrameType
+from typing import Any
+
+from colabguard.child import frames
+from colabguard.child.scene import batches
+from colabguard.child.scene.variables import describe_all, first_nonfinite, used_on
+from colabguard.child.values import first_answer
+from colabguard.log import BestEffort
+from colabguard.model.findings import Scene
+from colabguard.model.report import BadSample
+from colabguard.transfer.pickling.components import own_dict
+
+Place = tuple[FrameType, int]  # a frame, and its line
+_DEEPEST = 400
+_FILE_ATTRIBUTES = ("filename", "name", "path")
+
+
+def places_of(error: BaseException) -> list[Place]:
+    return [(entry.tb_frame, entry.tb_lineno) for entry in frames.walk(error.__traceback__)][-_DEEPEST:]
+
+
+def present_places() -> list[Place]:
+    """Of this thread if it runs the user's code, else of the cell's."""
+    for ident in (threading.get_ident(), threading.main_thread().ident or 0):
+        if innermost := sys._current_frames().get(ident):
+            stack = list(itertools.islice(frames.outward(innermost), _DEEPEST))[::-1]
+            if any(map(frames.is_users, stack)):
+                return [(frame, frame.f_lineno) for frame in stack]
+    return []
+
+
+def describe_scene(
+    places: list[Place], *, on_devices: bool, also: Iterable[tuple[str, Any]] = ()
+) -> Iterator[Scene]:
+    """First without reading any elements, which may crash or hang in a dying process, then with them.
+
+    `on_devices` allows reading from a GPU. `also` are values beside those of the line.
+    """
+    stack, own = [frame for frame, _ in places], [place for place in places if frames.is_users(place[0])]
+    described = describe_all([*(used_on(*own[-1]) if own else ()), *also])
+    scene = Scene(frames.as_frame(*own[-1]) if own else None, [variable for variable, _ in described])
+    with BestEffort("naming the modules and the samples"):
+        scene = dataclasses.replace(
+            scene,
+            modules=first_answer(lambda support: support.running_modules(stack)) or [],
+            batches=batches.present_batches(stack),
+            sample=_sample_being_loaded(stack),
+        )
+    yield scene
+
+    variables, sample = [], scene.sample
+    for variable, value in described:
+        if found := first_nonfinite(value, on_devices=on_devices):
+            index, number = found
+            text = f"{variable.name}{index or ''} is {'NaN' if math.isnan(number) else number}"
+            variable = dataclasses.replace(variable, nonfinite=text)
+            is_input = any(value is held for _, held in also)
+            if is_input and index and variable.shape:
+                sample = sample or batches.sample_at(index[0], variable.shape[0], stack)
+        variables.append(variable)
+    if variables != scene.variables:
+        yield dataclasses.replace(scene, variables=variables, sample=sample)
+
+
+def describe_early(frame: FrameType) -> Scene | None:
+    """As a statement begins, since SIGKILL leaves no chance later. None if it uses no array."""
+    variables = [variable for variable, _ in describe_all(used_on(frame, frame.f_lineno))]
+    has_array = any(variable.shape is not None for variable in variables)
+    return Scene(frames.as_frame(frame), variables, is_early=True) if has_array else None
+
+
+def _sample_being_loaded(stack: list[FrameType]) -> BadSample | None:
+    if (found := first_answer(lambda support: support.sample_being_loaded(stack))) is None:
+        return None
+    dataset, index = found
+    loading = itertools.dropwhile(lambda frame: frame.f_code.co_name != "__getitem__", stack)
+    file = next((file for frame in reversed(list(loading)) for file in _files_in(frame)), None)
+    return BadSample(index, batches.name_of_data(dataset, stack), file)
+
+
+def _files_in(frame: FrameType) -> Iterator[str]:
+    """Those that its variables name or have open. Of the user's, only those on its present line count."""
+    is_users = frames.is_users(frame)
+    for _, value in used_on(frame, frame.f_lineno) if is_users else frames.variables_of(frame).items():
+        cls = type(value)
+        if cls in (io.BufferedReader, io.TextIOWrapper, io.FileIO):
+            paths = [value.name]
+        elif cls.__dictoffset__ and not issubclass(cls, type | pathlib.PurePath):
+            paths = [own_dict(value).get(name) for name in _FILE_ATTRIBUTES]
+        else:
+            paths = [value]
+        for path in paths:
+            if (type(path) is str or type(path).__module__.startswith("pathlib")) and os.path.isfile(path):
+                yield _shortened(os.fspath(path))
+
+
+def _shortened(path: str) -> str:
+    return path.removeprefix(os.path.join(os.getcwd(), ""))

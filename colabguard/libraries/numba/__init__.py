@@ -1,0 +1,3 @@
+"""Numba's compiled functions."""
+
+PACKAGES = ("numba",)

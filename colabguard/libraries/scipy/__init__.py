@@ -1,0 +1,3 @@
+"""SciPy's sparse matrices."""
+
+PACKAGES = ("scipy.sparse",)

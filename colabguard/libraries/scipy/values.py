@@ -1,0 +1,28 @@
+"""Child process: describe sparse matrices."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from colabguard.child.values import ValueSupport, short_dtype
+from colabguard.model.report import Variable
+
+
+class SparseMatrices(ValueSupport):
+    """Describes each by the shape that it would have if it were dense."""
+
+    def describe(self, name: str, value: Any) -> Variable | None:
+        if not (type(value).__module__.startswith("scipy.sparse") and hasattr(value, "nnz")):
+            return None
+        size = value.nnz * (value.dtype.itemsize + 4)  # an index goes with each value
+        return Variable(
+            name,
+            type(value).__name__,
+            short_dtype(value.dtype.name),
+            list(map(int, value.shape)),
+            int(size),
+            is_sparse=True,
+        )
+
+
+VALUES = SparseMatrices()
