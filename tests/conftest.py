@@ -1,3 +1,4 @@
+import collections
 import inspect
 import site
 import subprocess
@@ -20,7 +21,12 @@ _KERNELS = {"shared", "start", "python_without_torch", "libraries"}  # the fixtu
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    cases = collections.Counter()
     for item in items:
+        if sampled := item.get_closest_marker("sampled"):
+            if cases[item.function] % sampled.args[0]:
+                item.add_marker(pytest.mark.thorough)
+            cases[item.function] += not item.get_closest_marker("skipif")
         if _KERNELS.isdisjoint(item.fixturenames) and not item.get_closest_marker("browser"):
             item.add_marker(pytest.mark.quick)
         if "device" in item.fixturenames:

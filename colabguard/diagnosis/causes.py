@@ -11,6 +11,7 @@ from colabguard.model.units import counted
 
 _LAST_LINES = 8
 # What every CUDA error says, whatever it is. In a guarded cell the advice in it has been followed.
+_TRACEBACK = re.compile(r"^Traceback \(most recent call last\):\n(?:  .*\n)*", re.MULTILINE)
 _BOILERPLATE = re.compile(
     r"CUDA kernel errors might be|For debugging consider|Compile with `TORCH_USE_CUDA_DSA|"
     r"Search for `cuda|frame #\d"
@@ -52,6 +53,11 @@ def assert_lines(asserts: dict[str, int]) -> list[str]:
         line + (f" (and {counted(count - 1, 'more GPU thread')})" if count > 1 else "")
         for line, count in asserts.items()
     ]
+
+
+def without_python_frames(text: str) -> str:
+    """Of a subprocess's traceback, only the exception is an error line."""
+    return _TRACEBACK.sub("", text)
 
 
 def last_lines(text: str, most: int = _LAST_LINES) -> list[str]:

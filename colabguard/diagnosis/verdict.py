@@ -148,7 +148,7 @@ def _errors(draft: Draft, evidence: Evidence, raised: Raised | None, running: li
     """The lines that show the error. Settles the cause, where a known error gives one."""
     errors = []
     if draft.kind in ("crash", "exit", "cuda", "worker"):
-        errors = causes.last_lines(evidence.native_output)
+        errors = causes.last_lines(causes.without_python_frames(evidence.native_output))
     if raised and draft.kind != "interrupted":
         errors += causes.last_lines(str(raised.in_worker or raised), 100)[:2]
     elif evidence.ending and evidence.ending.device_error:

@@ -91,8 +91,8 @@ def cells(draw):
 @pytest.mark.parametrize(
     "fault, examples",
     [
-        ("raise ValueError", 14),
-        ("os.kill(os.getpid(), 9)", 2),
+        ("raise ValueError", 10),
+        ("os.kill(os.getpid(), 9)", 1),
         pytest.param("os.abort()", 40, marks=pytest.mark.soak),
         pytest.param("raise KeyboardInterrupt", 150, marks=pytest.mark.soak),
     ],

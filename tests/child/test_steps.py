@@ -93,6 +93,7 @@ def test_without_a_compiler_python_records_and_says_so(start, plain):
 @pytest.mark.parametrize(
     ("library", "scenario"), [("transformers", "hugging-face"), ("lightning", "lightning")]
 )
+@pytest.mark.thorough
 def test_the_steps_of_trainers(nb, library, scenario):
     if not importlib.util.find_spec(library):
         pytest.skip(f"needs {library}")

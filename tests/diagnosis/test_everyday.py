@@ -39,7 +39,13 @@ def test_the_variables_on_the_failing_line_are_described(light, ending):
     fault, flags = ENDINGS[ending]
     light.ok(ARRAYS + WEIGH.format(fault))
     text = light.guarded("weigh(rows, config)", flags).text
-    for part in ("rows f64[500, 1]", "config['w'] DataFrame f64[2, 1]", "list of 9 items", "scale = 2.5", "rows[2, 0] is NaN"):
+    for part in (
+        "rows f64[500, 1]",
+        "config['w'] DataFrame f64[2, 1]",
+        "list of 9 items",
+        "scale = 2.5",
+        "rows[2, 0] is NaN",
+    ):
         assert part in text
 
 
@@ -66,7 +72,9 @@ def test_one_allocation_is_told_from_growth(light):
     light.ok("import numpy as np\na, b = np.ones((12000, 1)), np.ones(12000)")
     text = light.guarded("a - b", "--max-memory 500M").text
     assert "1.1 GB at once: `a` [12000, 1] and `b` [12000] broadcast" in text.splitlines()[1]
-    text = light.guarded("kept = []\nfor i in range(200): kept.append(np.ones(10**6))", "--max-memory 500M").text
+    text = light.guarded(
+        "kept = []\nfor i in range(200): kept.append(np.ones(10**6))", "--max-memory 500M"
+    ).text
     assert ("`kept` holds" in text, "at once" in text, "batches" in text) == (True, False, False)
 
 
@@ -78,7 +86,9 @@ def test_the_batch_is_given_by_its_indices(nb, fault):
     assert (str(batch["indices"]), batch["source"]) == (output.stdout.strip(), "`loader.dataset`")
 
 
-@pytest.mark.parametrize("damage, said", [("Y[13] = 3", "is 3, but there are 3 classes"), ("X[13, 2] = torch.nan", ", 2] is NaN")])
+@pytest.mark.parametrize(
+    "damage, said", [("Y[13] = 3", "is 3, but there are 3 classes"), ("X[13, 2] = torch.nan", ", 2] is NaN")]
+)
 def test_one_sample_is_blamed(nb, damage, said):
     nb.ok(DATA + damage)
     text = nb.guarded(LOOP.format("pass")).text
@@ -102,7 +112,9 @@ class Rows(Dataset):
     text = nb.guarded(f"list(DataLoader(Rows(), 2, shuffle=True, num_workers={workers}))").text
     report = nb.report()
     assert "sample 5 of the Rows (file row5.json) could not be loaded" in text.splitlines()[1]
-    assert report["errors"][0].startswith("JSONDecodeError: Expecting") and 5 in report["batches"][0]["indices"]
+    assert (
+        report["errors"][0].startswith("JSONDecodeError: Expecting") and 5 in report["batches"][0]["indices"]
+    )
     assert not workers or report["origin"]["source"] == "return json.load(file)"
 
 
@@ -115,7 +127,10 @@ CAUSES = {
     "stack-overflow": ("def walk(n): return walk(n + 1)\nwalk(0)", "`walk` calls itself"),
     "argparse-in-notebook": ("import argparse\nargparse.ArgumentParser().parse_args()", "command line"),
     "all-labels-ignored": ("Y[:] = -100\nfor _ in range(9):\n " + LOOP.format("pass"), "is -100"),
-    "diverged": ("for _ in range(99): step(model.body[0](X * 300).square().mean())", "learning rate of 0.1 and inputs as large as"),
+    "diverged": (
+        "for _ in range(99): step(model.body[0](X * 300).square().mean())",
+        "learning rate of 0.1 and inputs as large as",
+    ),
 }
 
 
@@ -144,7 +159,9 @@ def test_a_module_is_named_by_its_path_and_why_is_not_offered(nb):
 
 def test_a_step_that_one_of_two_optimizers_finished_is_not_good(nb):
     nb.ok(DATA + "other = torch.optim.SGD(model.head.parameters(), 0.1)")
-    nb.guarded("for i in range(3):\n    model.body(X).sum().backward(); opt.step()\n    1 / 0\n    other.step()")
+    nb.guarded(
+        "for i in range(3):\n    model.body(X).sum().backward(); opt.step()\n    1 / 0\n    other.step()"
+    )
     assert nb.report()["good_steps"] == 0
 
 
@@ -156,7 +173,7 @@ def test_a_loss_that_a_scaler_keeps_skipping_is_a_stop_with_a_notice_first(nb):
             opt.zero_grad(); scaler.scale(loss.float()).backward(); scaler.step(opt); scaler.update()
         """
     output = nb.guarded(cell)
-    assert "not been finite for 5 steps" in output.stderr and "GradScaler skips" in output.text
+    assert "not been finite for 5 steps" in output.stdout and "GradScaler skips" in output.text
     assert (nb.report()["kind"], nb.report()["good_steps"]) == ("nonfinite", 3)
 
 

@@ -1,5 +1,7 @@
 """Against a simulated device everywhere, and against a real one where there is one."""
 
+import pytest
+
 from tests.cells import ASSERT, SETUP, WEIGHTS, loop, names
 
 ON_GPU = (
@@ -70,6 +72,7 @@ def test_a_bad_embedding_index(gpu):
     assert "Embedding aten::embedding" in names(report["running"])
 
 
+@pytest.mark.thorough
 def test_an_illegal_access(gpu, device):
     gpu.ok(ON_GPU)
     wild = {

@@ -79,6 +79,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.sampled(2)
 def test_offloaded_tensors_come_back(gpu, fault):
     gpu.ok(BIG)
     gpu.guarded("pass")
@@ -117,6 +118,7 @@ def test_what_a_cell_replaces_or_deletes_makes_room(gpu):
     assert gpu.value("big[-1].item()") == 1
 
 
+@pytest.mark.thorough
 def test_a_pending_graph_and_guard_all_survive_the_move(start, tmp_path):
     nb = start(torch=True, env=devices.environment(tmp_path / "device", 64))
     nb.ok(
@@ -213,6 +215,7 @@ FULL = {
 
 
 @pytest.mark.parametrize("kind", FULL)
+@pytest.mark.sampled(3)
 def test_a_full_device_is_explained_and_the_failed_step_is_freed(either_gpu, kind):
     nb, (cell, cause) = either_gpu, FULL[kind]
     nb.ok(MODEL.format(share=0.9))
@@ -238,14 +241,15 @@ def test_a_cell_that_raised_resumes_with_replaced_tensors_and_leaves_no_copies(e
         + "held, late = {'w': torch.zeros(1 << 20, device=D)}, torch.zeros(1 << 20, device=D)"
     )
     cell = TRAIN.format(
-        extra="held['w'] = held['w'] + 1; opt.late = late; late += step == 2; step == 2 and {}"
+        extra="held['w'] = held['w'] + 1; held['late'] = late; late += step == 2; step == 2 and {}"
     )
     nb.guarded(cell.format(0))
     before = nb.value("gpu.memory_allocated()")
     output = nb.guarded(cell.format("1 / 0"), "--snapshot-every 2")
     assert output.error == "ZeroDivisionError", output.text
     nb.ok("%guard restore")
-    assert nb.guarded(cell.format(0), "--resume").error is None
+    output = nb.guarded(cell.format(0), f"--resume {nb.report()['run']}")
+    assert output.error is None, output.text
     assert nb.value("held['w'][0].item(), late[0].item()") == (6, 2)
     assert nb.value("__import__('gc').collect(), gpu.memory_allocated()")[1] < 1.02 * before
 

@@ -30,6 +30,7 @@ def shared(tmp_path_factory):
 
 
 @pytest.mark.parametrize("cells", list(scenarios("libraries")))
+@pytest.mark.sampled(3)
 def test_guarding_changes_nothing(nb, plain, cells):
     assert_guarding_changes_nothing(nb, plain, cells)
 
@@ -58,6 +59,7 @@ def test_simulated_paged_memory_stays_paged_both_ways_and_through_restore(start)
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a compiler")
+@pytest.mark.thorough
 def test_inductors_generated_modules_never_run_in_the_notebook(start, tmp_path):
     notebook = start(torch=True, env={"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")})
     notebook.ok("import sys, torch\ndouble = torch.compile(lambda x: x * 2)")
@@ -136,6 +138,7 @@ def test_a_mixed_precision_model_works_after_a_restore(nb):
 
 
 @needs("keras")
+@pytest.mark.thorough
 def test_keras_layers_that_two_variables_share_get_a_note(nb):
     nb.ok("import keras\nbase = keras.layers.Dense(2)\nmodel = keras.Sequential([keras.Input((3,)), base])")
     assert "shared through `base`, `model`" in nb.guarded("model.count_params()").text

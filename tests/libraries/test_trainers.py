@@ -95,6 +95,7 @@ def files_in(folder):
 
 @pytest.mark.parametrize("mode", ["nb", "whole"])
 @pytest.mark.parametrize("library", LIBRARIES)
+@pytest.mark.sampled(3)
 def test_it_resumes_in_mid_epoch_twice(request, plain, library, mode):
     pytest.importorskip(library)
     notebook, (setup, cell, state) = request.getfixturevalue(mode), LIBRARIES[library]

@@ -15,12 +15,15 @@ from colabguard.model.commands import Checkpointing, Copies, Replay, Resident, R
 from colabguard.model.events import (
     Accepted,
     Checkpointed,
+    CommandDied,
+    Described,
     Done,
     Ended,
     Event,
     Faulted,
     Found,
     Handling,
+    Informed,
     Loaded,
     Logged,
     MagicCalled,
@@ -41,9 +44,9 @@ from colabguard.model.events import (
     decode_event,
     encode_event,
 )
-from colabguard.model.findings import Ending, Finding, Holder, NodeRange, NonFinite, Raised, Runtime
+from colabguard.model.findings import Ending, Finding, Holder, NodeRange, NonFinite, Raised, Runtime, Scene
 from colabguard.model.options import Cadence, Options
-from colabguard.model.report import Frame, Op
+from colabguard.model.report import Batch, Frame, Op, Variable
 
 FRAME = Frame("cell", 3, "<module>", "f(x)")
 RAISED = Raised(
@@ -57,7 +60,8 @@ EVENTS = [
     Surveyed([Holder("losses", 9, 3, "graphs")]), Ended(Ending(RAISED), RUNTIME, ["n"], [{"source": "page"}]),
     ResultsWritten("out", True), Refused("r", "cannot cross"), Faulted("s", "t"), Logged("l"), Done(),
     ResultsKept(["x"], True), RuntimeChanged(RUNTIME), Relocated(None, {"A": "b"}), Handling(["x"]),
-    Checkpointed(None, ["n"]), MagicCalled("guard", "runs"),
+    Checkpointed(None, ["n"]), MagicCalled("guard", "runs"), Informed("i"), CommandDied("python", 9),
+    Described(Scene(FRAME, [Variable("x", "", "f32", [2])], [["Net", "net"]], [Batch("`data`", [4], 1)])),
     Loaded(["x"], [], 3, [Lost("t", "`x`", [PastCell(1.0, 2, "x = f()")])], {"cell": Source("x", 2)}),
 ]  # fmt: skip
 

@@ -142,6 +142,7 @@ def open_lab(server, tmp_path):
         yield open_lab
 
 
+@pytest.mark.thorough
 def test_guard_all_with_completion_a_widget_and_a_crash(open_lab):
     lab = open_lab([
         '%load_ext colabguard\n%config ColabGuard.directory = "runs"\n%guard all',

@@ -9,7 +9,7 @@ from tests.folders import ROOT
 NOTEBOOKS = ROOT / "notebooks"
 SHOWS = {
     "quick-start": ["Crashed with SIGSEGV after 12 good steps", "aten::matmul", "30 steps after"],
-    "empty-batch": ["an input is empty", "It reproduces"],
+    "empty-batch": ["was given an empty tensor", "It reproduces"],
     "slow-backward": ["slow, not stuck", "SelectBackward0"],
     "asleep-after-one-step": ["was forked after OpenMP"],
     "replica-deadlock": ["rank 1 never reached the collective"],
@@ -25,6 +25,7 @@ SHOWS = {
         for path in sorted(NOTEBOOKS.glob("*.ipynb"))
     ],
 )
+@pytest.mark.sampled(4)
 def test_a_notebook_shows_what_it_says(name, tmp_path):
     profile = tmp_path / "profile_default"
     profile.mkdir()

@@ -209,6 +209,7 @@ def test_recover_needs_no_set_up_cell(start):
     assert third.value("table.tolist()") == [7, 4, 3]
 
 
+@pytest.mark.thorough
 def test_recover_takes_no_other_notebooks_checkpoint(start):
     for name in "ab":
         notebook = start(resident=True)
@@ -231,6 +232,7 @@ def test_recover_takes_no_other_notebooks_checkpoint(start):
 
 
 @pytest.mark.parametrize("part", ["manifest", "pickle", "buffer"])
+@pytest.mark.sampled(3)
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(start, part):
     notebook = start(resident=True)
     notebook.ok("import numpy as np; state = {'data': np.ones(1 << 20), 'stage': [1]}")
@@ -313,6 +315,7 @@ def test_a_notebooks_only_checkpoint_is_not_evicted_without_a_word(start):
     assert "old.ipynb" in said and len(all_checkpoints(notebook.folder / "runs")) == 1
 
 
+@pytest.mark.thorough
 def test_a_snapshot_holds_neither_frozen_weights_nor_the_data(start, plain):
     setup = """
         import torch

@@ -15,6 +15,7 @@ def light(shared, request):
     yield from shared[request.param].lend(request)
 
 
+@pytest.mark.sampled(2)
 def test_a_segfault_in_backward(nb):
     nb.ok(SETUP + "labels[5] = 0")
     before = nb.value(WEIGHTS)

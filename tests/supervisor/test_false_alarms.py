@@ -68,6 +68,7 @@ def test_an_interrupt_while_the_progress_thread_starts_leaks_no_thread(light):
     assert "colabguard progress" not in light.value("[thread.name for thread in threading.enumerate()]")
 
 
+@pytest.mark.thorough
 def test_launches_do_not_block_on_several_simulated_gpus_unless_asked_to(start):
     notebook = start(torch=True, env={"CUDA_VISIBLE_DEVICES": "0,1"})
     code = "import os; print(os.environ['CUDA_LAUNCH_BLOCKING'])"

@@ -34,6 +34,7 @@ def test_a_crash_in_backward_is_traced_to_its_forward_line_and_cut_to_one_op(nb,
     assert "is not a program" in nb.run("%guard repro --python /no/python").traceback
 
 
+@pytest.mark.thorough
 def test_an_exception_under_another_interpreter(nb, tmp_path, python_without_torch):
     nb.ok(SETUP + "labels[6, 11] = 5")
     nb.guarded(loop())
@@ -80,6 +81,7 @@ def test_a_failure_that_comes_at_another_step(light):
     assert "failed in the same way, from the start of the cell, but in step 2" in light.ok("%guard why").text
 
 
+@pytest.mark.thorough
 def test_a_script_that_reads_the_users_files(nb, tmp_path):
     (nb.folder / "size.txt").write_text("0")
     nb.guarded("import os\nif open('size.txt').read() == '0': os.abort()")

@@ -93,6 +93,7 @@ def test_no_text_before_it_lets_a_secret_through(junk):
         ("def connect(): return open('my_key.txt').read()", "", "connect()"),
     ],
 )
+@pytest.mark.sampled(2)
 def test_a_secret_that_is_loaded_reaches_neither_the_report_nor_the_disk(start, tmp_path, setup, cell, leak):
     for name in ("data.bin", "my_key.txt"):
         (tmp_path / name).write_text(SECRET)

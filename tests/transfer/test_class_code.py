@@ -9,6 +9,7 @@ pytestmark = pytest.mark.once
 
 @pytest.mark.parametrize("patch", ["replace", "override", "wrap"])
 @pytest.mark.parametrize("installed", [True, False])
+@pytest.mark.sampled(2)
 def test_a_class_that_was_patched_in_the_notebook_is_refused(start, tmp_path, patch, installed):
     (tmp_path / "speedup.py").write_text((INSTALLED / "speedup.py").read_text())
     notebook = start()

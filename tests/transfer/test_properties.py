@@ -75,6 +75,7 @@ def shape(namespace):
 
 
 @pytest.mark.parametrize("seed", range(60))
+@pytest.mark.sampled(2)
 def test_mutations_come_back(seed, tmp_path):
     rng = random.Random(seed)
     setup = "\n".join([CLASSES, *(f"{name} = [None]" for name in NAMES), *statements(rng, 30)])

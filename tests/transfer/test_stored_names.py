@@ -83,7 +83,8 @@ def test_every_component_is_listed():
     assert ours - listed() == set()
 
 
-@pytest.mark.parametrize("file", ["arrays", "python", "torch"])
+@pytest.mark.parametrize("file", ["python", "arrays", "torch"])
+@pytest.mark.sampled(3)
 def test_new_snapshots_name_only_what_is_listed(nb, file):
     """Each cell of each scenario is followed by a snapshot of all that it has made or changed."""
     found = set()

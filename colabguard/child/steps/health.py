@@ -21,7 +21,7 @@ from colabguard.child.steps.support import Trial, step_support
 from colabguard.child.values import as_number
 from colabguard.log import BestEffort
 from colabguard.model.errors import GuardError
-from colabguard.model.events import Described, Event, Warned, WentNonFinite
+from colabguard.model.events import Described, Event, Informed, Warned, WentNonFinite
 from colabguard.model.findings import NonFinite
 from colabguard.model.options import NanPolicy
 from colabguard.model.report import Step
@@ -93,7 +93,11 @@ class Health:
         self._bad_losses += 1
         if self._bad_losses == _NOTICE_AFTER and self._replayed_step is None:
             then = f" The cell stops if that lasts for {_STOP_AFTER}." if self._policy == "stop" else ""
-            self._send(Warned(f"The loss has not been finite for {_NOTICE_AFTER} steps in a row.{then}"))
+            self._send(
+                Informed(
+                    f"colabguard: the loss has not been finite for {_NOTICE_AFTER} steps in a row.{then}"
+                )
+            )
         is_due = self._bad_losses == _STOP_AFTER or good_steps == self._replayed_step
         return self._training.loss_as_hit() if is_due else None
 

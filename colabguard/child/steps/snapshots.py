@@ -110,6 +110,7 @@ class Snapshots(StepObserver):
         self._steps_in_pass += 1
         self._long_passes |= self._steps_in_pass > 1
         is_far = self._long_passes or not (self._steps.loops or self._steps.library)
+        is_far |= self._steps.count == self._board.total_steps  # a library draws nothing after its last step
         if is_far and not self._steps.is_mid_library and self._is_due(self._any):
             self._take(between_passes=False)
 

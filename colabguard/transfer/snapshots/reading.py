@@ -40,7 +40,7 @@ def _is_librarys(anchors: list[Anchor], objects: list[Any], index: int) -> bool:
     """Is the nearest object above this part, beyond lists and dicts, one of a library's?"""
     while (index := anchors[index].parent) >= 0:
         cls = type(objects[index])
-        if cls.__module__ not in ("builtins", "collections", Placeholder.__module__):
+        if cls is not Placeholder and cls.__module__.partition(".")[0] not in sys.stdlib_module_names:
             return is_importable(cls) and not is_local(sys.modules[cls.__module__])
     return False
 
