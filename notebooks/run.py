@@ -15,8 +15,9 @@ def shown(path, folder):
     os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     NotebookClient(notebook, timeout=200, resources={"metadata": {"path": folder}}).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
-    texts = (output.get("text") or output.get("data", {}).get("text/plain") for output in outputs)
-    return "\n".join(text.rstrip() for text in texts if text)
+    # A printed line may come in several outputs.
+    texts = (output.get("text") or output.get("data", {}).get("text/plain", "") + "\n" for output in outputs)
+    return "".join(texts).rstrip()
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from colabguard.diagnosis.rules import BY_CAUSE
 from colabguard.model.evidence import Evidence
 from colabguard.model.findings import Raised, Scene
 from colabguard.model.report import COMPILED_BY_NUMBA, Frame, Op, innermost_own
+from colabguard.model.units import counted
 
 _RECURSIVE, _FEW = 60, 8  # frames, of so few different lines
 
@@ -51,11 +52,19 @@ def explain_exception(draft: Draft, raised: Raised, scene: Scene, good_steps: in
             draft.follows(BY_CAUSE["argparse-in-notebook"])
     elif real.name == "RecursionError":
         explain_recursion(draft, real.stack)
+    elif scene.sample and _is_label_lookup(real, scene.sample.index):
+        draft.follows(BY_CAUSE["index-is-a-label"])
     elif scene.sample:
         draft.follows(BY_CAUSE["bad-sample"])
         draft.explanation = f"{scene.sample} could not be loaded"
     else:
         _blame_smaller_batch(draft, real, scene)
+
+
+def _is_label_lookup(raised: Raised, index: int) -> bool:
+    return str(raised) == f"KeyError: {index}" and any(
+        frame.file.startswith("pandas/") for frame in raised.stack
+    )
 
 
 def _blame_smaller_batch(draft: Draft, raised: Raised, scene: Scene) -> None:
@@ -64,7 +73,9 @@ def _blame_smaller_batch(draft: Draft, raised: Raised, scene: Scene) -> None:
     for batch in scene.batches:
         if (usual := batch.earlier_size or 0) > batch.size and (usual in numbers or batch.size in numbers):
             draft.follows(BY_CAUSE["smaller-batch"])
-            draft.explanation = f"this batch has {batch.size} samples, and those before it had {usual}"
+            draft.explanation = (
+                f"this batch has {counted(batch.size, 'sample')}, and those before it had {usual}"
+            )
 
 
 def explain_recursion(draft: Draft, stack: list[Frame]) -> None:

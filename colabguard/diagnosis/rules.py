@@ -437,6 +437,12 @@ INFERRED = (
         "this batch is smaller than those before it",
         "Take the size from the batch itself (`x.size(0)`), or give the loader `drop_last=True`.",
     ),
+    Rule(
+        "index-is-a-label",
+        (),
+        "pandas took the sample's position for a row's label, and a split or a filter has left gaps in those",
+        "Use `.iloc[i]`, or call `.reset_index(drop=True)` on the table.",
+    ),
     Rule("bad-sample", (), "a sample could not be loaded", "Mend it, fetch it again, or leave it out."),
 )
 

@@ -124,6 +124,10 @@ CAUSES = {
     "backward-twice": ("h = model.body(X)\nh.sum().backward()\nh.mean().backward()", "share"),
     "sequence-too-long": ("nn.Embedding(8, 2)(torch.arange(12)[None])", "12 tokens"),
     "uneven-samples": ("list(DataLoader([X[0], X[1, :3], X[2]], 3))", "[3] beside [4]"),
+    "index-is-a-label": (
+        "import pandas\nlist(DataLoader(pandas.Series([1.0, 2.0, 3.0])[1:]))",
+        "a row's label",
+    ),
     "stack-overflow": ("def walk(n): return walk(n + 1)\nwalk(0)", "`walk` calls itself"),
     "argparse-in-notebook": ("import argparse\nargparse.ArgumentParser().parse_args()", "command line"),
     "all-labels-ignored": ("Y[:] = -100\nfor _ in range(9):\n " + LOOP.format("pass"), "is -100"),
@@ -207,3 +211,12 @@ def test_keras_has_steps_and_a_stop(nb):
     report = nb.report()
     assert (report["cause"], report["total_steps"], bool(report["curves"]["loss"])) == ("diverged", 120, True)
     assert "learning rate of 0.002 and inputs as large as 300" in text
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(900)
+def test_threads_that_fault_together_leave_the_running_op(nb):
+    nb.ok("import numpy as np, torch\nnp.zeros(1 << 22, 'f').tofile('zeros')")
+    for _ in range(40):
+        nb.guarded("torch.set_num_threads(8)\ntorch.from_numpy(np.memmap('zeros', 'f', 'r')).add_(1)")
+        assert [op["name"] for op in nb.report()["running"]][:1] == ["aten::add_"]

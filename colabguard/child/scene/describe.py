@@ -86,9 +86,9 @@ def _sample_being_loaded(stack: list[FrameType]) -> BadSample | None:
     if (found := first_answer(lambda support: support.sample_being_loaded(stack))) is None:
         return None
     dataset, index = found
-    loading = itertools.dropwhile(lambda frame: frame.f_code.co_name != "__getitem__", stack)
-    file = next((file for frame in reversed(list(loading)) for file in _files_in(frame)), None)
-    return BadSample(index, batches.name_of_data(dataset, stack), file)
+    callers = list(itertools.takewhile(lambda frame: frame.f_code.co_name != "__getitem__", stack))
+    file = next((file for frame in reversed(stack[len(callers) :]) for file in _files_in(frame)), None)
+    return BadSample(index, batches.name_of_data(dataset, callers), file)
 
 
 def _files_in(frame: FrameType) -> Iterator[str]:
