@@ -91,7 +91,7 @@ class Notebook:
     """A kernel whose working directory, temporary files and runs all lie in `folder`."""
 
     def __init__(self, folder, *, guarded=True, resident=False, env=None, python=sys.executable):
-        self.folder, self.is_heavy = folder, False
+        self.folder, self.is_heavy, self.is_resident = folder, False, resident
         folder.mkdir(parents=True, exist_ok=True)
         # ipykernel behaves differently under pytest.
         environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST")}

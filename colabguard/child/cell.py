@@ -123,21 +123,20 @@ class WatchedCell:
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         """Around the cell's code."""
-        vars(builtins).update(
-            {
-                instrument.GUARD: self._loops,
-                instrument.LINE: self._line,
-                instrument.BEGINS: self._statement_begins,
-                instrument.COMMAND_ENDED: self._command_ended,
-            }
-        )
+        hooks = {
+            instrument.GUARD: self._loops,
+            instrument.BEGINS: self._statement_begins,
+            instrument.COMMAND_ENDED: self._command_ended,
+        }
+        vars(builtins).update({**hooks, instrument.LINE: self._line})
         this_process.on_step = self._mark
         try:
             with self._functions, self._training.watching(self._steps), self._replaying:
                 yield
         finally:
             this_process.on_step = None
-            del vars(builtins)[instrument.GUARD]
+            for name in hooks:  # they would keep the cell's tensors alive
+                del vars(builtins)[name]
             data_order.stop_skipping()
 
     def finish(self) -> None:

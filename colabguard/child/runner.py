@@ -194,11 +194,11 @@ class Runner:
         places = present_places()
         scenes = describe_scene(places if self._board.phase == "run" else [], on_devices=False)
         with BestEffort("describing the failing line"):
-            self._send(Described(next(scenes)))
+            self._send(Described(first := next(scenes)))
         if with_survey:
             self._send(
                 Surveyed(survey([frame for frame, _ in places], self._variables.buffers_from_before()))
             )
         with BestEffort("looking for a NaN"):
-            for scene in scenes:
-                self._send(Described(scene))
+            *_, last = first, *scenes
+            self._send(Described(last, is_final=True))

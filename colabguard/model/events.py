@@ -101,6 +101,7 @@ class Described:
     """The scene of a failure. It replaces any before it, and may come from a process that is dying."""
 
     scene: Scene
+    is_final: bool = False  # of those from a dying process
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,8 @@ class LoopEntry:
     draws: DrawStates | None = None
     pins: dict[str, Any] | None = None  # the values of the header's parts, by their text
     after_pins: dict[str, RandomState] | None = None  # after those of them that called something
+    namesakes: list[str] | None = None  # a hash of each loop whose key differs only in its number
+    item: tuple[Any] | None = None  # the last from a generator or a filter, if it is a plain value
 
 
 Route = list[tuple[LoopEntry, int]]  # each loop that the cell is in, outermost first, with its passes done
@@ -55,6 +57,7 @@ class Call:
     variables: dict[str, Any]  # of the function, or what the library needs
     receiver: Any  # its first argument
     statements: list[str] | None = None  # a hash of each in the function; None for a library's loop
+    namesakes: list[str] | None = None  # as of a `LoopEntry`
 
 
 @dataclass(eq=False)

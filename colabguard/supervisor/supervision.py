@@ -205,11 +205,10 @@ class Supervision:
         before, deadline = self._machine.room(), time.monotonic() + patience
         self._child.process.send_signal(SURVEY_SIGNAL)
         self._child.process.send_signal(signal.SIGCONT)
-        while self._state.holders is None and not self._child.has_died:
+        while not self._state.is_scene_final and not self._child.has_died:
             if time.monotonic() > deadline or is_running_out(before, self._machine.room()):
                 break
             self._read(0.01)
-        self._read(_TIGHT_TICK)  # any NaN is found last
 
     def _wind_up(self) -> None:
         if self._state.device_is_dead:

@@ -23,7 +23,11 @@ def test_it_stops_at_the_step_and_the_weights_stay_healthy(nb, setup, cell, arri
     before = nb.value(WEIGHTS)
     output = nb.guarded(cell, "--snapshot-every 1")
     report = nb.report()
-    assert (report["kind"], report["good_steps"], report["cause"]) == ("nonfinite", 4, f"nonfinite-{arrived}")
+    assert (report["kind"], report["good_steps"], report["cause"]) == (
+        "nonfinite",
+        4,
+        f"nonfinite-{arrived}",
+    ), output.text
     assert "`model.weight` became" in output.text
     assert "--nan warn" in output.text
     assert nb.value(WEIGHTS) == before

@@ -327,7 +327,8 @@ best, loader = 0, DataLoader(Slow(X), 2, shuffle=True, num_workers={workers})
     nb.ok(setup)
     nb.guarded(cell.format("raise ValueError"), "--snapshot-every 18")
     (nb.folder / "loaded").unlink()
-    assert nb.guarded(cell.format("pass"), "--resume").stderr == ""
+    output = nb.guarded(cell.format("pass"), f"--resume {nb.report()['run']}")
+    assert (output.error, output.stderr) == (None, ""), output.text
     assert (nb.folder / "loaded").stat().st_size <= most + 2 * bool(workers)
     plain.ok(setup + cell.format("pass"))
     assert nb.value(STATE) == plain.value(STATE)

@@ -274,3 +274,82 @@ def test_a_last_snapshot_comes_before_a_time_limit(either):
     either.guarded("train()", "--timeout 1 --snapshot-every 10m")
     report = either.report()
     assert (report["resumable"], report["snapshot"]["count"]) == (True, report["good_steps"])
+
+
+TEN = "for x in range({}):\n        work(x)"
+BOUNDS = {
+    "a global": ("N = {}\ndef train():\n    " + TEN.format("N") + "\ntrain()"),
+    "an annotated constant": "N: int = {}\n" + TEN.format("N"),
+    "an attribute": "cfg = types.SimpleNamespace()\ncfg.n = {}\n" + TEN.format("cfg.n"),
+    "an item": "cfg = dict()\ncfg['n'] = {}\ndef train(c):\n    " + TEN.format("c['n']") + "\ntrain(cfg)",
+}
+
+
+@pytest.mark.parametrize("bound", BOUNDS)
+def test_an_edited_bound_takes_effect(light, bound):
+    fail(light, BOUNDS[bound].format(10))
+    output = light.guarded(BOUNDS[bound].format(12), "--resume")
+    assert (output.stderr, light.value("[x for x, _ in seen]")) == ("", list(range(12)))
+
+
+TRAIN = LOOP.format("pass", "x")
+SAID = {  # the cell, an edit, and what resuming says
+    "a default": (
+        "def train(n=10):\n    " + TEN.format("n") + "\ntrain()",
+        ("=10", "=12"),
+        "the arguments that it had",
+    ),
+    "a derived value": (
+        "N = 10\nM = N * 1\n" + TEN.format("M"),
+        ("= 10", "= 12"),
+        "line 3 uses the edited `N`",
+    ),
+    "a total": ("n = 0\nfor x in range(10):\n    n += work(x)", ("= 0", "= 0.0"), "does not run it"),
+    "a new closure": (
+        LOOP.format("a = 1\n    def f(x): return x", "f(x)") + "train()",
+        ("return x", "return x + a"),
+        "the old one",
+    ),
+    "an operand": (TRAIN + "both = seen[:], train()", ("", ""), "reads `seen[:]` again"),
+    "a block": (
+        "with contextlib.ExitStack():\n    " + TEN.format(10),
+        ("", ""),
+        "ExitStack()` is entered again",
+    ),
+    "another loop": (TEN.format(10), ("for", "for x in range(20): abs(x)\nfor"), "not clear which"),
+    "another call": (TRAIN + "b = train()", ("b =", "a = train()\nb ="), "not clear which"),
+    "a generator that reads progress": (
+        "done = []\nfor fold in (f for f in 'abcd' if f not in done):\n    "
+        + TEN.format(4)
+        + "\n    done.append(fold)",
+        ("", ""),
+        "was at 'b'",
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", SAID)
+def test_what_cannot_be_resumed_exactly_is_said(light, kind):
+    cell, edit, said = SAID[kind]
+    fail(light, cell)
+    assert said in light.guarded(cell.replace(*edit), "--resume").text
+
+
+@pytest.mark.parametrize(
+    ("block", "read"),
+    [
+        ("open('log', 'w') as f, contextlib.redirect_stdout(f)", "open('log').read()"),
+        ("contextlib.redirect_stdout(__import__('io').StringIO()) as f", "f.getvalue()"),
+    ],
+)
+def test_a_redirection_goes_on(either, block, read):
+    cell = f"with {block}:\n    for x in range(10):\n        print(x) if work(x) and x != 6 else None"
+    fail(either, cell, SEGFAULT)
+    assert either.guarded(cell, "--resume").stderr == ""
+    assert either.value(read).split() == list("012345789")
+
+
+def test_the_check_follows_the_run_into_a_second_loop(light):
+    cell = "for x in list('abcdef'): work(x)\nfor x in list('uvwxyz'): work(x)"
+    fail(light, cell)
+    assert "It agrees" in light.guarded(cell, "--resume").stdout

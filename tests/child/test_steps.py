@@ -31,7 +31,7 @@ STEP = "model(X[0]).sum().backward(); opt.step()"
         ("import colabguard\nfor i in range(6):\n    if i % 2: colabguard.step(reward=i)", 3, {"i": 5}),
         (
             "scaler = torch.amp.GradScaler('cpu')\nfor i in range(3):\n"
-            "    scaler.scale(model(X[0]).sum() * 1e38).backward(); scaler.step(opt); scaler.update()",
+            "    scaler.scale(model(X[0]).sum() * 1e36).backward(); scaler.step(opt); scaler.update()",
             3,
             {"i": 2},
         ),

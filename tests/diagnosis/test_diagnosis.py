@@ -143,11 +143,9 @@ def test_the_text_of_a_report():
     )  # fmt: skip
     assert report_text(diagnose(evidence)).split("\n") == [
         "Crashed with SIGSEGV after 5 good steps (last good: step = 4, loss 1.608)",
+        "  Likely cause        aten::_pdist_backward was given an empty tensor, f32[0, 4]",
         "  Cell [3], line 7    loss.backward()",
         "  Running             PdistBackward0 > aten::_pdist_backward(f32[0, 4])",
-        "  Empty tensor        f32[0, 4], given to aten::_pdist_backward",
-        "  Seen                SIGSEGV means that native code touched memory that it may not.",
-        "  Likely cause        an input is empty",
         "  Try                 Skip that call when a batch or a selection has no elements.",
         "Your variables are as they were before this cell.",
         "Next: %guard restore (snapshot of step 5), %%guarded --resume, %guard why, %guard repro",

@@ -55,7 +55,7 @@ def test_after_sigkill_a_line_of_the_cell_was_described_beforehand(light):
 
 
 def test_describing_runs_none_of_the_users_code(light):
-    light.ok("""
+    cell = """
         import numpy as np
         class Nosy(np.ndarray):
             shape = property(lambda self: print("ran"))
@@ -63,8 +63,9 @@ def test_describing_runs_none_of_the_users_code(light):
         class Lazy:
             data = property(lambda self: print("ran"))
         nosy, lazy = np.ones(3).view(Nosy), Lazy()
-        """)
-    output = light.guarded(f"{SEGFAULT}, nosy, lazy.data")
+        {}, nosy, lazy.data
+        """
+    output = light.guarded(cell.format(SEGFAULT))
     assert ("nosy f64[3]" in output.text, output.stdout) == (True, "")
 
 
@@ -173,7 +174,7 @@ def test_a_loss_that_a_scaler_keeps_skipping_is_a_stop_with_a_notice_first(nb):
     nb.ok(DATA + "scaler = torch.amp.GradScaler('cpu')")
     cell = """
         for i in range(99):
-            loss = (model.body(X).half() * (1 if i < 3 else 1e6)).sum()
+            loss = (model.body[0](X).half() * (1 if i < 3 else 1e30)).sum()
             opt.zero_grad(); scaler.scale(loss.float()).backward(); scaler.step(opt); scaler.update()
         """
     output = nb.guarded(cell)

@@ -236,8 +236,9 @@ def test_a_full_device_is_explained_and_the_failed_step_is_freed(either_gpu, kin
 
 def test_a_cell_that_raised_resumes_with_replaced_tensors_and_leaves_no_copies(either_gpu):
     nb = either_gpu
+    # Under `%guard all`, what changed after the snapshot is loaded from the checkpoint, beside the rest.
     nb.ok(
-        MODEL.format(share=0.75)
+        MODEL.format(share=0.2 if nb.is_resident else 0.75)
         + "held, late = {'w': torch.zeros(1 << 20, device=D)}, torch.zeros(1 << 20, device=D)"
     )
     cell = TRAIN.format(

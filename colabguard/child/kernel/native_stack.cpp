@@ -16,6 +16,11 @@
 
 #include <atomic>
 
+extern "C" {  // so that Python's headers are not needed
+int PyGILState_Check();
+void PyOS_AfterFork_Child();
+}
+
 namespace {
 
 constexpr int kFatal[] = {SIGSEGV, SIGBUS, SIGABRT, SIGFPE, SIGILL};
@@ -25,6 +30,7 @@ int output = -1;
 void (*describe)(int with_survey) = nullptr;
 struct sigaction behind[NSIG];  // the handlers in front of which ours were put
 std::atomic<long> failed_thread{0};
+bool is_copy_of_main_thread = false;
 alignas(64) char stack_of_copy[8 << 20];  // the handler's own is small, and the thread's may be full
 
 void write_stack(bool in_handler) {
@@ -46,6 +52,8 @@ void write_stack(bool in_handler) {
 
 int in_copy(void* with_survey) {
   for (int number : kFatal) signal(number, SIG_DFL);
+  // Another thread may have asked for the GIL. Python would hand it over, and wait for ever.
+  if (is_copy_of_main_thread && PyGILState_Check()) PyOS_AfterFork_Child();
   describe(with_survey != nullptr);
   return 0;
 }
@@ -53,6 +61,7 @@ int in_copy(void* with_survey) {
 // Not fork(), which takes the locks of malloc and runs the handlers of every library.
 bool describe_in_copy(bool with_survey) {
   if (output < 0 || !describe) return false;
+  is_copy_of_main_thread = syscall(SYS_gettid) == getpid();
   const int copy = clone(in_copy, stack_of_copy + sizeof stack_of_copy, 0, with_survey ? &output : nullptr);
   if (copy < 0) return false;
   for (int waited = 0, status; waited < (with_survey ? kSurveyPatience : kPatience); waited += 2) {

@@ -28,7 +28,7 @@ def find_calls(scope: Scope) -> Iterator[CallSite]:
     counts: dict[str, itertools.count[int]] = {}
     for statement in statements_in(scope):
         if isinstance(statement, _SIMPLE):
-            root = statement.test if isinstance(statement, ast.If) else getattr(statement, "value", None)
+            root = _evaluated_by(statement)
             for call in _first_calls(root) if root else ():
                 name = called(call)
                 yield CallSite(f"{name}#{next(counts.setdefault(name, itertools.count(1)))}", call, statement)
@@ -45,6 +45,29 @@ def _first_calls(node: ast.AST) -> Iterator[ast.Call]:
         if any(isinstance(inner, ast.Call) for inner in ast.walk(part)):
             yield from _first_calls(part)
             return
+
+
+def operand_before(site: CallSite) -> str | None:
+    """An attribute or an item that the statement has read before the call, and holds on to."""
+    start = site.node.lineno, site.node.col_offset
+    callees = {
+        inner
+        for call in ast.walk(site.statement)
+        if isinstance(call, ast.Call)
+        for inner in ast.walk(call.func)
+    }
+    for node in ast.walk(_evaluated_by(site.statement) or site.node):
+        if (
+            isinstance(node, ast.Attribute | ast.Subscript)
+            and node not in callees
+            and (node.lineno, node.col_offset) < start
+        ):
+            return ast.unparse(node)
+    return None
+
+
+def _evaluated_by(statement: ast.stmt) -> ast.expr | None:
+    return statement.test if isinstance(statement, ast.If) else getattr(statement, "value", None)
 
 
 def calls_at(frame: types.FrameType, scope: Scope) -> list[CallSite]:

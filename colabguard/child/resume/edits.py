@@ -15,7 +15,7 @@ from types import CodeType, FunctionType
 import xxhash
 
 from colabguard.child.kernel.output import say
-from colabguard.child.program.sites import DEFINITIONS, Scope, statements_in
+from colabguard.child.program.sites import DEFINITIONS, Scope, names_in, statements_in
 
 
 def digests_of(scope: Scope) -> list[str]:
@@ -53,10 +53,12 @@ def refresh(functions: Iterable[FunctionType], outer: Iterable[CodeType], prefix
             by_name[name].append(inner)
     for function in functions:
         old, found = function.__code__, by_name.get(qualified_name(function), [])
-        same = [new for new in found if (new.co_code, new.co_names) == (old.co_code, old.co_names)]
-        if len(found) == 1 and _form(found[0]) == _form(old):
-            function.__code__ = found[0]
-        elif found and not same and old.co_freevars:
+        if len(fitting := [new for new in found if _form(new) == _form(old)]) == 1:
+            function.__code__ = fitting[0]
+        elif all(_body(new) != _body(old) for new in found) and any(
+            old.co_freevars or _parameters(new) == _parameters(old)  # else its `def` runs again
+            for new in found
+        ):
             say(f"`{old.co_name}` was edited, but --resume goes on with the old one.")
 
 
@@ -70,7 +72,39 @@ def _defined_in(code: CodeType, prefix: str) -> Iterator[tuple[str, CodeType]]:
             )
 
 
+def _parameters(code: CodeType) -> tuple[str, ...]:
+    return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+
+
 def _form(code: CodeType) -> object:
     """What a function's defaults and closure must agree with."""
-    parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-    return code.co_name, parameters, code.co_freevars
+    return code.co_name, _parameters(code), code.co_freevars
+
+
+def _body(code: CodeType) -> object:
+    return code.co_code, code.co_names, [each for each in code.co_consts if not isinstance(each, CodeType)]
+
+
+def namesakes_of(key: str, statements: dict[str, ast.stmt]) -> list[str]:
+    """`statements` has the loops or the calls of one scope by their keys, which end in `#` and a number."""
+    name = key.rpartition("#")[0]
+    return [digest(node) for other, node in statements.items() if other.rpartition("#")[0] == name]
+
+
+def has_kept_its_number(key: str, then: list[str] | None, now: list[str]) -> bool:
+    """Does the key still mean the same statement? One like it may have been added or removed."""
+    index = int(key.rpartition("#")[2]) - 1
+    if then is None or now[index] == then[index]:
+        return True
+    return len(now) == len(then) and now[index] not in then
+
+
+def places_in(node: ast.AST, context: type = ast.Load) -> set[str]:
+    """Its names, and `.epochs` for an attribute or `['epochs']` for an item, whatever holds them."""
+    places = names_in(node, context)
+    for inner in ast.walk(node):
+        if isinstance(inner, ast.Attribute) and isinstance(inner.ctx, context):
+            places.add(f".{inner.attr}")
+        elif isinstance(inner, ast.Subscript) and isinstance(inner.ctx, context):
+            places.add(f"[{ast.unparse(inner.slice)}]")
+    return places

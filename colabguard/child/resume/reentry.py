@@ -11,10 +11,19 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from colabguard.child.kernel.output import say
-from colabguard.child.program.calls import CallSite, find_calls
+from colabguard.child.program.calls import CallSite, find_calls, operand_before
 from colabguard.child.program.instrument import GUARD, code_at, instrument
-from colabguard.child.program.sites import LoopSite, Scope, blocks, holds, names_in
-from colabguard.child.resume.edits import is_edited
+from colabguard.child.program.sites import (
+    DEFINITIONS,
+    LoopSite,
+    Scope,
+    blocks,
+    called,
+    find_loops,
+    holds,
+    names_in,
+)
+from colabguard.child.resume.edits import has_kept_its_number, is_edited, namesakes_of, places_in
 from colabguard.child.resume.support import resume_support
 from colabguard.model.errors import GuardError
 from colabguard.model.position import Call, LoopEntry
@@ -49,33 +58,51 @@ class Reentry:
         by_key = {site.key: site for site in sites}
         if any(entry.key not in by_key for entry in saved.entries):
             raise refusal(f"the loop that the snapshot was taken in is not in {self._where}")
+        for entry in saved.entries:
+            self._check_number(entry, {site.key: site.node for site in find_loops(scope)}, "loop")
         self.loops = [by_key[entry.key] for entry in saved.entries]
         self.call = self._find(saved.call) if saved.call else None
         self._target: ast.AST = self.call.node if self.call else self.loops[-1].node
         self.line = (self.call.node if self.call else self.loops[-1].node).lineno
         around = [node for node in ast.walk(scope) if isinstance(node, _LOOPS) and holds(node, self._target)]
+        if any(holds(node, self._target) for loop in around for node in loop.orelse):
+            raise refusal("the loop is in the `else` of another, which cannot be re-entered")
         if around != [site.node for site in self.loops]:
             raise refusal(f"the loops of {self._where} are not those that the snapshot was taken in")
         self._keep: set[ast.stmt] = {node for site in self.loops for node in (site.node, site.opener)}
         self._keep.update([self.call.statement] if self.call else [])
         self.remade = {site.wrapping.name for site in self.loops if site.wrapping}
         self.targets: dict[int, list[Any]] = {}  # of each outer `for`, by the id of its entry
+        self.edited: set[str] = set()  # the places that edited statements set, here or in the callers
 
     def _find(self, call: Call) -> CallSite:
-        if site := next((site for site in find_calls(self._scope) if site.key == call.key), None):
-            return site
+        sites = {site.key: site for site in find_calls(self._scope)}
+        if call.key in sites:
+            self._check_number(call, {key: site.statement for key, site in sites.items()}, "call")
+            return sites[call.key]
         raise refusal(f"the call `{call.text}` that the snapshot was taken in is not in {self._where}")
 
-    def rewrite(self) -> None:
+    def _check_number(self, saved: LoopEntry | Call, statements: dict[str, ast.stmt], noun: str) -> None:
+        if not has_kept_its_number(saved.key, saved.namesakes, namesakes_of(saved.key, statements)):
+            raise refusal(
+                f"a {noun} like the one that the snapshot was taken in has been added, moved or removed in "
+                f"{self._where}, so it is not clear which to go on with. Undo that edit"
+            )
+
+    def rewrite(self, edited_by_callers: set[str]) -> None:
         """Instruments the scope, too."""
+        self.edited = edited_by_callers - self._saved.variables.keys()
         self._choose(self._scope.body, is_top=True)
+        self._unpin_edited()
         saved, used = self._saved, set().union(*(read_before_bound(site.node) for site in self.loops))
         if missing := sorted((saved.lost - self.remade) & used):
             raise refusal(f"the loop uses `{missing[0]}`, which a snapshot cannot hold")
         if self.call and saved.call:
             is_same = ast.unparse(self.call.node) == saved.call.text
-            if not is_same or names_in(self.call.node) & self.remade:
-                say(f"the call in line {self.call.node.lineno} goes on with the arguments that it had.")
+            if not is_same or places_in(self.call.node) & (self.remade | self.edited):
+                say(f"the call in line {self.line} goes on with the arguments that it had.")
+            if operand := operand_before(self.call):
+                say(f"line {self.line} reads `{operand}` again, which the call may have changed since.")
         instrument(self._scope, self._sites, self._keep)
         self._skip(self._scope.body)
 
@@ -101,23 +128,41 @@ class Reentry:
             elif defined and defined.isdisjoint(reworked):
                 if is_new or digests is None or not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
                     self._keep.add(node)
-            elif is_new and node not in self._keep:
+                    self.edited |= defined if is_new else set()
+            elif node in self._keep:
+                continue
+            elif is_new:
                 self._take_edit(node)
+            elif not isinstance(node, DEFINITIONS) and (stale := places_in(node) & self.edited):
+                say(f"line {node.lineno} uses the edited `{min(stale)}`, but --resume does not run it again.")
 
     def _take_edit(self, node: ast.stmt) -> None:
-        """`EPOCHS = 6` takes effect. `model = Net(64)` would throw the snapshot's work away."""
+        """`EPOCHS = 6` takes effect. `model = Net(64)` or `total = 0.0` would throw work away."""
         names = names_in(node, ast.Store)
         is_new = names.isdisjoint({*self._saved.variables, *self._saved.lost})
-        if not (isinstance(node, ast.Assign) and (is_new or not names_in(node.value))):
+        updated = (
+            inner.target
+            for site in self.loops
+            for inner in ast.walk(site.node)
+            if isinstance(inner, ast.AugAssign)
+        )
+        is_progress = any(isinstance(target, ast.Name) and target.id in names for target in updated)
+        value = node.value if isinstance(node, ast.Assign | ast.AnnAssign) else None
+        if value is None or not (is_new or not (names_in(value) or is_progress)):
             say(f"line {node.lineno} was edited, but --resume does not run it: it is above the loop.")
             return
         self._keep.add(node)
         self.remade |= names
+        self.edited |= places_in(node, ast.Store)
+
+    def _unpin_edited(self) -> None:
+        """Those parts of a header are evaluated again."""
         for site, entry in zip(self.loops, self._saved.entries, strict=True):
-            entry.names = {name: value for name, value in entry.names.items() if name not in names}
+            entry.names = {name: value for name, value in entry.names.items() if name not in self.edited}
             pins = (entry.pins or {}).items()
-            entry.pins = {text: value for text, value in pins if not names & names_in(parse(text))}
-            entry.range = None if names & site.reads else entry.range
+            entry.pins = {text: value for text, value in pins if not self.edited & places_in(parse(text))}
+            if self.edited & (site.reads | places_in(parse(site.header))):
+                entry.range = None
 
     def _block_on_the_way(self, holder: ast.stmt) -> list[ast.stmt] | None:
         return next(
@@ -139,7 +184,8 @@ class Reentry:
             holder.test = _unless_seeking(holder.test, str(inner is holder.body))
         elif isinstance(holder, ast.With):
             for item in holder.items:
-                self._reuse(item)
+                if GUARD not in names_in(item):  # as in the one around a `while`
+                    self._enter_again(item)
         elif inner is not next(blocks(holder)) or isinstance(holder, ast.Match | ast.AsyncFor):
             raise refusal("the loop is in a block that cannot be re-entered")
         self._skip(inner)
@@ -153,12 +199,18 @@ class Reentry:
         self.targets[id(entry)] = [self._saved.variables[name] for name in names]
         loop.body.insert(0, code_at(f"if {GUARD}.seeking: [{', '.join(names)}] = {GUARD}.targets()", loop))
 
-    def _reuse(self, item: ast.withitem) -> None:
+    def _enter_again(self, item: ast.withitem) -> None:
         """Opening a file again would truncate it, and a new progress bar would start at 0."""
-        name = getattr(item.optional_vars, "id", "")
+        name, manager = getattr(item.optional_vars, "id", ""), item.context_expr
         value = self._saved.variables.get(name)
-        if name not in self.remade and any(support.survives_resuming(value) for support in resume_support()):
-            item.context_expr = _unless_seeking(item.context_expr, name)
+        if name in self.remade or not any(support.survives_resuming(value) for support in resume_support()):
+            checked = code_at(f"{GUARD}.entering({ast.unparse(manager)!r})", manager).value
+            checked.args.append(manager)
+            item.context_expr = checked
+        elif isinstance(manager, ast.Call) and called(manager).startswith("redirect_") and manager.args:
+            manager.args[0] = _unless_seeking(manager.args[0], name)  # its `as` gives the file
+        else:
+            item.context_expr = _unless_seeking(manager, name)
 
 
 class _Reenter(ast.NodeTransformer):

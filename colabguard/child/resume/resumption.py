@@ -97,8 +97,10 @@ class Resumption:
             own = _loops_of(resumed.node, saved.entries, len(sites), finder.trains)
             sites += own
             ways.append(way := Reentry(resumed.node, own, saved))
+        edited: set[str] = set()
         for way in ways:
-            way.rewrite()
+            way.rewrite(edited)
+            edited = way.edited
         return self._seek(ways, [function.as_callable() for function in functions] + calls, bool(calls))
 
     def _scope(

@@ -60,6 +60,10 @@ class ResumeSupport:
         """Is it what a `with` around the loop made, and must not make again?"""
         return False
 
+    def may_enter_again(self, maker: str) -> bool:
+        """Does a context manager only set a mode? `maker` is the path of its class or its function."""
+        return False
+
     def shuffling_generator(self) -> tuple[Callable[[], bytes], Callable[[bytes], None]] | None:
         """How to read and set the generator that both training and shuffling draw from."""
         return None

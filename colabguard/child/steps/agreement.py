@@ -26,8 +26,9 @@ _OTHER_DATA = (
 )
 
 
-def _key(site: LoopSite | None) -> str:
-    return site.key if site else "library"
+def _key(site: LoopSite | None, steps: StepCounter) -> str:
+    """Of the item that has just been drawn."""
+    return f"{site.key}@{steps.loops[-1].done}" if site else "library"
 
 
 def _loss(steps: StepCounter) -> float | None:
@@ -56,7 +57,7 @@ class SequelRecorder(StepObserver):
     def _note_item(self, site: LoopSite | None, item: object) -> bool:
         if site is None or (site.header and not site.is_range and (site.trains or site.key in self._keys)):
             with self._training.unrecorded():
-                self._sequel.batches.append([_key(site), fingerprint(item)])
+                self._sequel.batches.append([_key(site, self._steps), fingerprint(item)])
             self._store()
         return len(self._sequel.batches) >= _MOST
 
@@ -104,7 +105,9 @@ class AgreementCheck(StepObserver):
                 )
 
     def _compare_item(self, site: LoopSite | None, item: object) -> bool:
-        if self._is_open and self._batches and self._batches[0][0] == _key(site):
+        key = _key(site, self._steps)
+        # Format 3 and those before it have only the loop, without the pass.
+        if self._is_open and self._batches and self._batches[0][0] in (key, key.rpartition("@")[0]):
             with self._training.unrecorded():
                 is_same = self._batches.pop(0)[1] == fingerprint(item)
             if is_same:

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from types import GeneratorType
 from typing import Any
 
 from colabguard.child import frames
 from colabguard.child.program.sites import LoopSite
 from colabguard.child.resume import data_order
+from colabguard.child.resume.contexts import warn_unless_harmless
+from colabguard.child.resume.reentry import refusal
 from colabguard.child.resume.resumption import Seek
 from colabguard.child.steps.counter import StepCounter
 from colabguard.child.steps.observers import Loop
@@ -95,6 +99,12 @@ class Loops:
             self._seek.before_innermost()
         return call
 
+    def entering(self, text: str, manager: Any) -> Any:
+        """In the place of the context manager of a `with` on the way to the loop."""
+        if self.seeking:
+            warn_unless_harmless(manager, text)
+        return manager
+
     def targets(self) -> list[Any]:
         """The values that the names of the present `for` had at the snapshot."""
         assert self._seek is not None
@@ -171,9 +181,26 @@ class Loops:
             elif loop.site.wrapping and not self.seeking:
                 entry.after_lead = data_order.random_state(self.namespace, data_order.roots_of(entry))
         iterator = iter(iterable)
+        if loop.entry and type(iterator) in (GeneratorType, filter):
+            iterator = self._checked(loop, loop.entry, iterator)
         if loop.entry and loop.entry.draws:
             iterator = data_order.with_draw_states(iterator, loop.entry.draws, loop.done)
         return self._passes(loop, iterator)
+
+    def _checked(self, loop: Loop, entry: LoopEntry, iterator: Iterator[Any]) -> Iterator[Any]:
+        """The same items. A generator that reads progress gives others when it is wound forward."""
+        last = loop.done - 1 if self._is_innermost() else loop.done  # an outer loop is in mid-pass
+        expected = entry.item if self.seeking else None
+        for number in itertools.count():
+            if (held := [next(iterator, _END)])[0] is _END:
+                return
+            entry.item = (held[0],) if type(held[0]) in (str, int) else None
+            if expected and number == last and entry.item != expected:
+                raise refusal(
+                    f"the loop in line {loop.site.node.lineno} was at {expected[0]!r}, but its items "
+                    "come out differently when they are drawn again"
+                )
+            yield held.pop()
 
     def _passes(self, loop: Loop, iterator: Iterator[Any]) -> Iterator[Any]:
         # No `for`: it would call `__iter__` a second time, and keep an item that the cell has deleted.

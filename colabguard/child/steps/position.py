@@ -9,12 +9,12 @@ from types import FrameType
 from typing import Any
 
 from colabguard.child import frames
-from colabguard.child.program.calls import CallSite, callee_of, calls_at, loops_around
+from colabguard.child.program.calls import CallSite, callee_of, calls_at, find_calls, loops_around
 from colabguard.child.program.definitions import definition_of
 from colabguard.child.program.functions import SUSPENDS
 from colabguard.child.program.reach import Named, named
-from colabguard.child.program.sites import Scope
-from colabguard.child.resume.edits import digests_of
+from colabguard.child.program.sites import Scope, find_loops
+from colabguard.child.resume.edits import digests_of, namesakes_of
 from colabguard.child.resume.unheld import first_unheld
 from colabguard.child.steps.counter import StepCounter
 from colabguard.child.steps.observers import Loop
@@ -55,8 +55,9 @@ class Locator:
             loops = [
                 loop for loop in self._steps.loops if loop.frame == (0 if frame is stack[0] else id(frame))
             ]
-            position.route += map(_entry, loops)
+            position.route += (_entry(loop, scope) for loop in loops)
             used += _used_by(loops, scope, frame.f_globals | variables)
+            calls = {site.key: site.statement for site in find_calls(scope)}
             if callee:
                 inner = _scope_of(callee)
                 held = frames.variables_of(callee)
@@ -73,7 +74,9 @@ class Locator:
             else:
                 break
             text = ast.unparse(site.node)
-            position.calls.append(Call(site.key, text, len(position.route), name, held, receiver, statements))
+            call = Call(site.key, text, len(position.route), name, held, receiver, statements)
+            call.namesakes = namesakes_of(site.key, calls)
+            position.calls.append(call)
         if path := first_unheld(used, self._namespace):
             raise Obstacle(f"the loop uses `{path}`, which a snapshot cannot hold")
         return position
@@ -89,11 +92,12 @@ class Locator:
         raise Obstacle("the loop is not called from the cell's own code")
 
 
-def _entry(loop: Loop) -> tuple[LoopEntry, int]:
+def _entry(loop: Loop, scope: Scope) -> tuple[LoopEntry, int]:
     if loop.obstacle:
         raise Obstacle(f"the loop draws from `{loop.obstacle}`, an iterator that was begun before it")
     if loop.entry is None:
         raise Obstacle(f"the loop in line {loop.site.node.lineno} had made no steps in its first runs")
+    loop.entry.namesakes = namesakes_of(loop.site.key, {site.key: site.node for site in find_loops(scope)})
     return loop.entry, loop.done
 
 

@@ -21,7 +21,7 @@ from colabguard.transfer.pickling.type_adapter import (
 )
 from colabguard.transfer.pickling.writer import Writer
 
-_STREAMS = ("stdout", "stderr", "stdin", "__stdout__", "__stderr__", "__stdin__")
+_STREAMS = ("stdout", "stderr", "stdin")
 
 
 class Position(Summary):
@@ -43,8 +43,8 @@ class Position(Summary):
 
 def _reduce_file(writer: Writer, file: Any) -> Any:
     for name in _STREAMS:
-        if file is getattr(sys, name):
-            return lookup, ("sys", name)
+        if file is getattr(sys, f"__{name}__"):  # a file that a stream is only redirected to stays a file
+            return lookup, ("sys", name if file is getattr(sys, name) else f"__{name}__")
     if isinstance(file, io.TextIOWrapper):
         with object_may_refuse():
             position = POSITION.read(file)  # raises while a `for` is reading it

@@ -16,6 +16,14 @@ _WORKERS_AND_LOCKS = (
     "concurrent.futures.thread",
     "concurrent.futures.process",
 )
+_MODES = (
+    "contextlib.redirect_",
+    "contextlib.suppress",
+    "contextlib.nullcontext",
+    "warnings.",
+    "decimal.",
+    "_io.",
+)
 
 
 class Standard(ResumeSupport):
@@ -33,6 +41,9 @@ class Standard(ResumeSupport):
     def survives_resuming(self, value: Any) -> bool:
         """Opening a file again would truncate it."""
         return isinstance(value, io.IOBase)
+
+    def may_enter_again(self, maker: str) -> bool:
+        return maker.startswith((*_WORKERS_AND_LOCKS, *_MODES))
 
 
 RESUME = Standard()

@@ -34,7 +34,10 @@ def circumstances_of(
         named = [*names_around(list(frames.outward())[::-1]), *(("labels", each) for each in inputs)]
         ignored = next((name for name, value in named if _is_all_ignored(value)), None)
         return Circumstances(
-            sorted(rates), max(filter(math.isfinite, scales), default=None), ignored, was_skipped
+            sorted(filter(math.isfinite, rates)),
+            max(filter(math.isfinite, scales), default=None),
+            ignored,
+            was_skipped,
         )
     return Circumstances()
 

@@ -49,6 +49,9 @@ class TorchLoops(ResumeSupport):
         is_data = is_dense(value) and not value.requires_grad
         return value.clone() if is_data and value.nbytes <= largest else None
 
+    def may_enter_again(self, maker: str) -> bool:
+        return maker.startswith("torch.") and not maker.endswith(".fork_rng")
+
     def shuffling_generator(self) -> tuple[Callable[[], bytes], Callable[[bytes], None]]:
         return get_cpu_state, set_cpu_state
 

@@ -13,5 +13,8 @@ class Bars(ResumeSupport):
     def survives_resuming(self, value: Any) -> bool:
         return type(value).__module__.startswith("tqdm")
 
+    def may_enter_again(self, maker: str) -> bool:
+        return maker.startswith("tqdm.")
+
 
 RESUME = Bars()

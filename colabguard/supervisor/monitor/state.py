@@ -49,6 +49,7 @@ class RunState:
     nonfinite: NonFinite | None = None
     finding: Finding | None = None
     scene: Scene = field(default_factory=Scene)
+    is_scene_final: bool = False
     node_ranges: list[NodeRange] = field(default_factory=list)
     holders: list[Holder] | None = None  # None until a survey has been answered
     warnings: list[str] = field(default_factory=list)
@@ -89,7 +90,7 @@ class RunState:
                 self.finding = finding
             case NodesTraced(ranges):
                 self.node_ranges = ranges
-            case Described(scene):
-                self.scene = scene
+            case Described(scene, is_final):
+                self.scene, self.is_scene_final = scene, is_final
             case Surveyed(holders):
                 self.holders = holders
