@@ -1,61 +1,98 @@
-// Python renders the view as HTML, with the user's text escaped. This adds what HTML cannot do
-// alone: readings on the curves, a filter for the ops, and buttons.
+// Python renders each view as plain HTML, with the user's text escaped. This finds that HTML on the
+// page and adds what it cannot do alone: readings on the curves, a filter for the ops, and buttons.
+// A page that was reloaded no longer gets its cell's output, so there it also brings the HTML up to date.
 
 /**
+ * @typedef {object} State
+ * @property {string} key
+ * @property {string} html
+ * @property {number} serial
+ * @property {string} text
+ * @property {string[]} actions
+ * @property {string} status
+ * @property {number} answered
+ *
  * @typedef {object} Model
- * @property {(name: string) => any} get
+ * @property {<Name extends keyof State>(name: Name) => State[Name]} get
  * @property {(event: string, callback: () => void) => void} on
- * @property {(event: string, callback: () => void) => void} off
  * @property {(content: object) => void} send
+ *
+ * @typedef {object} Attention Where the user was, which outlasts each redrawing of the view.
+ * @property {Map<string, number>} cursors For each curve, the step that the keys have moved to.
+ * @property {string | null} focus The name of the curve or the button that has it.
+ * @property {{clientX: number, clientY: number} | null} pointer
  */
 
+const KERNEL_GONE = "The kernel has been restarted since. %guard report says what can still be done.";
+
 /**
- * @param {string} tag
- * @param {object} [properties]
- * @returns {any}
+ * @template {keyof HTMLElementTagNameMap} Tag
+ * @param {Tag} tag
+ * @param {Partial<HTMLElementTagNameMap[Tag]>} [properties]
  */
 const element = (tag, properties) => Object.assign(document.createElement(tag), properties);
 
 /**
+ * @param {ParentNode} parent
+ * @param {string} selector
+ */
+const all = (parent, selector) => /** @type {HTMLElement[]} */ ([...parent.querySelectorAll(selector)]);
+
+/**
  * Show the value under the pointer, or under a cursor that the arrow keys move.
  * @param {HTMLElement} figure
+ * @param {Attention} attention
  */
-function addReadings(figure) {
-  /** @type {[x: number, step: number, value: number][]} */
-  const points = JSON.parse(figure.dataset.points);
+function addReadings(figure, attention) {
+  const { name = "", place = "", points: data = "[]" } = figure.dataset;
+  /** @type {[x: number, step: number, value: string][]} */
+  const points = JSON.parse(data);
   const svg = figure.querySelector("svg");
   const reading = figure.querySelector(".cg-reading");
+  if (!svg || !reading) return;
   const summary = reading.textContent;
   const cursor = svg.appendChild(document.createElementNS(svg.namespaceURI, "path"));
   cursor.classList.add("cg-cursor");
-  let index = points.length - 1;
 
-  const show = (wanted) => {
-    index = Math.max(0, Math.min(points.length - 1, wanted));
-    const [x, step, value] = points[index];
+  /** @type {(column: 0 | 1, wanted: number) => number} */
+  const nearest = (column, wanted) => {
+    const distances = points.map((point) => Math.abs(point[column] - wanted));
+    return distances.indexOf(Math.min(...distances));
+  };
+  const atCursor = () => nearest(1, attention.cursors.get(name) ?? points[points.length - 1][1]);
+  /** @param {number} index */
+  const show = (index) => {
+    const [x, step, value] = points[Math.max(0, Math.min(points.length - 1, index))];
     cursor.setAttribute("d", `M${x} 0V${svg.viewBox.baseVal.height}`);
-    reading.textContent = `${figure.dataset.name} ${value} at good step ${step}`;
+    reading.textContent = `${name} ${value} ${place.replace("{}", String(step))}`;
+    return step;
   };
-  figure.tabIndex = 0;
-  figure.onpointermove = ({ clientX }) => {
+  /** @param {{clientX: number}} pointer */
+  const point = ({ clientX }) => {
     const box = svg.getBoundingClientRect();
-    const x = ((clientX - box.left) / box.width) * svg.viewBox.baseVal.width;
-    const distances = points.map((point) => Math.abs(point[0] - x));
-    show(distances.indexOf(Math.min(...distances)));
+    show(nearest(0, ((clientX - box.left) / box.width) * svg.viewBox.baseVal.width));
   };
-  figure.onfocus = () => show(index);
+
+  figure.tabIndex = 0;
+  figure.onpointermove = point;
+  figure.onfocus = () => {
+    const step = show(atCursor());
+    if (!attention.cursors.has(name)) attention.cursors.set(name, step);
+  };
   figure.onkeydown = (event) => {
     const move = { ArrowLeft: -1, ArrowRight: 1, Home: -Infinity, End: Infinity }[event.key];
     if (move) {
       event.preventDefault();
       event.stopPropagation();
-      show(index + move);
+      attention.cursors.set(name, show(atCursor() + move));
     }
   };
   figure.onpointerleave = figure.onblur = () => {
     cursor.removeAttribute("d");
     reading.textContent = summary;
   };
+  const { pointer } = attention;
+  if (pointer && figure.contains(document.elementFromPoint(pointer.clientX, pointer.clientY))) point(pointer);
 }
 
 /** @param {HTMLElement} details */
@@ -63,51 +100,21 @@ function addFilter(details) {
   const input = element("input", { type: "search", placeholder: "Filter ops", ariaLabel: "Filter ops" });
   input.oninput = () => {
     const wanted = input.value.toLowerCase();
-    for (const item of details.querySelectorAll("li")) item.hidden = !item.textContent.toLowerCase().includes(wanted);
+    for (const item of all(details, "li")) item.hidden = !item.textContent?.toLowerCase().includes(wanted);
   };
-  details.querySelector("summary").after(input);
+  details.querySelector("summary")?.after(input);
 }
 
-/** @param {HTMLElement} view */
-function enhance(view) {
-  if (view.dataset.enhanced) return;
-  view.dataset.enhanced = "yes";
-  view.querySelectorAll(".cg-chart").forEach(addReadings);
-  view.querySelectorAll(".cg-ops").forEach(addFilter);
-}
-
-/**
- * While the cell runs. It has no buttons, because a busy kernel would not hear them.
- * @param {Model} model
- * @param {HTMLElement} el
- */
-function renderProgress(model, el) {
-  let pointer = null;
-  el.onpointermove = ({ clientX, clientY }) => (pointer = { clientX, clientY });
-  el.onpointerleave = () => (pointer = null);
-  const draw = () => {
-    const charts = () => [...el.querySelectorAll(".cg-chart")];
-    const focused = charts().indexOf(document.activeElement);
-    el.innerHTML = model.get("html");
-    el.querySelectorAll(".cg").forEach(enhance);
-    charts()[focused]?.focus({ preventScroll: true });
-    if (pointer) document.elementFromPoint(pointer.clientX, pointer.clientY)?.closest(".cg-chart")?.onpointermove?.(pointer);
-  };
-  model.on("change:html", draw);
-  draw();
-  return () => model.off("change:html", draw);
-}
-
-/**
- * @param {Model} model
- * @returns {HTMLElement}
- */
+/** @param {Model} model */
 function makeTools(model) {
   const status = element("output");
   const buttons = model.get("actions").map((action) => {
     const button = element("button", { type: "button", textContent: action });
+    button.dataset.name = action;
     button.onclick = () => {
-      if (model.get("busy")) return;
+      if (button.ariaDisabled === "true") return;
+      // Not `disabled`, which would take the keyboard's focus away.
+      for (const each of buttons) each.ariaDisabled = "true";
       // A busy kernel cannot answer, so this stands until it does.
       status.textContent = "Waiting for the kernel. If a cell is running, this click will do nothing.";
       model.send({ action });
@@ -123,50 +130,126 @@ function makeTools(model) {
       status.textContent = `The browser refused the clipboard. Copy it from here:\n${model.get("text")}`;
     }
   };
+  const showStatus = () => (status.textContent = model.get("status"));
+  model.on("change:status", showStatus);
+  model.on("change:answered", () => {
+    showStatus();
+    for (const button of buttons) button.ariaDisabled = "false";
+  });
+  model.on("comm_live_update", () => buttons.forEach((button) => button.remove()));
+  showStatus();
   const tools = element("div", { className: "cg-tools" });
   tools.append(...buttons, copy, status);
-  const update = () => {
-    status.textContent = model.get("status");
-    // Not `disabled`, which would take the keyboard's focus away.
-    for (const button of buttons) button.ariaDisabled = String(model.get("busy"));
-  };
-  model.on("change", update);
-  model.on("comm_live_update", () => buttons.forEach((button) => button.remove())); // the kernel is gone
-  update();
   return tools;
 }
 
-/**
- * Keep the tools inside their report, which is plain HTML so that a saved notebook keeps it. A saved
- * widget would reopen as an error, so the kernel is told that it may empty the widget's own output.
- * @param {Model} model
- * @param {HTMLElement} tools
- */
-function keepInReport(model, tools) {
-  // Polled: the report may be drawn later or off screen, and is drawn again when a replay adds to it.
-  const timer = setInterval(() => {
-    const report = document.querySelector(`.cg[data-key="${CSS.escape(model.get("report"))}"]`);
-    if (!report || report.contains(tools)) return;
-    enhance(report);
-    report.querySelector("details, .cg-figures").before(tools);
-    if (!tools.dataset.moved) model.send({ moved: true });
-    tools.dataset.moved = "yes";
-  }, 250);
-  return () => clearInterval(timer);
+/** Keeps one view on the page as its model has it. */
+class Keeper {
+  /** @param {Model} model */
+  constructor(model) {
+    this.model = model;
+    /** @type {Attention} */
+    this.attention = { cursors: new Map(), focus: null, pointer: null };
+    /** @type {HTMLElement | undefined} */
+    this.tools = undefined;
+    this.isKernelGone = false;
+
+    this.observer = new MutationObserver(() => this.refresh());
+    // Polled too: the view may be drawn later, or only once it is scrolled to.
+    this.timer = setInterval(() => this.refresh(), 250);
+    this.listeners = new AbortController();
+    for (const type of ["focusin", "pointerdown"]) {
+      document.addEventListener(type, (event) => this.noteFocus(event), { signal: this.listeners.signal });
+    }
+    model.on("change:serial", () => this.refresh());
+    model.on("comm_live_update", () => {
+      this.isKernelGone = true;
+      this.refresh();
+    });
+  }
+
+  close() {
+    this.observer.disconnect();
+    this.listeners.abort();
+    clearInterval(this.timer);
+  }
+
+  get view() {
+    return all(document, `.cg-view[data-key="${CSS.escape(this.model.get("key"))}"]`).at(0);
+  }
+
+  /** @param {Event} event */
+  noteFocus({ target }) {
+    const named = target instanceof Element ? target.closest("[data-name]") : null;
+    this.attention.focus = named && this.view?.contains(named) ? named.getAttribute("data-name") : null;
+  }
+
+  refresh() {
+    const { view, model } = this;
+    if (!view) return;
+    if (Number(view.dataset.serial) < model.get("serial")) {
+      view.innerHTML = model.get("html");
+      view.dataset.serial = String(model.get("serial"));
+    }
+    const box = all(view, ".cg").at(0);
+    if (box && !box.dataset.enhanced) this.enhance(view, box);
+    if (box?.classList.contains("cg-failed") && model.get("text")) this.placeTools(box);
+    if (box && this.isKernelGone && !box.classList.contains("cg-gone")) {
+      box.classList.add("cg-gone");
+      box.querySelector(".cg-afterwards")?.replaceChildren(element("p", { textContent: KERNEL_GONE }));
+    }
+    if (document.activeElement === document.body) {
+      const focused = all(view, "[data-name]").find((each) => each.dataset.name === this.attention.focus);
+      focused?.focus({ preventScroll: true });
+    }
+  }
+
+  /**
+   * @param {HTMLElement} view
+   * @param {HTMLElement} box
+   */
+  enhance(view, box) {
+    box.dataset.enhanced = "yes";
+    this.observer.disconnect();
+    if (view.parentElement) this.observer.observe(view.parentElement, { childList: true });
+    view.onpointermove = ({ clientX, clientY }) => (this.attention.pointer = { clientX, clientY });
+    view.onpointerleave = () => (this.attention.pointer = null);
+    for (const figure of all(box, ".cg-chart")) addReadings(figure, this.attention);
+    all(box, ".cg-ops").forEach(addFilter);
+  }
+
+  /**
+   * A saved widget would reopen as an error, so the kernel is told that it may empty the widget's own output.
+   * @param {HTMLElement} report
+   */
+  placeTools(report) {
+    this.tools ??= makeTools(this.model);
+    if (report.contains(this.tools)) return;
+    report.querySelector("details, .cg-figures")?.before(this.tools);
+    this.model.send({ moved: true });
+  }
+
+  /**
+   * The widget's own output, which has the buttons only if the report is out of reach.
+   * @param {HTMLElement} el
+   */
+  render(el) {
+    this.refresh();
+    this.tools ??= makeTools(this.model);
+    if (!this.tools.isConnected) el.append(this.tools);
+  }
 }
 
 export default () => {
-  /** @type {HTMLElement | undefined} */
-  let tools;
+  /** @type {Keeper} */
+  let keeper;
   return {
     /** @param {{model: Model}} context */
     initialize({ model }) {
-      if (model.get("report")) return keepInReport(model, (tools = makeTools(model)));
+      keeper = new Keeper(model);
+      return () => keeper.close();
     },
-    /** @param {{model: Model, el: HTMLElement}} context */
-    render({ model, el }) {
-      if (!tools) return renderProgress(model, el);
-      if (!tools.dataset.moved) el.append(tools);
-    },
+    /** @param {{el: HTMLElement}} context */
+    render: ({ el }) => keeper.render(el),
   };
 };

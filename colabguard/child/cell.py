@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
 
+from colabguard.child.debugging.stop import LineStop
 from colabguard.child.kernel.shell import Halt
 from colabguard.child.program import instrument
 from colabguard.child.program.functions import Functions
@@ -95,8 +96,12 @@ class WatchedCell:
                 )
             )
         self._replaying: AbstractContextManager[None] = contextlib.nullcontext()
-        if command.replay and (tracer := training.tracer(command.replay, send)):
-            self._replaying = replaying = Replaying(command, command.replay, tracer, steps, health)
+        if (replay := command.replay) and (
+            tracer := LineStop(replay, steps, board, send)
+            if replay.goal == "debug"
+            else training.tracer(replay, send)
+        ):
+            self._replaying = replaying = Replaying(command, replay, tracer, steps, health)
             steps.add_observer(replaying)
             loops.watch_items(replaying.at_item)
 

@@ -64,6 +64,16 @@ def as_frame(frame: FrameType, line: int | None = None) -> Frame:
     return Frame(frame.f_code.co_filename, line or frame.f_lineno or 0, frame.f_code.co_name)
 
 
+def line_in(code: CodeType, place: Frame) -> int | None:
+    """The line of this code that a frame of a report stands for, with its short name for the file."""
+    name = "<module>" if code.co_name.startswith("<cell line") else code.co_name  # IPython 7
+    if name != place.function:
+        return None
+    if source := sources.get(code.co_filename):
+        return place.line - source.offset if place.file == f"Cell [{source.cell}]" else None
+    return place.line if code.co_filename.endswith(place.file.removeprefix("~")) else None
+
+
 def current_stack() -> list[Frame]:
     return [as_frame(frame) for frame in outward()][::-1]
 

@@ -18,6 +18,7 @@ from colabguard.model.codec import decode
 from colabguard.model.commands import (
     LoadCheckpoint,
     OffloadDevices,
+    PostMortem,
     RememberReport,
     RestoreSnapshot,
     RunCell,
@@ -48,7 +49,12 @@ def main() -> None:
     async def run_cell(stream: Any, ident: Any, message: Any) -> None:
         await runner.run(decode(RunCell, message["content"]), *message["buffers"])
 
-    app.kernel.shell_handlers.update({WarmUp.MESSAGE_TYPE: warm_up, RunCell.MESSAGE_TYPE: run_cell})
+    async def post_mortem(stream: Any, ident: Any, message: Any) -> None:
+        await runner.post_mortem(decode(PostMortem, message["content"]))
+
+    app.kernel.shell_handlers.update(
+        {WarmUp.MESSAGE_TYPE: warm_up, RunCell.MESSAGE_TYPE: run_cell, PostMortem.MESSAGE_TYPE: post_mortem}
+    )
     if runner.resident:
         _serve_resident(app.kernel, runner, runner.resident)
         register_stand_ins(app.kernel.shell, sender.event)

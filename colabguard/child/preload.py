@@ -10,12 +10,13 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from colabguard.child.kernel import native
 from colabguard.child.kernel.import_hook import after_import
 from colabguard.child.resume.support import loop_support
 from colabguard.child.steps.framework import Framework, LateTraining, Training, frameworks
 from colabguard.log import OptionalFeature, log
 from colabguard.model.errors import describe
-from colabguard.model.events import Event, Preloading, RuntimeChanged
+from colabguard.model.events import Building, Event, Preloading, RuntimeChanged
 from colabguard.model.findings import Runtime
 from colabguard.plugins import loop_modules, preloaded_packages
 from colabguard.transfer import process_settings
@@ -35,6 +36,7 @@ class Preloader:
         self._limitation: str | None = None
         self._late: tuple[LateTraining, Namespace] | None = None
         self._blocks_launches = os.environ.get("CUDA_LAUNCH_BLOCKING") == "1"
+        native.observers.append(lambda has_begun: send(Building(has_begun)))
         after_import(loop_modules(), _attach_to_loop)
 
     def load(self, blocking: bool | None) -> None:

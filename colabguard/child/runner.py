@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 from colabguard.child import frames
 from colabguard.child.cell import WatchedCell
+from colabguard.child.debugging.post_mortem import HeldFailure
 from colabguard.child.kernel import crash_handlers, output
 from colabguard.child.kernel.secrets import SecretSpotter
 from colabguard.child.kernel.shell import Execution, Halt, Shell
@@ -28,7 +29,7 @@ from colabguard.child.variables.copied import CopiedVariables
 from colabguard.child.variables.interface import Variables
 from colabguard.child.variables.resident import ResidentVariables
 from colabguard.log import BestEffort, OptionalFeature, log, log_to, take_fault_notes
-from colabguard.model.commands import Command, RunCell, WarmUp
+from colabguard.model.commands import Command, PostMortem, RunCell, WarmUp
 from colabguard.model.errors import GuardError, describe
 from colabguard.model.events import (
     Accepted,
@@ -37,6 +38,8 @@ from colabguard.model.events import (
     Ended,
     Faulted,
     Logged,
+    Paused,
+    ResultsWritten,
     Running,
     Surveyed,
     TracebackHeld,
@@ -74,6 +77,7 @@ class Runner:
         self._variables: Variables = self.resident or CopiedVariables(kernel.shell.user_ns, self._board)
         self._signals = Signals(self._board, lambda: self._describe(True))
         crash_handlers.before_dying(self._describe)
+        self._held = HeldFailure(kernel.shell)
         self._own_threads: set[threading.Thread] = set()
 
     def warm_up(self, command: WarmUp, early: bytes) -> None:
@@ -89,7 +93,8 @@ class Runner:
                     import_quietly(command.imports)
         self._own_threads = set(threading.enumerate())
         gc.collect()
-        gc.freeze()  # later collections skip all that the imports made
+        if not self._held:
+            gc.freeze()  # later collections skip all that the imports made
         self._send(WarmedUp(self._preloader.runtime()))
 
     async def run(self, command: RunCell, early: bytes, data: bytes) -> None:
@@ -98,9 +103,23 @@ class Runner:
             if self._variables.catch_up(command, early, has_failed_imports=bool(self._preloader.unloadable)):
                 await self._run(command, data)
         self._shell.forget()
+        batches.forget()
         self._variables.release()
         self._send(Done())
         self._variables.rest()
+
+    async def post_mortem(self, command: PostMortem) -> None:
+        self._begin(command)
+        with self._answering_errors():
+            if command.opens:
+                self._send(Accepted())
+                self._send(Running(self._preloader.runtime()))
+                self._send(Paused())
+                with self._signals.interruptible():
+                    await self._shell.call_with_stdin(self._held.debug)
+            else:
+                self._held.release()
+        self._send(Done())
 
     def serve(self, command: CommandT, work: Callable[[CommandT], None]) -> None:
         """For a command between cells. An interrupt gives up on the variable that is being saved."""
@@ -129,6 +148,7 @@ class Runner:
             with output.muted():
                 self._preloader.load(command.options.blocking)
                 import_quietly(command.imports)
+            self._held.before_cell()
         self._board.phase = "send"
         for problem in self._variables.prepare(command, data):
             self._send(Warned(problem))
@@ -156,6 +176,10 @@ class Runner:
         if not (command.replay or cell.health.has_stopped_the_cell):
             self._board.phase = "return"
             written = self._variables.commit(command, execution)
+            if isinstance(written, ResultsWritten) and execution.error is not None and not ending.full_device:
+                with BestEffort("holding the frames"):
+                    self._held.hold(execution.error)
+                written = dataclasses.replace(written, holds_frames=bool(self._held))
             self._send(dataclasses.replace(written, notes=take_fault_notes()))
 
     def _accept(self, command: RunCell) -> None:

@@ -35,7 +35,9 @@ class Culprit(NamedTuple):
     """The value behind an exception."""
 
     text: str  # in the user's names: "y[11] is 5, but ..."
-    row: int | None = None  # where it lies along the first dimension of its tensor
+    value: float | None = None
+    tensor: Any = None  # that holds the value
+    row: int | None = None  # of the odd one among the samples that are being collated
     rows: int = 0
     cause: str | None = None  # of a rule, where the values show more than the message does
 

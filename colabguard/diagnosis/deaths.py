@@ -25,13 +25,13 @@ def command_died(program: str, number: int, saw_oom_kill: bool) -> str:
     """For a `!command`, whose own output has any Python stack."""
     name = signal_name(number)
     if name != "SIGKILL":
-        return f"`{program}` died of {name}. Memory did not run out. If it is Python, its stack is above."
+        return f"{program} died of {name}. Memory did not run out. If it is Python, its stack is above."
     memory = (
         "Memory ran out: Linux counted an out-of-memory kill"
         if saw_oom_kill
         else "There is no sign that memory ran out"
     )
-    return f"`{program}` was killed by SIGKILL, which leaves no stack. {memory}."
+    return f"{program} was killed by SIGKILL, which leaves no stack. {memory}."
 
 
 def death(evidence: Evidence) -> Draft:

@@ -10,7 +10,7 @@ from colabguard.diagnosis.rules import BY_CAUSE
 from colabguard.model.evidence import Evidence
 from colabguard.model.findings import Raised, Scene
 from colabguard.model.report import COMPILED_BY_NUMBA, Frame, Op, innermost_own
-from colabguard.model.units import counted
+from colabguard.model.units import counted, size_text
 
 _RECURSIVE, _FEW = 60, 8  # frames, of so few different lines
 
@@ -43,7 +43,13 @@ def explain_exception(draft: Draft, raised: Raised, scene: Scene, good_steps: in
         draft.follows(BY_CAUSE[real.cause])
     elif draft.cause == "backward-twice" and good_steps:
         draft.follows(BY_CAUSE["graph-from-earlier-step"])
-    if draft.cause:
+    if draft.cause == "allocation-refused" and (
+        asked := re.search(r"allocate (\d{1,18}) bytes", real.message)
+    ):
+        draft.explanation = (
+            f"this line asks for {size_text(int(asked[1]))} at once, more than the machine has"
+        )
+    elif draft.cause:
         draft.explanation = real.culprit or draft.explanation
     elif real.name == "SystemExit" and any(frame.file.endswith("argparse.py") for frame in real.stack):
         if innermost_own(real.stack) and re.search(
@@ -54,7 +60,7 @@ def explain_exception(draft: Draft, raised: Raised, scene: Scene, good_steps: in
         explain_recursion(draft, real.stack)
     elif scene.sample and _is_label_lookup(real, scene.sample.index):
         draft.follows(BY_CAUSE["index-is-a-label"])
-    elif scene.sample:
+    elif scene.sample and not _is_slip_in_the_code(real):
         draft.follows(BY_CAUSE["bad-sample"])
         draft.explanation = f"{scene.sample} could not be loaded"
     else:
@@ -67,11 +73,19 @@ def _is_label_lookup(raised: Raised, index: int) -> bool:
     )
 
 
+def _is_slip_in_the_code(raised: Raised) -> bool:
+    """But `cv2.imread` gives None for a file that it cannot read."""
+    return raised.name in ("NameError", "AttributeError", "ImportError") and "NoneType" not in raised.message
+
+
 def _blame_smaller_batch(draft: Draft, raised: Raised, scene: Scene) -> None:
-    """Only if the message has a number that follows from one of the two sizes."""
+    """Only if both the message and the failing call show one of the two sizes."""
     numbers = set(map(int, re.findall(r"\d{1,9}", raised.message)))
+    on_the_line = {size for variable in scene.variables for size in variable.shape or ()}
+    in_the_ops = {size for op in raised.running for shape in op.shapes for size in shape}
     for batch in scene.batches:
-        if (usual := batch.earlier_size or 0) > batch.size and (usual in numbers or batch.size in numbers):
+        sizes = {batch.size, usual := batch.earlier_size or 0}
+        if usual > batch.size and sizes & numbers and (sizes & on_the_line or batch.size in in_the_ops):
             draft.follows(BY_CAUSE["smaller-batch"])
             draft.explanation = (
                 f"this batch has {counted(batch.size, 'sample')}, and those before it had {usual}"

@@ -5,6 +5,7 @@ CPU use cannot tell busy from hung, so progress decides first: steps, then ops, 
 
 from __future__ import annotations
 
+import math
 import re
 
 from colabguard.diagnosis.draft import Draft
@@ -35,6 +36,10 @@ _WAITS: dict[Wait, str] = {
     "file lock": "a file lock",
 }
 
+BUILDING = (
+    "Compiling the recorder of ops, which takes about half a minute. This happens once on each machine."
+)
+
 
 def ops_advance(stall: Stall) -> bool:
     return stall.ops > 1 and stall.quiet < min(3.0, stall.seconds / 2)
@@ -55,6 +60,15 @@ def notice(stall: Stall, running: list[Op], line: int) -> str:
         f"No step for {duration_text(stall.seconds)}. {state}{where}. Still waiting; "
         "interrupt to see the stacks."
     )
+
+
+def stopping(seconds_left: float) -> str:
+    """In the place of the notice, once the user has pressed Stop."""
+    if seconds_left < 0:
+        return (
+            "Stopping. The cell has caught the interrupt, and is still at work. Press Stop again to end it."
+        )
+    return f"Stopping. If the cell does not obey, it is ended within {math.ceil(seconds_left)} s."
 
 
 def _spot(stall: Stall, index: int) -> str:

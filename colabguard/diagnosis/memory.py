@@ -75,7 +75,7 @@ def _in_subprocesses(draft: Draft, evidence: Evidence) -> None:
         draft.because(
             "out-of-memory",
             f"{size} is in processes that the cell started",
-            "Start fewer at a time, or give each less.",
+            "Give them less to hold, or start fewer at a time.",
         )
 
 

@@ -8,7 +8,7 @@ from colabguard.model.units import as_sentence
 
 ARRIVALS = {
     "loss": (
-        "the loss is not finite, so nothing is being learnt",
+        "the loss is not finite, although the weights are",
         "Look for an empty batch or mask, and for a log or a division at 0 in the loss.",
     ),
     "batch": ("it arrived in the batch", "Find and fill or drop the missing values in the data."),
@@ -18,7 +18,7 @@ ARRIVALS = {
     ),
     "gradient": (
         "it arrived in a gradient, while the loss was finite",
-        "Look for sqrt, log, pow or a division at 0. "
+        "Look for sqrt, log, pow or a division at or below 0. "
         "Masking the result afterwards does not mask its gradient.",
     ),
     "update": (

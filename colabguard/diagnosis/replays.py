@@ -37,7 +37,7 @@ def replay_for(first: Attempt) -> Replay | None:
 def with_replay(first: Attempt, again: Attempt, start: int) -> Report:
     """The first report, with the findings of a replay that began at step `start`."""
     report, goal = first.report, goal_for(first)
-    since = f"from the snapshot of step {start}" if start else "from the start of the cell"
+    since = _since(start)
     if difference := _difference(first, again, since):
         lines = [difference, "It may depend on timing, on a file, or on memory layout."]
         return dataclasses.replace(report, replay=lines)
@@ -64,6 +64,15 @@ def with_replay(first: Attempt, again: Attempt, start: int) -> Report:
             report, cause="nonfinite-batch", explanation="it arrived in the batch", advice=None
         )
     return report
+
+
+def before_debugging(first: Attempt, again: Attempt, start: int) -> str:
+    """Whether the replay that the debugger repeats is the failure over again."""
+    return _difference(first, again, _since(start)) or f"It happened again, {_since(start)}."
+
+
+def _since(start: int) -> str:
+    return f"from the snapshot of step {start}" if start else "from the start of the cell"
 
 
 def _difference(first: Attempt, again: Attempt, since: str) -> str | None:

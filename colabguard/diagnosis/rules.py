@@ -360,6 +360,12 @@ FAULTS = (
 # Exceptions whose own message misleads, or gives no cure.
 EVERYDAY = (
     Rule(
+        "allocation-refused",
+        ("DefaultCPUAllocator: can't allocate memory", "MemoryError: Unable to allocate"),
+        "this line asks for more memory at once than the machine has",
+        "Check the shapes for a broadcast that you did not mean, or work in pieces.",
+    ),
+    Rule(
         "changed-in-place",
         ("has been modified by an inplace operation",),
         "a tensor was changed in place after the forward pass had used it",
@@ -443,7 +449,12 @@ INFERRED = (
         "pandas took the sample's position for a row's label, and a split or a filter has left gaps in those",
         "Use `.iloc[i]`, or call `.reset_index(drop=True)` on the table.",
     ),
-    Rule("bad-sample", (), "a sample could not be loaded", "Mend it, fetch it again, or leave it out."),
+    Rule(
+        "bad-sample",
+        (),
+        "a sample could not be loaded",
+        "If the others load, mend this one or leave it out. If not, check the path and the data set's code.",
+    ),
 )
 
 RULES = (*MISTAKES, *FAULTS, *EVERYDAY)

@@ -6,7 +6,7 @@ import dataclasses
 
 from colabguard.diagnosis import causes, deaths, everyday, freezes, full_device, memory, nonfinite
 from colabguard.diagnosis.draft import Draft
-from colabguard.diagnosis.workers import dead_worker
+from colabguard.diagnosis.workers import dead_worker, scene_in_worker
 from colabguard.model.errors import describe
 from colabguard.model.evidence import Evidence
 from colabguard.model.findings import Raised, Scene
@@ -27,6 +27,8 @@ def diagnose(evidence: Evidence) -> Report:
     scene = everyday.scene_of(evidence, stack)
     running = everyday.with_paths(evidence.running or (raised.running if raised else []), scene)
     draft = _draft(evidence, raised, stack)
+    if raised and draft.kind == "worker":
+        scene = scene_in_worker(evidence, raised)
     errors = causes.assert_lines(evidence.asserts) + draft.errors
     if draft.kind != "ok":
         errors += _errors(draft, evidence, raised, running)
@@ -60,13 +62,14 @@ def diagnose(evidence: Evidence) -> Report:
         total_steps=evidence.total_steps,
         last_step=evidence.last_step,
         curves=evidence.curves,
+        memory_curves=_memory_curves(draft, evidence),
         errors=errors,
         stack=[] if healthy else stack,
         other_stacks=draft.other_stacks + freezes.merged_stacks(evidence, stack),
         native_frames=evidence.native_frames,
         running=running,
         variables=[] if healthy else scene.variables,
-        batches=[] if healthy or draft.kind == "worker" else scene.batches,
+        batches=[] if healthy else scene.batches,
         sample=None if healthy else scene.sample,
         replay_may_help=_replay_may_help(draft, evidence, running),
         recent=[] if healthy else evidence.recent,
@@ -191,6 +194,12 @@ def _add_circumstances(
         if raised.in_worker:
             draft.origin = innermost_own(raised.in_worker.stack)
             draft.other_stacks.append(Stack("The DataLoader worker", raised.in_worker.stack))
+
+
+def _memory_curves(draft: Draft, evidence: Evidence) -> dict[str, list[list[float]]]:
+    if draft.kind == "memory":
+        return {"RAM": evidence.memory_curve}
+    return {"GPU memory": evidence.device_memory_curve} if draft.cause == "gpu-out-of-memory" else {}
 
 
 def _good_steps(draft: Draft, evidence: Evidence) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 import signal
 
@@ -9,8 +10,8 @@ from colabguard.diagnosis.draft import Draft
 from colabguard.diagnosis.everyday import explain_recursion
 from colabguard.diagnosis.rules import BY_CAUSE, FAULTS, match
 from colabguard.model.evidence import Evidence, Subprocess
-from colabguard.model.findings import Raised
-from colabguard.model.report import Stack, innermost_own
+from colabguard.model.findings import Raised, Scene
+from colabguard.model.report import BadSample, Stack, innermost_own
 from colabguard.model.units import MIB, size_text
 
 _DEATH = re.compile(
@@ -35,8 +36,7 @@ def dead_worker(evidence: Evidence, raised: Raised) -> Draft | None:
     )
     if not (named or raised.name in _POOLS or cut_off):
         return None
-    ours = [process for process in evidence.subprocesses if named and process.pid == int(named[1])]
-    worker = next(iter(ours or fatal), None)
+    worker = _worker_behind(evidence, raised)
     told, code = _SIGNAL.search(text), _CODE.search(text)
     name = (told and (told[2] or _SIGNALS.get(told[1].strip()))) or (worker and worker.fatal) or None
     ending = f" of {name}" if name else f" with exit code {code[1]}" if code else ""
@@ -63,6 +63,25 @@ def dead_worker(evidence: Evidence, raised: Raised) -> Draft | None:
     elif worker and name == "SIGSEGV":
         explain_recursion(draft, worker.frames)
     return draft
+
+
+def _worker_behind(evidence: Evidence, raised: Raised) -> Subprocess | None:
+    named = _DEATH.search("\n".join([raised.message, *raised.chain]))
+    ours = [process for process in evidence.subprocesses if named and process.pid == int(named[1])]
+    return next(iter(ours or [process for process in evidence.subprocesses if process.fatal]), None)
+
+
+def scene_in_worker(evidence: Evidence, raised: Raised) -> Scene:
+    """What a dead worker was loading. The cell's own batch is an earlier one."""
+    worker = _worker_behind(evidence, raised)
+    if worker is None or worker.batch is None:
+        return Scene()
+    source = evidence.scene.batches[0].source if len(evidence.scene.batches) == 1 else worker.batch.source
+    is_its_fault = worker.sample is not None and worker.fatal
+    return Scene(
+        batches=[dataclasses.replace(worker.batch, source=source)],
+        sample=BadSample(worker.sample or 0, source) if is_its_fault else None,
+    )
 
 
 def _bus_error(draft: Draft, evidence: Evidence, worker: Subprocess | None) -> None:

@@ -13,7 +13,7 @@ from colabguard.model.cell import Cell, Source
 from colabguard.model.options import Options
 from colabguard.model.report import Frame, Report
 
-Goal = Literal["nonfinite", "nodes", "writes", "cpu", "capture"]
+Goal = Literal["nonfinite", "nodes", "writes", "cpu", "capture", "debug"]
 
 
 @dataclass(frozen=True)
@@ -26,11 +26,12 @@ class Replay:
     lead: int = 0  # how many steps earlier to start looking
     error: str = ""  # the message about the tensor whose "writes" are wanted
     folder: str = ""  # where "capture" puts the inputs that it saves
-    at: list[Frame] = field(default_factory=list)  # the lines whose calls it saves, as in the report
+    at: list[Frame] = field(default_factory=list)  # the lines that "capture" or "debug" is about
     backward: bool = False
     nonfinite: bool = False
     watched: str = ""  # an expression for the tensors that must stay finite
     secrets: list[str] = field(default_factory=list)
+    visit: int = 0  # to the lines `at`, before which "debug" stops. With 0, it only counts them.
 
 
 NOT_FINITE = "not finite"  # the message of the assertion in a script that "capture" writes
@@ -102,6 +103,16 @@ class RunCell:
 
 
 @dataclass(frozen=True)
+class PostMortem:
+    """Open a debugger in the frames that the child has held of the last cell's exception, or let them go."""
+
+    MESSAGE_TYPE: ClassVar[str] = "colabguard_post_mortem"
+
+    opens: bool
+    logs: bool = False
+
+
+@dataclass(frozen=True)
 class LoadCheckpoint:
     """Add the variables of the newest sound checkpoint in `folder`, and take a checkpoint of the result."""
 
@@ -158,5 +169,12 @@ class RememberReport:
 
 
 Command = (
-    WarmUp | RunCell | LoadCheckpoint | SaveCheckpoint | RestoreSnapshot | OffloadDevices | RememberReport
+    WarmUp
+    | RunCell
+    | PostMortem
+    | LoadCheckpoint
+    | SaveCheckpoint
+    | RestoreSnapshot
+    | OffloadDevices
+    | RememberReport
 )

@@ -31,6 +31,13 @@ class Preloading:
 
 
 @dataclass(frozen=True)
+class Building:
+    """The child begins to compile a native helper, or has done so."""
+
+    has_begun: bool
+
+
+@dataclass(frozen=True)
 class WarmedUp:
     """The child has done what a `WarmUp` asked."""
 
@@ -97,6 +104,11 @@ class Found:
 
 
 @dataclass(frozen=True)
+class Paused:
+    """A debugger opens. What the child shows from here on is for the user."""
+
+
+@dataclass(frozen=True)
 class Described:
     """The scene of a failure. It replaces any before it, and may come from a process that is dying."""
 
@@ -108,7 +120,7 @@ class Described:
 class CommandDied:
     """A `!command` of the cell has been ended by a signal. The cell goes on."""
 
-    program: str  # without the arguments, which may hold a secret
+    program: str  # what to call it
     signal: int
 
 
@@ -136,6 +148,7 @@ class ResultsWritten:
     folder: str
     await_done: bool = False  # the notebook needs the memory that the child is about to free
     notes: list[str] = field(default_factory=list)
+    holds_frames: bool = False  # of the cell's exception, for `PostMortem`
     abandoned: list[int] = field(default_factory=list)  # the numbers of device memory that it let go of
 
 
@@ -230,10 +243,10 @@ class Done:
 
 
 Event = (
-    Preloading | WarmedUp | Accepted | Running | Warned | Informed | SecretsSeen | WentNonFinite
+    Preloading | Building | WarmedUp | Accepted | Running | Warned | Informed | SecretsSeen | WentNonFinite
     | TracebackHeld | NodesTraced | Found | Described | CommandDied | Surveyed | Ended | ResultsWritten
     | ResultsKept | Relocated | RuntimeChanged | Handling | Checkpointed | Loaded | MagicCalled | Refused
-    | Faulted | Logged | Done
+    | Paused | Faulted | Logged | Done
 )  # fmt: skip
 _BY_NAME: dict[str, type[Event]] = {cls.__name__: cls for cls in typing.get_args(Event)}
 

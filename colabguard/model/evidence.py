@@ -7,7 +7,7 @@ from typing import Literal
 
 from colabguard.model.findings import Ending, Finding, Holder, NodeRange, NonFinite, Raised, Runtime, Scene
 from colabguard.model.options import Options
-from colabguard.model.report import Frame, Op, Phase, Report, Step
+from colabguard.model.report import Batch, Frame, Op, Phase, Report, Step
 
 Stop = Literal["timeout", "step-timeout", "interrupt", "max-memory", "machine-memory"]
 Role = Literal["rank", "loader", "other"]  # a rank of distributed training, or a worker that loads data
@@ -38,6 +38,8 @@ class Subprocess:
     cpu: float = 0.0
     native_frames: list[str] = field(default_factory=list)
     role: Role = "other"
+    batch: Batch | None = None  # that it was loading
+    sample: int | None = None
 
 
 @dataclass(frozen=True)
@@ -101,6 +103,8 @@ class Progress:
     moved: int = 0
     to_move: int = 0
     notice: str | None = None
+    is_urgent: bool = False  # the notice is worth showing in any cell, and at once
+    awaits_input: bool = False
     replay: bool = False
     trains: bool = False
     total_steps: int | None = None
@@ -124,6 +128,9 @@ class Evidence:
     trains: bool = False  # its steps are more than the passes of some loop
     last_step: Step | None = None
     curves: dict[str, list[list[float]]] = field(default_factory=dict)
+    memory_curve: list[list[float]] = field(default_factory=list)
+    device_memory_curve: list[list[float]] = field(default_factory=list)
+    visit: int = 0  # of a replay for the debugger: see the scoreboard
     line: Frame | None = None  # the cell's last statement to start
     threads: list[Thread] = field(default_factory=list)
     subprocesses: list[Subprocess] = field(default_factory=list)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -35,3 +36,7 @@ class Options:
     blocking: bool | None = None  # CUDA_LAUNCH_BLOCKING; None: on, unless there are several GPUs
     offload: bool = True  # free the notebook's GPU memory while the child has a large copy
     notice_after: float = 30.0
+
+    def without_limits(self) -> Options:
+        """For a debugger. The machine's own memory is still watched."""
+        return dataclasses.replace(self, timeout=None, step_timeout=None, max_memory=None)

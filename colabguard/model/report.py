@@ -143,6 +143,7 @@ class Report:
     total_steps: int | None = None  # that the run was to make, where that is known
     last_step: Step | None = None
     curves: dict[str, list[list[float]]] = field(default_factory=dict)
+    memory_curves: dict[str, list[list[float]]] = field(default_factory=dict)  # of what ran out, by second
     # Seen.
     errors: list[str] = field(default_factory=list)
     observations: list[str] = field(default_factory=list)

@@ -16,6 +16,7 @@ from colabguard.notebook import cells
 from colabguard.notebook.child_commands import ChildCommands
 from colabguard.notebook.clicks import Clicks
 from colabguard.notebook.config import ColabGuard
+from colabguard.notebook.debug_commands import DebugCommands
 from colabguard.notebook.front_end import is_hosted
 from colabguard.notebook.guarded_cell import GuardedCells
 from colabguard.notebook.magics import GuardMagics
@@ -36,6 +37,7 @@ from colabguard.supervisor.listener import WarningsOnly
 from colabguard.supervisor.process.machine import MachineMemory
 from colabguard.supervisor.process.pool import ChildPool
 from colabguard.supervisor.process.scratch import Scratch
+from colabguard.supervisor.replay.debugging import Debugging
 from colabguard.supervisor.replay.replayer import Replayer
 from colabguard.supervisor.replay.repro import Reproducer
 from colabguard.supervisor.variables.copied import CopiedVariables
@@ -80,6 +82,8 @@ class Extension:
         on_runs = RunCommands(
             archive, variables, last_failure, replayer, reproducer, views, clicks, self._turn
         )
+        debugging = Debugging(dispatcher, children, replayer, secrets)
+        self._debug = DebugCommands(shell, debugging, last_failure, secrets, views, self._turn)
         on_child = ChildCommands(children, machine, config, variables)
         self._cells = GuardedCells(shell, guard, self._observer, sources, secrets, on_runs, views)
         self._whole = whole = WholeNotebook(
@@ -95,12 +99,14 @@ class Extension:
             "restore": on_runs.restore,
             "export": on_runs.export,
             "why": on_runs.why,
+            "debug": self._debug.debug,
             "repro": on_runs.repro,
             "status": on_child.status,
             "reset": on_child.reset,
         }
         self._events = [
             ("pre_run_cell", clicks.cell_began),
+            ("pre_run_cell", self._debug.before_cell),
             ("post_run_cell", clicks.cell_ended),
             ("post_run_cell", self._after_cell),
         ]
@@ -118,6 +124,7 @@ class Extension:
         shell.input_transformers_cleanup.insert(0, cells.lift_magic)
         for event in self._events:
             shell.events.register(*event)
+        self._debug.install()
         atexit.register(self._close)
         self._after_cell()
 
@@ -132,6 +139,7 @@ class Extension:
         shell.input_transformers_cleanup.remove(cells.lift_magic)
         for event in self._events:
             shell.events.unregister(*event)
+        self._debug.remove()
         atexit.unregister(self._close)
         self._close()
 

@@ -175,6 +175,7 @@ def _guard_parser() -> Parser:
         "restore": "put the last good snapshot into your variables",
         "export": "write the last good snapshot's models and optimizers to a file for torch.load",
         "why": "replay the last failure, to find where it began",
+        "debug": "open a debugger just before the line that failed, by a replay if need be",
         "repro": "write a script that fails in the same way",
         "status": "show the child",
         "reset": "replace the child, and keep the variables",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 import sys
 import traceback
@@ -18,7 +19,7 @@ from colabguard.notebook.raising import raise_as_cell, stand_in
 from colabguard.notebook.relay import Relay
 from colabguard.notebook.run_commands import RunCommands
 from colabguard.notebook.view import View, Views
-from colabguard.render.rows import can_replay
+from colabguard.render.afterwards import can_replay
 from colabguard.rundir.runs import Run
 from colabguard.supervisor.cell_observer import CellObserver
 from colabguard.supervisor.evidence.sources import Sources
@@ -59,7 +60,8 @@ class GuardedCells:
         request = CellRequest(cell, options, allows_stdin(kernel), message_id, is_marked, rebuilds)
         self._relay = relay = Relay(shell, view, request, self.secrets)
         try:
-            outcome = self.guard.run(request, relay)
+            with contextlib.closing(relay):
+                outcome = self.guard.run(request, relay)
         except BaseException as error:
             view.dismiss()
             if isinstance(error, GuardError):  # the shell keeps the traceback, and with it the variables
@@ -70,8 +72,6 @@ class GuardedCells:
                     shell, error, ["KeyboardInterrupt: the cell had not begun, and nothing has changed."]
                 )
             raise
-        finally:
-            relay.streams.finish()
         self.observer.note_code(cell.program)
         if outcome.report.kind == "ok" and not rebuilds:
             self.observer.note_cell(cell.program, guarded=is_copied or outcome.trains)
@@ -112,7 +112,7 @@ class GuardedCells:
         if report.kind == "ok" and view.was_shown and has_summary:
             view.report(report)
         elif run is None or report.kind == "ok" or _is_ordinary(report):
-            view.dismiss()
+            view.dismiss(report)
             for line in report.notes + (report.errors if report.kind == "ok" else []):
                 if line not in told:
                     print(f"colabguard: {line}", file=sys.stderr)
@@ -135,7 +135,9 @@ class GuardedCells:
 
 def _is_ordinary(report: Report) -> bool:
     """An exception that has nothing to do with training reads best as a plain cell's would."""
-    if not report.variables_kept or report.cause or report.running or report.replay or report.observations:
+    if report.kind == "worker" or not report.variables_kept:
+        return False
+    if report.cause or report.running or report.replay or report.observations:
         return False
     has_arrays = any(variable.shape is not None for variable in report.variables)
     is_about_data = has_arrays and any(_ABOUT_DATA.search(error) for error in report.errors)

@@ -20,6 +20,14 @@ def stand_in(raised: Raised) -> BaseException:
     return error
 
 
+def was_raised_in_child(error: BaseException | None) -> bool:
+    """And again here, by `raise_as_cell`."""
+    entry = error.__traceback__ if error is not None else None
+    while entry and entry.tb_next:
+        entry = entry.tb_next
+    return entry is not None and entry.tb_frame.f_code is raise_as_cell.__code__
+
+
 def raise_as_cell(shell: Any, error: BaseException, traceback: list[str]) -> NoReturn:
     """IPython asks an exception how to show it, except for syntax errors. So its method is replaced, once."""
     own = vars(shell).get("showtraceback")
@@ -37,6 +45,8 @@ def raise_as_cell(shell: Any, error: BaseException, traceback: list[str]) -> NoR
         elif traceback:
             sys.last_type, sys.last_value, sys.last_traceback = sys.exc_info()
             send_traceback(shell, error, traceback)
+            if shell.call_pdb:  # as after `%pdb on`
+                shell.debugger(force=True)
 
     shell.showtraceback = show
     raise error

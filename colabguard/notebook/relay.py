@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import getpass
+import time
 from typing import Any
 
 from colabguard.model.events import Event, MagicCalled, SecretsSeen, TracebackHeld, WentNonFinite
@@ -17,6 +18,8 @@ from colabguard.supervisor.guard import CellRequest
 from colabguard.supervisor.history.secrets import Secrets
 from colabguard.supervisor.listener import Answer, Listener
 
+_LINE_PATIENCE, _MOST_UNSENT = 0.15, 1000  # seconds and writes
+
 
 class Relay(Listener):
     """Shows a guarded cell's run as a plain cell's would be shown."""
@@ -28,21 +31,49 @@ class Relay(Listener):
         self._held: list[Message] | None = None
         ends = front_ends() if self._kernel else []
         self._requests = [front_end.requests(self._kernel, secrets.given.add) for front_end in ends]
-        self.streams = Streams()
+        self._streams = Streams()
+        self._unsent: list[tuple[str, str]] = []  # the start of a line, whose end is likely to follow at once
+        self._unsent_since = 0.0
         self.warnings: list[str] = []
         self.magics: list[MagicCalled] = []
 
     def text(self, stream: str, text: str) -> None:
-        self._view.is_last = False
-        self.streams.write(stream, text)
+        if not self._unsent:
+            self._unsent_since = time.monotonic()
+        self._unsent.append((stream, text))
+        if text.endswith("\n") or not self._view.needs_reserving or len(self._unsent) > _MOST_UNSENT:
+            self._send_text()
+
+    def _send_text(self, *, may_go_on: bool = True) -> None:
+        """If its last line is unfinished, the view is first given a place above it."""
+        unsent, self._unsent = self._unsent, []
+        if may_go_on and unsent and not unsent[-1][1].endswith("\n") and self._view.needs_reserving:
+            self._view.slot.reserve()
+        for stream, text in unsent:
+            self._view.slot.before_output(opens_line=not text.endswith("\n"))
+            self._streams.write(stream, text)
+
+    def _flush(self, *, may_go_on: bool) -> None:
+        self._send_text(may_go_on=may_go_on)
+        self._streams.flush()
+
+    def close(self) -> None:
+        """The child has said all that it will."""
+        self._send_text(may_go_on=False)
+        self._streams.finish()
+        self._view.slot.end_captures()
 
     def progress(self, progress: Progress) -> None:
         """Of a cell that the user has not marked, only training and a long silence are worth showing."""
         is_silent = progress.notice and (
-            progress.phase == "start" or progress.seconds > self._request.options.notice_after
+            progress.phase == "start"
+            or progress.is_urgent
+            or progress.seconds > self._request.options.notice_after
         )
         if self._request.is_marked or progress.trains or is_silent:
             self._view.progress(progress)
+        elif not self._view.was_shown:
+            self._view.slot.dismiss()
 
     def event(self, event: Event) -> None:
         match event:
@@ -58,7 +89,7 @@ class Relay(Listener):
     def warning(self, text: str) -> None:
         self.warnings.append(text)
         self.text("stderr", f"colabguard: {text}\n")
-        self.streams.flush()
+        self._streams.flush()
 
     def release(self) -> None:
         """Show the figures of a cell that raised, which in a plain cell come after the traceback."""
@@ -73,8 +104,8 @@ class Relay(Listener):
         if self._held is not None and kind == "display_data":
             self._held.append(message)
             return
-        self.streams.flush()
-        self._view.is_last &= kind.startswith(("comm_", "update_"))
+        self._flush(may_go_on=kind.startswith(("comm_", "update_")))
+        self._view.slot.before_message(message)
         if kind in ("display_data", "update_display_data"):
             self._shell.display_pub.publish(
                 content["data"],
@@ -92,15 +123,13 @@ class Relay(Listener):
     def _send_as_ours(self, message: Message) -> None:
         if message.type == "execute_result":
             message.content["execution_count"] = self._request.cell.number
-        elif message.type == "clear_output":
-            self._view.cleared()
         for requests in self._requests:
             requests.note(message)
         send_as_ours(self._kernel, message, self._shell.parent_header)
 
     def ask(self, request: InputRequest) -> str:
-        self.streams.flush()
-        self._view.is_last = False
+        self._flush(may_go_on=False)
+        self._view.await_input()
         try:
             answer = getpass.getpass(request.prompt) if request.password else builtins.input(request.prompt)
         except EOFError:
@@ -110,6 +139,8 @@ class Relay(Listener):
         return answer
 
     def tick(self, answer: Answer) -> None:
-        self.streams.tick()
+        if time.monotonic() > self._unsent_since + _LINE_PATIENCE:
+            self._send_text()
+        self._streams.tick()
         for requests in self._requests:
             requests.pass_replies(answer)

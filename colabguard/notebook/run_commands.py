@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable
+from collections import deque
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from colabguard.model.errors import GuardError
 from colabguard.model.report import Report
 from colabguard.model.units import counted, listed
+from colabguard.notebook.buttons import Action, Buttons, Say
 from colabguard.notebook.clicks import Clicks
 from colabguard.notebook.view import View, Views
-from colabguard.render.rows import can_replay
+from colabguard.render.afterwards import NOTHING_YET, Since, can_replay
 from colabguard.render.text import progress_text
 from colabguard.rundir.drive import mount_advice, unmounted_drive
-from colabguard.rundir.runs import Run
+from colabguard.rundir.runs import Run, this_notebook
 from colabguard.supervisor.failure import LastFailure
 from colabguard.supervisor.history import choosing
 from colabguard.supervisor.history.archive import Archive, notebook_of, read_report
@@ -30,10 +31,14 @@ from colabguard.supervisor.replay.repro import Reproducer
 from colabguard.supervisor.variables.restore import use_last_snapshot
 from colabguard.supervisor.variables.switch import VariablesSwitch
 
-if TYPE_CHECKING:
-    from colabguard.notebook.widget import Button
+_LISTED, _KEPT_UP_TO_DATE = 30, 50
 
-_LISTED = 30
+
+@dataclass
+class _Shown:
+    run: Run
+    report: Report
+    view: View
 
 
 @dataclass
@@ -48,13 +53,15 @@ class RunCommands:
     views: Views
     clicks: Clicks
     turn: AbstractContextManager[Any]  # at the child, for a click that is handled on another thread
+    _on_page: deque[_Shown] = field(default_factory=lambda: deque(maxlen=_KEPT_UP_TO_DATE), init=False)
+    _restored: dict[Run, int] = field(default_factory=dict, init=False)  # the step of each one's snapshot
 
     def report(self, name: str | None) -> None:
         run = self.archive.named(name) if name else choosing.to_report(self.archive)
         report = read_report(run)
         if introduction := self.archive.introduce(run):
             print(introduction, flush=True)
-        self.show(report, self.views.new(), run)
+        self.show(report, self.views.new(), run, self._since(run))
 
     def runs(self) -> None:
         runs, (own, _) = self.archive.all(), self.archive.own_runs()
@@ -98,7 +105,7 @@ class RunCommands:
         except BaseException:
             view.dismiss()
             raise
-        self.show(report, view, failure.run)
+        self.show(report, view, failure.run, self._since(failure.run))
 
     def repro(self, folder: str | None, python: str | None) -> None:
         failure, view = self.last_failure.get(), self.views.new(replay=True)
@@ -113,38 +120,54 @@ class RunCommands:
         """Replay the last failure, with the progress in this view."""
         return self.replayer.explain(self.last_failure.get(), ProgressOnly(view.progress))
 
-    def show(self, report: Report, view: View, run: Run) -> None:
+    def show(self, report: Report, view: View, run: Run, since: Since = NOTHING_YET) -> None:
         """A report, with a button for each command that applies to it."""
-        view.report(report)
+        view.report(report, since)
         if report.kind == "ok":
             return
+        self._on_page.append(_Shown(run, report, view))
 
-        def restore(say: Callable[[str], None]) -> str:
+        def restore(say: Say) -> str:
             choosing.check_not_outdated(self.archive, run)
             return self._restore(run)
 
-        def why(say: Callable[[str], None]) -> str:
-            found = self.replayer.explain(self.last_failure.get(run), _replaying(say))
-            view.report(found)
-            return "\n".join(found.replay)
+        def why(say: Say) -> str:
+            self._amend(run, self.replayer.explain(self.last_failure.get(run), _replaying(say)))
+            return "The report now has what the replay found."
 
-        def repro(say: Callable[[str], None]) -> str:
+        def repro(say: Say) -> str:
             return self.reproducer.export(self.last_failure.get(run), None, None, _replaying(say))
 
-        buttons: dict[str, Button] = {"Restore": restore} if report.snapshot else {}
-        if can_replay(report) and self.last_failure.is_of(run):
-            buttons |= {"Why": why, "Repro": repro} if report.replay_may_help else {"Repro": repro}
-        view.offer(report, {name: self._unless_stale(button) for name, button in buttons.items()})
+        actions: dict[str, Action] = {"Restore": restore} if report.snapshot and since.has_snapshot else {}
+        if can_replay(report, since):
+            actions |= {"Why": why, "Repro": repro} if report.replay_may_help else {"Repro": repro}
+        view.offer(Buttons({name: self._unless_stale(action) for name, action in actions.items()}))
 
-    def _unless_stale(self, button: Button) -> Button:
-        def checked(say: Callable[[str], None]) -> str:
+    def _since(self, run: Run) -> Since:
+        return Since(
+            cells_have_run=True,
+            kernel_has_ended=run.info.owner != this_notebook(),
+            is_last_failure=self.last_failure.is_of(run),
+            has_snapshot=bool(with_snapshots(run).snapshots()),
+            restored=self._restored.get(run),
+        )
+
+    def _amend(self, run: Run, report: Report | None = None) -> None:
+        """Wherever the run's report is on the page."""
+        for shown in self._on_page:
+            if shown.run == run:
+                shown.report = report or shown.report
+                shown.view.amend(shown.report, self._since(run))
+
+    def _unless_stale(self, action: Action) -> Action:
+        def checked(say: Say) -> str:
             if self.clicks.was_made_while_busy():
                 raise GuardError(
                     "Nothing was done, because a cell was running when you clicked. "
                     "If you still want this, click again when no cell runs."
                 )
             with self.turn:
-                return button(say)
+                return action(say)
 
         return checked
 
@@ -154,6 +177,8 @@ class RunCommands:
             with_snapshots(run), functools.partial(self.variables.current.restore, partial=partial)
         )
         step, names = snapshot.info.step, snapshot.info.names
+        self._restored[run] = step.count
+        self._amend(run)
         detail = f" ({step})" if str(step) else ""
         restored = (
             f"Restored the snapshot of step {step.count}{detail} into {listed(names, 12) or 'no variable'}."
@@ -161,7 +186,7 @@ class RunCommands:
         return "\n".join(filter(None, [introduction, restored, *notes]))
 
 
-def _replaying(say: Callable[[str], None]) -> Listener:
+def _replaying(say: Say) -> Listener:
     say("Replaying the cell")
     return ProgressOnly(lambda progress: say(f"Replay: {progress_text(progress)}"))
 

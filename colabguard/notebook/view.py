@@ -9,6 +9,8 @@ import os
 import sys
 import time
 import uuid
+from collections import deque
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal
 
 import psutil
@@ -16,25 +18,31 @@ import psutil
 from colabguard.model.evidence import Progress
 from colabguard.model.report import Report
 from colabguard.notebook.assets import styled
+from colabguard.notebook.buttons import Buttons
 from colabguard.notebook.config import ColabGuard
 from colabguard.notebook.front_end import is_hosted
+from colabguard.notebook.slot import Bundle, Slot
+from colabguard.render.afterwards import NOTHING_YET, Since
 from colabguard.render.html import progress_html, report_html
-from colabguard.render.text import progress_text
+from colabguard.render.text import progress_text, report_text
 
 if TYPE_CHECKING:
-    from colabguard.notebook.widget import Button, GuardWidget
+    from colabguard.notebook.widget import GuardWidget
 
-Style = Literal["widget", "html", "text"]
-_PATIENCE = {"start": 30.0}  # the first start builds the recorder, which is no news
+Style = Literal["widget", "controls", "html", "text"]  # the first two add to the HTML
+_PATIENCE = {"start": 30.0}  # importing torch is no news
 _USUAL_PATIENCE, _TEXT_EVERY = 2.0, 30.0
+_KEPT = 8  # widgets without buttons, for a page that was reloaded to learn how their cells ended
 
 
 def _style_for(shell: Any, wanted: str) -> Style:
     if getattr(shell, "kernel", None) is None or wanted == "text":
         return "text"
-    if wanted == "auto":
-        return "html" if is_hosted(shell) or _widget_is_newer_than_page() else "widget"
-    return "html" if wanted == "html" else "widget"
+    if wanted != "auto":
+        return "html" if wanted == "html" else "widget"
+    if is_hosted(shell):
+        return "controls" if importlib.util.find_spec("ipywidgets") else "html"
+    return "html" if _widget_is_newer_than_page() else "widget"
 
 
 @functools.cache
@@ -45,90 +53,108 @@ def _widget_is_newer_than_page() -> bool:
 
 
 class View:
-    """One output of a cell, in the richest style that the front end can show."""
+    """One output of a cell. It is always plain HTML or text, so that a saved notebook keeps it."""
 
-    def __init__(self, shell: Any, style: Style, *, replay: bool = False) -> None:
-        self._shell, self._style, self._replay = shell, style, replay
-        self._id: str | None = None
-        self._key = uuid.uuid4().hex  # by which the buttons find their report on the page
-        self._live: GuardWidget | None = None
-        self._tools: GuardWidget | None = None
-        self._quiet_until = 0.0
-        self.was_shown = self._noticed = False
-        self.is_last = True  # no output has come after it
+    def __init__(
+        self, shell: Any, style: Style, retire: Callable[[GuardWidget], None], *, replay: bool
+    ) -> None:
+        self._shell, self._style, self._retire, self._replay = shell, style, retire, replay
+        self.slot = Slot(shell)
+        self._key, self._serial = uuid.uuid4().hex, 0  # by which the widget finds its HTML on the page
+        self._widget: GuardWidget | None = None
+        self._last: Progress | None = None
+        self._quiet_until, self._copyable = 0.0, ""
+        self.was_shown = False  # for more than the wait for a child
 
-    def cleared(self) -> None:
-        """The cell wiped its output, and may go on doing so."""
-        self._close_live()
-        self._id, self._quiet_until = None, time.monotonic() + _USUAL_PATIENCE
+    @property
+    def needs_reserving(self) -> bool:
+        return self._style != "text" and self.slot.needs_reserving
 
     def progress(self, progress: Progress) -> None:
-        early = self._id is None and progress.seconds < _PATIENCE.get(progress.phase, _USUAL_PATIENCE)
-        if (early and not (progress.notice or self._replay)) or time.monotonic() < self._quiet_until:
+        is_early = not self.was_shown and progress.seconds < _PATIENCE.get(progress.phase, _USUAL_PATIENCE)
+        if is_early and not (progress.notice or self._replay):
+            self.slot.dismiss()
             return
-        self.was_shown = True
-        progress = dataclasses.replace(progress, replay=self._replay)
-        text, html = progress_text(progress), progress_html(progress)
-        if self._style == "text":
-            self._quiet_until = time.monotonic() + _TEXT_EVERY
-            print(text, file=sys.stderr, flush=True)
-        elif self._live:
-            self._live.html = html
-            if bool(progress.notice) != self._noticed:  # for a front end that has no widgets
-                self._publish({"text/plain": text, "text/html": styled(html), **self._live.bundle()})
-        else:
-            self._live = self._widget(html=html)
-            self._publish(
-                {"text/plain": text, "text/html": styled(html), **(self._live.bundle() if self._live else {})}
+        self.was_shown |= progress.phase != "start" and not progress.is_urgent
+        is_news = bool(progress.notice) and not (self._last and self._last.notice)
+        self._last = progress = dataclasses.replace(progress, replay=self._replay)
+        if self._style != "text":
+            self.slot.show_live(
+                self._bundle(progress_text(progress), progress_html(progress)), is_news=is_news
             )
-        self._noticed = bool(progress.notice)
+            self._tell_widget(html=progress_html(progress))
+        elif is_news or time.monotonic() >= self._quiet_until:
+            self._quiet_until = time.monotonic() + _TEXT_EVERY
+            print(progress_text(progress), file=sys.stderr, flush=True)
 
-    def report(self, report: Report) -> None:
-        """A failure is shown at the end of the output, where the reader looks."""
+    def await_input(self) -> None:
+        """No progress comes meanwhile, which must not look like a kernel that has gone."""
+        if self._last and self.slot.is_in_use:
+            self.progress(dataclasses.replace(self._last, awaits_input=True, notice=None))
+        self.slot.before_output()
+
+    def report(self, report: Report, since: Since = NOTHING_YET) -> None:
+        text, html = report_text(report, since, stands_alone=since.cells_have_run), report_html(report, since)
         if self._style == "text":
-            print(report, flush=True)
+            print(text, flush=True)
             return
-        if self._id and not self.is_last and report.kind != "ok" and not self._tools:
-            self.dismiss()
-        self._publish({"text/plain": str(report), "text/html": styled(report_html(report, self._key))})
-        self._close_live()
-        if self._tools:
-            self._tools.text = str(report)
+        self.slot.show_last(self._bundle(text, html), is_needed=report.kind != "ok")
+        if report.kind != "ok":
+            self._copyable = report_text(report, since, stands_alone=True)
+            self._tell_widget(html=html)
+        elif self._widget:
+            self._tell_widget(html=html)
+            self._retire(self._widget)
 
-    def offer(self, report: Report, actions: dict[str, Button]) -> None:
-        """Buttons. Their output is emptied once they have moved into the report: it must not be saved."""
-        self._tools = self._widget(report=self._key, text=str(report), actions=list(actions))
-        if self._tools:
-            publish = functools.partial(self._shell.display_pub.publish, transient={"display_id": self._key})
-            self._tools.listen(actions, on_moved=lambda: publish({"text/plain": ""}, update=True))
-            publish({"text/plain": "", **self._tools.bundle()})
+    def amend(self, report: Report, since: Since) -> None:
+        """Bring a report that is on the page up to date."""
+        text, html = report_text(report, since, stands_alone=True), report_html(report, since)
+        self.slot.update(self._bundle(text, html))
+        self._tell_widget(html=html, text=text)
 
-    def dismiss(self) -> None:
-        if self._id:
-            self._publish({"text/plain": ""})
-        self._close_live()
-        self._id = None
+    def offer(self, buttons: Buttons) -> None:
+        """Under the report."""
+        publish = functools.partial(self._shell.display_pub.publish, transient={"display_id": self._key})
+        if (
+            self._widget
+        ):  # its own output is emptied once they have moved into the report: it must not be saved
+            self._widget.offer(
+                buttons, self._copyable, on_moved=lambda: publish({"text/plain": ""}, update=True)
+            )
+            publish(_bundle_of(self._widget))
+        elif self._style == "controls" and buttons.names:
+            from colabguard.notebook.controls import as_controls
 
-    def _widget(self, **state: object) -> GuardWidget | None:
-        if self._style != "widget":
-            return None
-        try:
+            publish(_bundle_of(as_controls(buttons)))
+
+    def dismiss(self, report: Report | None = None) -> None:
+        """A page that was reloaded meanwhile gets no traceback, so there the report is shown after all."""
+        self.slot.dismiss()
+        if self._widget:
+            self._serial += 1
+            self._tell_widget(html=report_html(report) if report else "")
+            self._retire(self._widget)
+            self._widget = None
+
+    def _bundle(self, text: str, html: str) -> Bundle:
+        self._serial += 1
+        marked = f'<div class="cg-view" data-key="{self._key}" data-serial="{self._serial}">{html}</div>'
+        return {"text/plain": text, "text/html": styled(marked)}
+
+    def _tell_widget(self, **state: str) -> None:
+        if self._widget:
+            with self._widget.hold_sync():
+                for name, value in {**state, "serial": self._serial}.items():
+                    setattr(self._widget, name, value)
+        elif self._style == "widget" and importlib.util.find_spec("anywidget"):
             from colabguard.notebook.widget import GuardWidget
-        except ImportError:
-            return None
-        return GuardWidget(**state)
 
-    def _close_live(self) -> None:
-        live, self._live = self._live, None
-        if live:
-            live.close()
-            live.layout.close()
+            self._widget = GuardWidget(key=self._key, serial=self._serial, **state)
 
-    def _publish(self, data: dict[str, Any]) -> None:
-        update = self._id is not None
-        if not update:
-            self._id, self.is_last = uuid.uuid4().hex, True
-        self._shell.display_pub.publish(data, transient={"display_id": self._id}, update=update)
+
+def _bundle_of(widget: Any) -> Bundle:
+    view = {"version_major": 2, "version_minor": 0, "model_id": widget.model_id}
+    return {"text/plain": "", "application/vnd.jupyter.widget-view+json": view}
 
 
 class Views:
@@ -136,6 +162,14 @@ class Views:
 
     def __init__(self, shell: Any, config: ColabGuard) -> None:
         self._shell, self._config = shell, config
+        self._retired: deque[GuardWidget] = deque()
 
     def new(self, *, replay: bool = False) -> View:
-        return View(self._shell, _style_for(self._shell, str(self._config.view)), replay=replay)
+        return View(self._shell, _style_for(self._shell, str(self._config.view)), self._retire, replay=replay)
+
+    def _retire(self, widget: GuardWidget) -> None:
+        self._retired.append(widget)
+        if len(self._retired) > _KEPT:
+            oldest = self._retired.popleft()
+            oldest.close()
+            oldest.layout.close()

@@ -2,45 +2,40 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import anywidget
-from traitlets import Bool, List, Unicode
+from traitlets import Int, List, Unicode
 
-from colabguard.model.errors import GuardError
 from colabguard.notebook.assets import asset
-
-Button = Callable[[Callable[[str], None]], str]  # gets a way to show progress, and returns the result
+from colabguard.notebook.buttons import Buttons
 
 
 class GuardWidget(anywidget.AnyWidget):
-    """With `html`, the live view. With `report`, the buttons of the report that has that key."""
+    """Looks after the HTML of the view that has its `key`: see js/widget.js."""
 
     _esm = asset("widget.js")
     _css = asset("widget.css")
+    key = Unicode().tag(sync=True)
     html = Unicode().tag(sync=True)
-    report = Unicode().tag(sync=True)
-    text = Unicode().tag(sync=True)
+    serial = Int().tag(sync=True)  # of that HTML
+    text = Unicode().tag(sync=True)  # of the report, to copy; the buttons come with it
     actions = List(Unicode()).tag(sync=True)
     status = Unicode().tag(sync=True)
-    busy = Bool().tag(sync=True)
+    answered = Int().tag(sync=True)  # clicks
 
-    def listen(self, actions: dict[str, Button], on_moved: Callable[[], None]) -> None:
+    def offer(self, buttons: Buttons, text: str, on_moved: Callable[[], None]) -> None:
         def act(widget: object, content: Any, buffers: object) -> None:
             if content.get("moved"):
                 on_moved()
-            elif action := actions.get(str(content.get("action"))):
-                self.busy = True
-                try:
-                    self.status = action(lambda text: setattr(self, "status", text))
-                except (GuardError, KeyboardInterrupt) as error:
-                    self.status = str(error) or "Interrupted."
-                finally:
-                    self.busy = False
+                return
+            try:
+                buttons.click(str(content.get("action")), functools.partial(setattr, self, "status"))
+            finally:
+                self.answered += 1
 
         self.on_msg(act)
-
-    def bundle(self) -> dict[str, Any]:
-        view = {"version_major": 2, "version_minor": 0, "model_id": self.model_id}
-        return {"application/vnd.jupyter.widget-view+json": view}
+        with self.hold_sync():
+            self.actions, self.text = buttons.names, text

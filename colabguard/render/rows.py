@@ -5,9 +5,9 @@ from __future__ import annotations
 import itertools
 from typing import NamedTuple
 
-from colabguard.model.evidence import Progress
 from colabguard.model.report import Batch, Frame, Op, Report, innermost_own, with_empty_input
-from colabguard.model.units import counted, duration_text, listed, size_text
+from colabguard.model.units import counted, listed
+from colabguard.render.afterwards import NOTHING_YET, Since
 
 _MOST_INDICES = 32
 
@@ -65,7 +65,7 @@ def _what_ran(report: Report) -> list[Row]:
     return rows
 
 
-def answer(report: Report) -> list[Row]:
+def answer(report: Report, since: Since = NOTHING_YET) -> list[Row]:
     """Under the headline: why, where, the rest that was seen, and what to try."""
     errors = [Row("Error", line, True) for line in report.errors]
     if report.explanation:
@@ -79,7 +79,8 @@ def answer(report: Report) -> list[Row]:
     rows += _what_ran(report) + errors
     rows += [Row("Seen", text) for text in report.observations]
     rows += [Row("Replay", text) for text in report.replay]
-    rows += [Row("Try", report.advice)] if report.advice else []
+    if report.advice and (since.is_last_failure or "%guard why" not in report.advice):
+        rows.append(Row("Try", report.advice))
     return [
         row._replace(label="") if at and rows[at - 1].label == row.label else row
         for at, row in enumerate(rows)
@@ -119,71 +120,3 @@ def versions(report: Report) -> str:
 
 def footer(report: Report) -> str:
     return ", ".join(filter(None, (versions(report), f"run {report.run}")))
-
-
-def can_replay(report: Report) -> bool:
-    return report.kind not in ("ok", "lost", "interrupted", "memory") and report.phase == "run"
-
-
-def afterwards(report: Report) -> list[str]:
-    if report.kind == "ok":
-        return list(report.notes)
-    lines = []
-    if report.kind != "lost":
-        kept = "hold the work done so far" if report.variables_kept else "are as they were before this cell"
-        lines.append(f"Your variables {kept}.")
-    if report.failed_snapshots:
-        left = f"The last good one is of step {report.snapshot.count}" if report.snapshot else "There is none"
-        lines.append(f"The last {counted(report.failed_snapshots, 'attempt')} at a snapshot failed. {left}.")
-    steps = []
-    if report.snapshot:  # even if the variables were kept: only the snapshot has a function's own model
-        steps.append(f"%guard restore (snapshot of step {report.snapshot.count})")
-    if report.snapshot and report.resumable:
-        steps.append("%%guarded --resume")
-    if can_replay(report):
-        steps += (
-            ["%guard why", "%guard repro"]
-            if report.replay_may_help and not report.replay
-            else ["%guard repro"]
-        )
-    lines += [*report.notes, *([f"Next: {', '.join(steps)}"] if steps else [])]
-    if report.snapshot and report.curves and "torch" in report.versions:
-        lines.append("For the weights alone: %guard export weights.pt, which torch.load reads.")
-    return lines
-
-
-def progress_title(progress: Progress) -> str:
-    return ("Replay. " if progress.replay else "") + _activity(progress)
-
-
-def _activity(progress: Progress) -> str:
-    if progress.phase == "start":
-        return f"Starting the child, {duration_text(progress.seconds)}"
-    if progress.phase in ("send", "return"):
-        what = "Sending variables" if progress.phase == "send" else "Bringing changes back"
-        moved = f"{size_text(progress.moved)} of {size_text(progress.to_move)}"
-        return f"{what}, {moved if progress.to_move else duration_text(progress.seconds)}"
-    last = f" (last good: {progress.last_step})" if str(progress.last_step or "") else ""
-    total = f" of {progress.total_steps:,}" if progress.total_steps else ""
-    return (
-        f"Running: {counted(progress.good_steps, 'step')}{total}{last}" if progress.good_steps else "Running"
-    )
-
-
-def progress_figures(progress: Progress) -> list[str]:
-    if progress.phase not in ("run", "snapshot"):
-        return []
-    rate, age = progress.rate, progress.snapshot_age
-    figures = [duration_text(progress.seconds)]
-    if rate:
-        figures.append(f"{rate:,.{0 if rate >= 100 else 1 if rate >= 1 else 3}f} steps/s")
-    figures.append(f"RAM {size_text(progress.memory)}")
-    if progress.device_memory:
-        figures.append(f"GPU {size_text(progress.device_memory)}")
-    if progress.phase == "snapshot":
-        figures.append("taking a snapshot")
-    elif age is not None:
-        figures.append(f"snapshot {duration_text(age)} ago")
-    if progress.failed_snapshots:
-        figures.append(f"{counted(progress.failed_snapshots, 'snapshot')} failed")
-    return figures

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 from colabguard.model.evidence import Progress
 from colabguard.model.report import Report
-from colabguard.render import rows
+from colabguard.render import live, rows
+from colabguard.render.afterwards import NOTHING_YET, Since, afterwards
 
 _RECENT = 4
 
 
-def report_text(report: Report) -> str:
-    answer = rows.answer(report)
+def report_text(report: Report, since: Since = NOTHING_YET, *, stands_alone: bool = False) -> str:
+    """Unless it `stands_alone`, an exception's own traceback follows it, and has the stack."""
+    answer = rows.answer(report, since)
     width = max([18, *(len(row.label) for row in answer if len(row.label) < 40)]) + 2
     lines = [report.headline, *(f"  {row.label + '  ':<{width}}{row.text}" for row in answer)]
-    lines += rows.afterwards(report)
+    lines += afterwards(report, since)
     if report.kind == "ok":
         return "\n".join(lines)
-    # After an exception, its own traceback follows.
-    sections = rows.stacks(report, fold=True, own=report.kind != "exception")
+    sections = rows.stacks(report, fold=True, own=stands_alone or report.kind != "exception")
     sections.append(rows.Section("Last finished", list(map(str, report.recent[-_RECENT:]))))
     lines.append("")
     for title, section in sections:
@@ -26,5 +27,5 @@ def report_text(report: Report) -> str:
 
 
 def progress_text(progress: Progress) -> str:
-    line = " | ".join([rows.progress_title(progress), *rows.progress_figures(progress)])
+    line = " | ".join([live.title(progress), *live.figures(progress)])
     return f"{line}\n{progress.notice}" if progress.notice else line

@@ -7,12 +7,14 @@ import typing
 from dataclasses import dataclass, field
 
 from colabguard.model.evidence import Role, Thread
-from colabguard.model.report import Frame
+from colabguard.model.report import Batch, Frame
 
 _THREAD = re.compile(r"(Current thread|Thread) 0x([0-9a-f]{1,16})\b")
 _FRAME = re.compile(r'  File "(.*)", line (\d{1,9}|\?\?\?) in (.*)')
 _NAME = re.compile(r"#thread (\d{1,20}) (.*)")
 _LABEL = re.compile(f"#label ({'|'.join(typing.get_args(Role))}) (.*)")
+_LOADING = re.compile(r"#loading (\d{1,9}) (-?\d{1,18}(?: -?\d{1,18})*|)")
+_SAMPLE = re.compile(r"#sample (-?\d{1,18})")
 _ESCAPE = re.compile(r"\\(x[0-9a-f]{2}|u[0-9a-f]{4}|U000[0-9a-f]{5})")
 _NATIVE = re.compile(r"([^(]*)\(([^+)]*)[^)]*\) ?\[(0x[0-9a-f]+)\]")
 _FATAL = {
@@ -35,6 +37,8 @@ class Dump:
     fatal: str | None = None
     role: Role = "other"
     label: str = "subprocess"
+    batch: Batch | None = None  # that a loader's worker was loading
+    sample: int | None = None
 
 
 def parse_dump(text: str) -> Dump:
@@ -44,6 +48,11 @@ def parse_dump(text: str) -> Dump:
         line = line[:_LONGEST_LINE]
         if labelled := _LABEL.fullmatch(line):
             dump.role, dump.label = typing.cast(Role, labelled[1]), labelled[2]
+        elif loading := _LOADING.fullmatch(line):
+            indices, dump.sample = [*map(int, loading[2].split())], None
+            dump.batch = Batch("the data set", indices, int(loading[1])) if indices else None
+        elif sample := _SAMPLE.fullmatch(line):
+            dump.sample = int(sample[1])
         elif named := _NAME.fullmatch(line):
             names[int(named[1])] = named[2]
         elif line.startswith("Fatal Python error: "):

@@ -1,4 +1,4 @@
-"""The scoreboard: a few counters and the latest steps, in a file that both processes map.
+"""The scoreboard: a few counters, the latest steps and the curves, in a file that both processes map.
 
 The child stores single words, which cannot tear. Steps carry a checksum, because they can.
 """
@@ -12,11 +12,13 @@ import typing
 import zlib
 from collections.abc import Mapping
 
+from colabguard.model import curve
 from colabguard.model.codec import decode
 from colabguard.model.report import Phase, Step
 from colabguard.rundir.ring import Buffer
 
-MAGIC = b"CGBOARD\x01"
+MAGIC = b"CGBOARD\x02"
+_WITHOUT_CURVES = b"CGBOARD\x01"
 PHASES: tuple[Phase, ...] = typing.get_args(Phase)
 # Indexes of 8-byte words. Word 0 is the magic.
 PHASE, LINE, GOOD_STEPS, ENTRIES, INTERRUPTS, MOVED, TO_MOVE, SNAPSHOT_TIME, DEVICE_MEMORY = range(1, 10)
@@ -24,22 +26,30 @@ FAILED_SNAPSHOTS = 10  # in a row, up to now
 TRAINS = 11  # 1 once a step was more than a pass of some loop
 TOTAL_STEPS = 12  # that the run is to make, or 0 if that is not known
 LAST_SNAPSHOT, WANTED, TAKEN = 13, 1, 2  # the word by which the notebook asks for one before a stop
+PLANNED_STEPS = 14  # as the lengths of the user's loops suggest, or 0
+VISIT = 15  # in a replay for the debugger: which visit to a watched line came last before the failure
 _WORDS, _SLOTS, _SLOT_SIZE = 16, 256, 1024
 _ENTRY = struct.Struct("<IH")
 # JSON by hand: `json.dumps` would cost a fast training step 3%.
 _STEP = '{"count":%d,"seconds":%r,"variables":{%s},"metrics":{%s}}'
 _quoted = functools.lru_cache(json.dumps)
-SIZE = _WORDS * 8 + _SLOTS * _SLOT_SIZE
+_MOST_CURVES, _NAME_SIZE = 8, 128
+_CURVES = range(_WORDS * 8 + _SLOTS * _SLOT_SIZE, 1 << 30, _NAME_SIZE + curve.SIZE)[:_MOST_CURVES]
+SIZE = _CURVES.stop
 
 
 class Scoreboard:
     """Counters and recent steps over a mapped file. A damaged one reads as empty."""
 
     def __init__(self, buffer: Buffer) -> None:
+        if buffer[: len(MAGIC)] == _WITHOUT_CURVES and len(buffer) == _CURVES.start:
+            buffer = (MAGIC + buffer[len(MAGIC) :]).ljust(SIZE, b"\0")
         if len(buffer) < SIZE or buffer[: len(MAGIC)] != MAGIC:
             buffer = bytes(SIZE)
         self._bytes = memoryview(buffer)
         self.words = self._bytes[: _WORDS * 8].cast("q")
+        self._drawn: dict[str, curve.Curve] = {}  # by this process
+        self._last_posted = 0
 
     @property
     def phase(self) -> Phase:
@@ -55,8 +65,20 @@ class Scoreboard:
         total = self.words[TOTAL_STEPS]
         return total if total >= max(1, self.words[GOOD_STEPS]) else None
 
+    @property
+    def expected_steps(self) -> int | None:
+        """As `total_steps`, or else what the loops would make if none of them is left early."""
+        planned = self.words[PLANNED_STEPS]
+        return self.total_steps or (planned if planned >= max(1, self.words[GOOD_STEPS]) else None)
+
     def clear(self) -> None:
         self._bytes[8 : _WORDS * 8] = bytes((_WORDS - 1) * 8)
+        self._clear_curves()
+
+    def _clear_curves(self) -> None:
+        if self._drawn:
+            self._bytes[_CURVES.start : SIZE] = bytes(SIZE - _CURVES.start)
+            self._drawn.clear()
 
     def post(self, step: Step) -> None:
         variables, metrics = _members(step.variables), _members(step.metrics)
@@ -69,6 +91,38 @@ class Scoreboard:
         at = _slot(self.words[ENTRIES])
         self._bytes[at : at + len(entry)] = entry
         self.words[ENTRIES] += 1
+        self._draw(step)
+
+    def _draw(self, step: Step) -> None:
+        """Here, as the steps may come faster than the notebook reads them."""
+        if step.count < self._last_posted:  # the count has started again
+            self._clear_curves()
+        self._last_posted = step.count
+        for name, value in step.metrics.items():
+            if value is not None and (drawn := self._drawn.get(name) or self._begin_curve(name)):
+                drawn.add(step.count, value)
+
+    def _begin_curve(self, name: str) -> curve.Curve | None:
+        if len(self._drawn) == _MOST_CURVES:
+            return None
+        at = _CURVES[len(self._drawn)]
+        self._bytes[at : at + _NAME_SIZE] = name.encode(errors="replace")[:_NAME_SIZE].ljust(
+            _NAME_SIZE, b"\0"
+        )
+        self._drawn[name] = self._curve_at(at)
+        return self._drawn[name]
+
+    def _curve_at(self, at: int) -> curve.Curve:
+        return curve.Curve(self._bytes[at + _NAME_SIZE : at + _CURVES.step])
+
+    def curves(self) -> dict[str, curve.Points]:
+        """Of each metric, by good step."""
+        names = {at: bytes(self._bytes[at : at + _NAME_SIZE]).rstrip(b"\0") for at in _CURVES}
+        return {
+            name.decode(errors="ignore"): points
+            for at, name in names.items()
+            if name and (points := self._curve_at(at).points())
+        }
 
     def steps(self, since: int = 0, most: int = _SLOTS) -> list[Step]:
         """At most about `most` of the entries from number `since` on, the last one among them."""

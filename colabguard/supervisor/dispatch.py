@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from colabguard.log import is_logging
 from colabguard.model.cell import TIMED
-from colabguard.model.commands import Resident, RunCell
+from colabguard.model.commands import PostMortem, Resident, RunCell
 from colabguard.model.errors import GuardError
 from colabguard.model.events import Faulted, Refused, as_error
 from colabguard.model.evidence import Evidence
@@ -88,6 +88,16 @@ class Dispatcher:
             case Refused(why) | Faulted(why):
                 raise GuardError(f"The cell could not be replayed: {why}")
         return evidence
+
+    def post_mortem(self, child: Child, job: Job, listener: Listener) -> None:
+        """In the frames that the child holds of this job, under none of the job's limits."""
+        wait_until_idle(child, listener)
+        command = dataclasses.replace(job.command, options=job.command.options.without_limits())
+        supervision = Supervision(child, command, listener, self._sources, self._machine)
+        child.send(PostMortem(opens=True, logs=is_logging()))
+        if not supervision.follow().has_finished:
+            self._children.discard()
+            raise GuardError("The debugger's process has ended. Your variables are as they were.")
 
     def _submit(self, child: Child, job: Job, listener: Listener, request_id: str | None) -> Supervision:
         by_name, reused = (

@@ -147,11 +147,13 @@ class Supervision:
         self._transcript.flush(_TICK)
         self._listener.tick(self._child.answer)
         self._do(monitor.on_sample(self._probe.sample(monitor)))
+        if self._state.stage is RunStage.RUNNING:
+            self._curves.note_memory(now - self._started, monitor.memory.used)
         if now >= self._next_refresh and self._state.stage >= RunStage.ACCEPTED and not self._stop:
             self._next_refresh = now + _REFRESH
             self._probe.find_family()
             self._curves.update(32)
-            self._listener.progress(progress_of(self._child.board, self._curves, monitor, self._probe))
+            self._listener.progress(progress_of(self._child, self._curves, monitor, self._probe))
             self._heartbeat.beat_if_due()
 
     def _do(self, actions: list[Action]) -> None:

@@ -148,7 +148,8 @@ def test_the_text_of_a_report():
         "  Running             PdistBackward0 > aten::_pdist_backward(f32[0, 4])",
         "  Try                 Skip that call when a batch or a selection has no elements.",
         "Your variables are as they were before this cell.",
-        "Next: %guard restore (snapshot of step 5), %%guarded --resume, %guard why, %guard repro",
+        "Next: %guard restore (snapshot of step 5), %%guarded --resume, %guard why, %guard debug, "
+        "%guard repro",
         "",
         "Stack:",
         "  Cell [3], line 7: loss.backward()",

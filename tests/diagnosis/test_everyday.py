@@ -221,3 +221,51 @@ def test_threads_that_fault_together_leave_the_running_op(nb):
     for _ in range(40):
         nb.guarded("torch.set_num_threads(8)\ntorch.from_numpy(np.memmap('zeros', 'f', 'r')).add_(1)")
         assert [op["name"] for op in nb.report()["running"]][:1] == ["aten::add_"]
+
+
+SORTED = (
+    "def by_label(rows): return torch.utils.data.default_collate(sorted(rows, key=lambda row: -row[1]))\n"
+)
+MISLEADING = {  # sample 9 is the bad one
+    "reordered in the loop": (LOOP.format("x, y = x.flip(0), y.flip(0)"), 9),
+    "reordered by collate_fn": (SORTED + "loader.collate_fn = by_label\n" + LOOP.format("pass"), None),
+    "of no loader": (LOOP.format("y = Y[8:12]"), None),
+}
+
+
+@pytest.mark.parametrize("kind", MISLEADING)
+def test_no_innocent_sample_is_blamed(nb, kind):
+    cell, blamed = MISLEADING[kind]
+    nb.ok(DATA + "Y[9] = 3; loader = DataLoader(loader.dataset, 4)")
+    assert "there are 3 classes" in nb.guarded(cell).text
+    assert (nb.report()["sample"] or {}).get("index") == blamed
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        LOOP.format("if len(x) == 2:\n        model.body(torch.ones(5, 7))"),
+        "nn.Embedding(10, 4)(torch.arange(1, 11))",
+    ],
+)
+def test_no_cause_is_given_that_only_looks_right(nb, cell):
+    nb.ok(DATA)
+    assert nb.guarded(cell).error
+    assert nb.report()["cause"] not in ("smaller-batch", "sequence-too-long")
+
+
+def test_a_refused_allocation_has_its_size(nb):
+    nb.ok(DATA)
+    assert "59605 GB at once" in nb.guarded("q = torch.ones(4_000_000, 2)\nq @ q.T").text
+
+
+def test_a_worker_that_dies_names_its_sample(nb):
+    nb.ok(
+        DATA
+        + (
+            "class Rows(Dataset):\n    def __len__(s): return 24\n    def __getitem__(s, i): "
+            "return i == 13 and os.abort()"
+        )
+    )
+    text = nb.guarded("for x in DataLoader(Rows(), 4, num_workers=2): pass").text
+    assert "worker died of SIGABRT" in text and "samples 12, 13, 14" in text and "sample 13 of" in text

@@ -51,7 +51,8 @@ def test_simulated_colab_requests_are_relayed(start_colab, resident):
     assert len(set(numbers)) == 4
     assert "a-colab-secret" not in str(colab.report())
     assert "Crashed with SIGABRT" in output.shown("text/html")
-    assert not output.of_type("comm_open")
+    opened = {message["content"]["data"]["state"]["_model_module"] for message in output.of_type("comm_open")}
+    assert opened <= {"@jupyter-widgets/base", "@jupyter-widgets/controls"}
     assert colab.value("'anywidget' in __import__('sys').modules") is False
     assert colab.guarded("print(ask('request_auth', {}, timeout=0.1))").stdout == "None\n"
 

@@ -57,6 +57,7 @@ def test_a_bad_label(gpu, device, tmp_path):
         {"sim": "privateuseone:0", "cuda": "cuda:0"}[device],
     )
     assert gpu.value(WEIGHTS) == before
+    assert "(6, 5)" in gpu.ok("%guard debug", answers=["p step, y[11].item()", "q"]).stdout
     assert "y[11] is 5, but there are 5 classes (0 to 4)" in gpu.ok("%guard why").text
     verdict = gpu.ok(f"%guard repro {tmp_path}").stdout
     assert "It reproduces" in verdict, verdict

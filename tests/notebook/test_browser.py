@@ -13,7 +13,7 @@ from pathlib import Path
 import nbformat
 import pytest
 
-from tests.folders import ROOT
+from tests.folders import ROOT, TESTS
 
 sync_api = pytest.importorskip("playwright.sync_api")
 pytest.importorskip("jupyterlab")
@@ -57,11 +57,24 @@ while not os.path.exists("go"):
 ]
 
 
+def install(target, *packages):
+    command = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-build-isolation", "--target"]
+    subprocess.run([*command, target, *packages], check=True, timeout=120)
+    return target
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    return install(tmp_path_factory.mktemp("wheel"), ROOT)
+
+
 @pytest.fixture
-def server(tmp_path):
-    root, wheel = ROOT, tmp_path / "wheel"
-    install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-build-isolation", "--target"]
-    subprocess.run([*install, wheel, root], check=True, timeout=120)
+def server_environment(wheel):
+    return {"PYTHONPATH": str(wheel)}
+
+
+@pytest.fixture
+def server(tmp_path, server_environment):
     homes = (
         "JUPYTER_RUNTIME_DIR",
         "JUPYTER_DATA_DIR",
@@ -70,7 +83,7 @@ def server(tmp_path):
         "JUPYTERLAB_WORKSPACES_DIR",
     )
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST")}
-    environment |= {"PYTHONPATH": str(wheel)} | {name: str(tmp_path / f".{name}") for name in homes}
+    environment |= server_environment | {name: str(tmp_path / f".{name}") for name in homes}
     options = [
         "--no-browser",
         "--allow-root",
@@ -110,6 +123,9 @@ class Lab:
 
     def cell(self, number):
         return self.page.locator(".jp-Notebook .jp-CodeCell").nth(number)
+
+    def save(self):
+        self.page.evaluate("jupyterapp.shell.currentWidget.context.save()")
 
     def run(self, number):
         self.page.evaluate("n => { jupyterapp.shell.currentWidget.content.activeCellIndex = n }", number)
@@ -185,6 +201,11 @@ def test_from_live_steps_to_the_report_and_back(open_lab, tmp_path):
     assert int(re.search(r"\d+", title.inner_text())[0]) > int(re.search(r"\d+", first)[0])
     expect(cell.locator(".cg-figures")).to_contain_text(re.compile(r"steps/s.*RAM.*snapshot"))
     assert cell.locator(".jp-OutputArea button").count() == 0
+    cell.locator("figure").press("Home")
+    cell.locator("figure").press("ArrowRight")
+    first = title.inner_text()
+    expect(title).not_to_have_text(first)
+    expect(cell.locator(".cg-reading")).to_contain_text(re.compile("at good step [2-4]$"), timeout=2000)
     shoot(cell, "live")
 
     (tmp_path / "crash").touch()
@@ -215,9 +236,12 @@ def test_from_live_steps_to_the_report_and_back(open_lab, tmp_path):
 
     report.get_by_role("button", name="Restore").press("Enter")
     expect(status).to_contain_text("Restored the snapshot of step")
+    expect(report).to_contain_text("has since been restored")
     expect(run(2)).to_contain_text(f"restored to {re.search(r'[0-9]+', status.inner_text())[0]}")
-    report.get_by_role("button", name="Why").click()
-    expect(report).to_contain_text("Replay")
+    report.get_by_role("button", name="Why").dblclick()
+    expect(status).to_contain_text("what the replay found")
+    assert len(re.findall("from the (snapshot|start) of", report.inner_text())) == 1
+    expect(report.get_by_role("button", name="Why")).to_be_focused()
 
     expect(run(3).locator("div.cg-failed")).to_contain_text("<img src=x")
     assert page.evaluate("window.hacked") is None
@@ -229,13 +253,142 @@ def test_from_live_steps_to_the_report_and_back(open_lab, tmp_path):
     assert report.evaluate("view => view.scrollWidth <= view.clientWidth")
     shoot(cell, "dark-narrow")
 
-    page.evaluate("jupyterapp.shell.currentWidget.context.save()")
+    lab.save()
     outputs = nbformat.read(tmp_path / "train.ipynb", 4).cells[1].outputs
     saved = [output.data for output in outputs if "data" in output]
     assert {mime for data in saved for mime in data} == {"text/plain", "text/html"}
     assert "Crashed with SIGSEGV" in saved[0]["text/html"]
 
     page.reload()
+    expect(report).to_contain_text("Replay")
     expect(report.get_by_role("button", name="Restore")).to_be_visible()
     page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
     expect(report.get_by_role("button")).to_have_text(["Copy report"])
+    expect(report.locator(".cg-afterwards")).to_contain_text("The kernel has been restarted")
+
+
+WITHOUT_TORCH = """import os, sys, time
+os.makedirs("absent/torch"); open("absent/torch/__init__.py", "w").write("raise ImportError")
+os.environ["PYTHONPATH"] += ":" + os.path.abspath("absent")  # a child then starts at once
+%load_ext colabguard
+%config ColabGuard.directory = "runs"
+%config ColabGuard.snapshot_every = 5
+import colabguard, ipywidgets
+from IPython.display import clear_output
+def work(i, until):
+    time.sleep(0.11); colabguard.step(loss=1 / (i + 1))
+    return os.path.exists(until)"""
+
+
+def test_the_view_keeps_out_of_the_way_and_outlasts_a_reload(open_lab, tmp_path):
+    lab = open_lab([
+        WITHOUT_TORCH,
+        "%%guarded\nfrom tqdm import tqdm\nfor i in tqdm(range(900)):\n    if work(i, '1'): break",
+        "%%guarded\nfor i in range(900):\n    print('line', i)\n    if work(i, '2'): break",
+        "%%guarded\nfor i in range(900):\n    clear_output(wait=True); print('frame', "
+        "i)\n    if work(i, '3'): break",
+        "%%guarded\nout = ipywidgets.Output(); display(out)\nwith out:\n    print('inside')\n"
+        "    for i in range(900): work(i, '4') and os.abort()",
+        "%%guarded\nfor i in range(900): work(i, '5') and os.abort()",
+        "%%guarded\nfor i in range(900): work(i, 'never')",
+    ])  # fmt: skip
+    lab.run(0)
+
+    def until_live(number):
+        cell = lab.run(number)
+        expect(cell.locator(".cg-live")).to_contain_text(re.compile(r"steps of 900.* left"))
+        shoot(cell, f"live-{number}")
+        return cell
+
+    def finish(number, said):
+        (tmp_path / str(number)).touch()
+        expect(lab.cell(number).locator(".cg")).to_contain_text(said)
+        shoot(lab.cell(number), f"end-{number}")
+        return lab.cell(number).locator(".jp-OutputArea").first.inner_text()
+
+    until_live(1)
+    assert finish(1, "Finished").count("/900") == 1
+
+    cell = until_live(2)
+    assert cell.evaluate("""cell => {
+        const top = (node) => node.getBoundingClientRect().top;
+        return [...cell.querySelectorAll("pre")].every((text) => top(text) < top(cell.querySelector(".cg")));
+    }""")
+    assert re.fullmatch(r"(line \d+\s+)+Finished.*", finish(2, "Finished").strip())
+
+    until_live(3)
+    assert finish(3, "Finished").count("frame") == 1
+
+    cell = until_live(4)
+    finish(4, "Crashed with SIGABRT")
+    expect(cell.locator(".jupyter-widgets.widget-output")).to_have_text("inside")
+
+    cell = until_live(5)
+    lab.save()
+    lab.page.reload()
+    cell.scroll_into_view_if_needed()
+    expect(cell.locator(".cg-live")).to_be_visible()
+    assert "model not found" not in finish(5, "Crashed with SIGABRT")
+    expect(cell.get_by_role("button", name="Restore")).to_be_visible()
+
+    cell = until_live(6)
+    lab.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+    expect(cell.locator(".cg-silent")).to_be_visible()
+    assert "Running" not in cell.inner_text()
+
+
+class TestOnASimulatedColab:
+    @pytest.fixture
+    def server_environment(self, wheel, tmp_path):
+        """Colab's kernel is simulated. Its version of ipywidgets is the real one."""
+        widgets = install(
+            tmp_path / ".widgets", "ipywidgets==7.7.1", "jupyterlab_widgets==1.1.11", "ipython_genutils"
+        )
+        profile = tmp_path / ".ipython" / "profile_default"
+        profile.mkdir(parents=True)
+        (profile / "ipython_config.py").write_text("c.IPKernelApp.kernel_class = 'google.colab.Kernel'")
+        return {
+            "PYTHONPATH": os.pathsep.join(map(str, [wheel, widgets, TESTS / "simulated_colab"])),
+            "JUPYTER_PATH": str(widgets / "share" / "jupyter"),
+            "IPYTHONDIR": str(profile.parent),
+        }
+
+    def test_the_buttons_are_core_controls(self, open_lab, tmp_path):
+        lab = open_lab([
+            WITHOUT_TORCH,
+            "%%guarded\nfor i in range(9): work(i, '') or i < 7 or os.abort()",
+            "print(i, ipywidgets.__version__, 'anywidget' in sys.modules)",
+        ])  # fmt: skip
+        lab.run(0)
+        cell = lab.run(1)
+        cell.get_by_role("button", name="Restore").click()
+        expect(cell.get_by_role("status")).to_contain_text("Restored the snapshot of step 5")
+        expect(cell.locator(".cg")).to_contain_text("has since been restored")
+        expect(cell.get_by_role("button", name="Repro")).to_be_visible()
+        shoot(cell, "colab")
+        expect(lab.run(2)).to_contain_text("4 7.7.1 False")
+
+
+@pytest.mark.thorough
+def test_each_kind_of_report_fits_in_light_and_dark(open_lab):
+    train = "loss = F.cross_entropy(model(x), y); opt.zero_grad(); loss.backward(); opt.step()"
+    loop = "for step, (x, y) in enumerate(batches()):\n    {}\n    " + train
+    lab = open_lab([
+        CELLS[0] + "\nkept = []",
+        "%%guarded\n" + loop.format("step == 40 and F.pdist(model(x[:0])).sum().backward()"),
+        "%%guarded\n" + loop.format("x[3, 2] = torch.nan if step == 40 else 0"),
+        "%%guarded --max-memory 900M\n" + loop.format("kept.append(torch.ones(2_000_000))"),
+    ])  # fmt: skip
+    lab.run(0)
+    kinds = {"crash": "SIGSEGV", "nan": "x[3, 2] is NaN", "memory": "RAM"}
+    for number, said in enumerate(kinds.values(), 1):
+        expect(lab.run(number).locator("div.cg-failed")).to_contain_text(said)
+    for theme in ("Light", "Dark"):
+        lab.command("apputils:change-theme", {"theme": f"JupyterLab {theme}"})
+        expect(lab.page.locator("body")).to_have_attribute("data-jp-theme-name", f"JupyterLab {theme}")
+        expect(lab.page.locator("#jupyterlab-splash")).to_have_count(0)
+        for number, kind in enumerate(kinds, 1):
+            report = lab.cell(number).locator("div.cg-failed")
+            expect(report.get_by_role("button", name="Copy report")).to_be_visible()
+            assert report.evaluate("view => view.scrollWidth <= view.clientWidth")
+            shoot(report, f"{kind}-{theme.lower()}")

@@ -1,14 +1,14 @@
 """Our readers give a partial answer for damaged input, and never an exception."""
 
-import dataclasses
 import itertools
 import json
 import mmap
 import os
 import zipfile
+from random import Random
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from colabguard.diagnosis.asserts import Asserts
@@ -182,14 +182,15 @@ def test_the_channel_keeps_order_however_it_is_read(items, cut):
     assert got == expected
 
 
-def test_curves_stay_small_and_span_the_run():
-    posted, _ = new_board()
-    curves = Curves(posted)
-    for count in range(1, 20_001):
-        posted.post(dataclasses.replace(Step(count), metrics={"loss": 1 / count}))
-        if count % 10 == 0:
-            curves.update(64)
-    counts = [count for count, _ in curves.points()["loss"]]
-    assert (counts[0], counts[-1]) == (1, 20_000)
-    assert len(counts) <= 240
-    assert max(after - before for before, after in itertools.pairwise(counts)) < 1500
+@settings(max_examples=20)
+@given(st.integers(1, 3000), st.integers(0, 10**6))
+def test_curves_stay_small_and_keep_their_ends_and_extremes(steps, start):
+    (posted, _), random = new_board(), Random(start)
+    points = [[start + count, random.gauss(0, 1)] for count in range(1, steps + 1)]
+    for count, loss in points:
+        posted.post(Step(count, metrics={"loss": loss}))
+    kept = Curves(posted).points()["loss"]
+    by_loss = sorted(points, key=lambda point: point[1])
+    assert all(point in kept for point in (points[0], points[-1], by_loss[0], by_loss[-1]))
+    assert len(kept) <= 240 and all(points[count - start - 1][1] == loss for count, loss in kept)
+    assert all(after[0] - before[0] <= 1 + steps / 29 for before, after in itertools.pairwise(kept))

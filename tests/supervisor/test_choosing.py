@@ -302,3 +302,13 @@ def test_a_failure_whose_variables_were_made_anew_gives_way_to_training_that_fin
     notebook.guarded("for i in range(9):\n    a[0] += 1; colabguard.step(loss=i)", "--snapshot-every 4")
     assert "which finished" in notebook.ok("%guard restore").stdout
     assert notebook.value("a") == [108]
+
+
+def test_a_double_click_acts_once(notebook):
+    buttons = Buttons(notebook, 0)
+    buttons.click(), buttons.click()
+    answered, restored = 0, 0
+    while answered < 2:
+        state = notebook.wait_for("comm_msg")["content"]["data"]["state"]
+        answered, restored = state.get("answered", answered), restored + ("serial" in state)
+    assert restored == 2  # once, in each of the two reports that are on the page

@@ -13,7 +13,7 @@ import resource
 import signal
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -25,6 +25,7 @@ from colabguard.plugins import ExtensionPoint
 from colabguard.rundir.childdir import DUMP_SIGNAL, FREEZE_SIGNAL, SURVEY_SIGNAL, ChildDir
 from colabguard.rundir.dumps import MAIN, NATIVE_HANDLER, OUR_THREAD
 
+LOADER_WORKER = "DataLoader worker"
 _PR_SET_PDEATHSIG = 1
 _enable = faulthandler.enable
 _dump = -1
@@ -115,6 +116,19 @@ def _write(line: str) -> None:
 def label(role: Role, name: str) -> None:
     """Say what this process is, for a report to name it by."""
     _write(f"#label {role} {name}")
+
+
+def note_loading(indices: Sequence[int], sample: int | None = None) -> None:
+    """In a loader's worker: the batch and the sample that it is at. No indices: it has got past."""
+    if not indices and os.fstat(_dump).st_size > 1 << 14:  # only the end of a long file is read
+        os.ftruncate(_dump, 0)
+        _write(f"#thread {threading.get_ident()} {MAIN}")
+        label("loader", LOADER_WORKER)
+    _write(
+        f"#loading {len(indices)} {' '.join(map(str, indices[:64]))}"
+        if sample is None
+        else f"#sample {sample}"
+    )
 
 
 def start_run(own_threads: set[threading.Thread]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import hashlib
 import os
@@ -10,10 +11,12 @@ import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from colabguard.rundir.folders import cache_folder
+
+observers: list[Callable[[bool], None]] = []  # each gets True as a build begins, and False as it ends
 
 
 class Unavailable(Exception):
@@ -35,7 +38,7 @@ def build(source: Path, flags: list[str], libraries: list[str], fallback: Path, 
         folder = fallback
         lock = (folder / f"{name}.lock").open("w")
     target = folder / f"{name}-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}.so"
-    with lock:
+    with lock, contextlib.nullcontext() if target.exists() else _announced():
         if not target.exists():
             fcntl.flock(lock, fcntl.LOCK_EX)  # another notebook may be building it
         if not target.exists():
@@ -45,6 +48,17 @@ def build(source: Path, flags: list[str], libraries: list[str], fallback: Path, 
                 _run([sys.executable, "-c", trial, str(fresh)], "pass its trial")
             fresh.rename(target)
     return target
+
+
+@contextlib.contextmanager
+def _announced() -> Iterator[None]:
+    for observer in observers:
+        observer(True)
+    try:
+        yield
+    finally:
+        for observer in observers:
+            observer(False)
 
 
 def _compiler() -> list[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import builtins
 import sys
 import warnings
 from collections.abc import Callable
@@ -15,6 +16,8 @@ from colabguard.child import frames
 from colabguard.compat.jupyter import keep_no_output_history, replace_traceback_sender, set_output
 from colabguard.model.cell import Cell
 from colabguard.transfer.source.names import parse
+
+_CALLED = "__guard_call__"
 
 
 class Halt(BaseException):
@@ -91,6 +94,14 @@ class Shell:
         if not self._is_resident:
             sys.stdout, sys.stderr = self._streams
         return execution
+
+    async def call_with_stdin(self, function: Callable[[], None]) -> None:
+        """`input` reaches the front end only while the kernel executes code."""
+        vars(builtins)[_CALLED] = function
+        try:
+            await self._kernel.do_execute(f"{_CALLED}()", True, False, {}, True)
+        finally:
+            del vars(builtins)[_CALLED]
 
     def _note_result(self, result: object) -> None:
         if self._is_resident:

@@ -105,13 +105,13 @@ def _may_hold_secrets(node: ast.stmt, in_loop: bool) -> list[str]:
 
 
 def _shell_command(node: ast.stmt) -> str | None:
-    """Of a `!command`, the program and any script that it names."""
+    """Of a `!command`: what to call it. Its other words may hold a secret."""
     match node:
         case ast.Expr(
             ast.Call(ast.Attribute(ast.Call(ast.Name("get_ipython")), "system"), [ast.Constant(str(line))])
         ):
-            words = [word for word in line.split() if "=" not in word]
-            return " ".join([*words[:1], *[word for word in words[1:] if word.endswith((".py", ".sh"))][:1]])
+            scripts = [word for word in line.split() if "=" not in word and word.endswith((".py", ".sh"))]
+            return f"`{scripts[-1]}`" if scripts else f"The command in line {node.lineno}"
     return None
 
 

@@ -40,6 +40,7 @@ class LoopSite:
     wrapping: Wrapping | None = None
     reads: set[str] = field(default_factory=set)
     is_range: bool = False
+    is_sliced: bool = False  # by `islice`, so it is shorter than what it draws from
     trains: bool = False
     entries: int = 0
 
@@ -156,6 +157,7 @@ def find_loops(
 def _read_header(site: LoopSite, loop: ast.For, wrapping: Wrapping | None) -> None:
     site.header, site.wrapping, site.reads = ast.unparse(loop.iter), wrapping, names_in(loop.iter)
     site.is_range = called(loop.iter) == "range"
+    site.is_sliced = "islice" in site.header + (ast.unparse(wrapping.value) if wrapping else "")
     if wrapping:
         site.reads = (site.reads - {wrapping.name}) | names_in(wrapping.value)
 

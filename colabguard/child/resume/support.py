@@ -35,6 +35,10 @@ class ResumeSupport:
         """Does it draw batches, perhaps from a generator of its own?"""
         return False
 
+    def length(self, value: Any) -> int | None:
+        """How many items a loop over it gets, if asking has no effect."""
+        return None
+
     def has_no_workers_yet(self, loader: Any) -> bool:
         return False
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
@@ -11,7 +13,10 @@ from typing import Any
 from colabguard.child.scene.naming import name_of
 from colabguard.model.report import BadSample, Batch
 
-_MOST_KEPT, _MOST_SHOWN, _MOST_LOADERS = 512, 64, 3
+_MOST_KEPT, _MOST_SHOWN, _MOST_LOADERS, _MOST_AHEAD = 512, 64, 3, 64
+
+# Gets a value, the tensor that it was found in, and the size of the batch.
+RowFinder = Callable[[float, Any, int], int | None]
 
 
 @dataclass(eq=False)
@@ -23,6 +28,8 @@ class Draws:
     asked: deque[Any] = field(default_factory=deque)  # of the sampler, and not yet given
     given: deque[Any] = field(default_factory=lambda: deque(maxlen=_MOST_KEPT))
     is_loading: bool = False
+    # For each of the last batches given: what finds the row that holds a value.
+    finders: deque[RowFinder | None] = field(default_factory=lambda: deque(maxlen=_MOST_AHEAD))
 
     def in_use(self, unused: int) -> tuple[Any, Any]:
         """The indices of the batch, and of the one before. `unused` more have been drawn since."""
@@ -52,10 +59,13 @@ def note_draw(draws: Draws) -> None:
 
 
 def note_end(draws: Draws) -> None:
+    draws.finders.clear()
     in_use.passes = [each for each in in_use.passes if each is not draws]
 
 
 def forget() -> None:
+    for draws in in_use.passes:
+        draws.finders.clear()
     in_use.passes, in_use.unused = [], 0
 
 
@@ -64,7 +74,7 @@ def name_of_data(dataset: object, stack: list[FrameType]) -> str:
 
 
 def _present(stack: list[FrameType]) -> list[tuple[str, list[int], int | None]]:
-    found = []
+    found, stack = [], list(itertools.takewhile(lambda frame: frame.f_code.co_name != "__getitem__", stack))
     for draws in [each for each in in_use.passes if each.is_loading] or in_use.passes:
         indices, earlier = draws.in_use(in_use.unused)
         indices = [indices] if type(indices) is int else indices
@@ -96,9 +106,20 @@ def present_batches(stack: list[FrameType]) -> list[Batch]:
     ]
 
 
-def sample_at(row: int, rows: int, stack: list[FrameType], *, may_be_flat: bool = False) -> BadSample | None:
-    """Behind one row of a tensor, if that has a row for each sample of the only batch in use."""
+def sample_at(row: int, rows: int, stack: list[FrameType]) -> BadSample | None:
+    """Among those that are being collated."""
     match _present(stack):
-        case [(source, indices, _)] if rows == len(indices) or (may_be_flat and rows % len(indices) == 0):
-            return BadSample(indices[row * len(indices) // rows], source)
+        case [(source, indices, _)] if rows == len(indices):
+            return BadSample(indices[row], source)
+    return None
+
+
+def sample_holding(value: float, tensor: Any, stack: list[FrameType]) -> BadSample | None:
+    """The value is sought in the batch as the loader gave it: the failing tensor may have another order."""
+    match _present(stack), in_use.passes:
+        case [(source, indices, _)], [draws] if not draws.is_loading:
+            back = draws.lag + in_use.unused
+            find = draws.finders[-1 - back] if back < len(draws.finders) else None
+            if find and (row := find(value, tensor, len(indices))) is not None:
+                return BadSample(indices[row], source)
     return None

@@ -65,11 +65,12 @@ def describe_scene(
     for variable, value in described:
         if found := first_nonfinite(value, on_devices=on_devices):
             index, number = found
-            text = f"{variable.name}{index or ''} is {'NaN' if math.isnan(number) else number}"
+            by_position = ".iloc" if variable.kind in ("DataFrame", "Series") else ""
+            text = f"{variable.name}{by_position}{index or ''} is {'NaN' if math.isnan(number) else number}"
             variable = dataclasses.replace(variable, nonfinite=text)
             is_input = any(value is held for _, held in also)
             if is_input and index and variable.shape:
-                sample = sample or batches.sample_at(index[0], variable.shape[0], stack)
+                sample = sample or batches.sample_holding(number, value, stack)
         variables.append(variable)
     if variables != scene.variables:
         yield dataclasses.replace(scene, variables=variables, sample=sample)

@@ -41,10 +41,9 @@ def summarise(
 
 
 def sample_behind(culprit: Culprit, stack: list[FrameType]) -> BadSample | None:
-    """A loss takes its labels in one row, sample after sample."""
-    return (
-        None if culprit.row is None else batches.sample_at(culprit.row, culprit.rows, stack, may_be_flat=True)
-    )
+    if culprit.value is not None:
+        return batches.sample_holding(culprit.value, culprit.tensor, stack)
+    return None if culprit.row is None else batches.sample_at(culprit.row, culprit.rows, stack)
 
 
 def _text(error: BaseException) -> str:

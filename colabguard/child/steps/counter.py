@@ -17,8 +17,10 @@ from colabguard.child import frames
 from colabguard.child.scene import batches
 from colabguard.child.steps.loop_variables import loop_variables
 from colabguard.child.steps.observers import LibraryLoop, Loop, StepObserver
+from colabguard.child.steps.plan import planned_steps
+from colabguard.log import BestEffort
 from colabguard.model.report import Step
-from colabguard.rundir.scoreboard import GOOD_STEPS, TOTAL_STEPS, TRAINS, Scoreboard
+from colabguard.rundir.scoreboard import GOOD_STEPS, PLANNED_STEPS, TOTAL_STEPS, TRAINS, Scoreboard
 
 PASS, MARK, OPTIMIZER = range(3)  # the kinds of step, from worst to best. Snapshots store the number.
 
@@ -31,6 +33,7 @@ class Examine(Protocol):
     ) -> float | None: ...
 
 
+_PLAN_EVERY = 64  # steps
 _ALWAYS_POSTED, _POST_EVERY = 2000, 2e-4  # beyond so many passes, a post at most every so many seconds
 
 
@@ -195,12 +198,19 @@ class StepCounter:
             )
             self._board.post(self.last)
         self._words[GOOD_STEPS] = self.count
+        if (self.count < _PLAN_EVERY or self.count % _PLAN_EVERY == 0) and self.count > 1:
+            self._plan()
         if self.kind != PASS or self._trains:
             self._words[TRAINS] = 1
             for loop in self.loops:
                 loop.watched = loop.site.trains = True
         for observer in self._observers:
             observer.after_step()
+
+    def _plan(self) -> None:
+        with BestEffort("counting the steps ahead"):
+            planned = planned_steps(self.loops, self.count, is_in_pass=self.kind != PASS)
+            self._words[PLANNED_STEPS] = 0 if self.library else planned
 
 
 def _finite(metrics: dict[str, float]) -> dict[str, float | None]:

@@ -31,6 +31,7 @@ from colabguard.transfer.buffers.devices import device_support
 _BETWEEN_LOOKS = 0.5  # seconds, at the memory of the GPU
 _NOTICE_AFTER, _STOP_AFTER = 5, 20  # steps in a row whose loss is not finite
 _BLOWN_UP = 1000  # times the least loss
+_PAST_THE_LOSS = ("gradient", "update")
 _LOOKS = 32  # that are kept. As many steps at the start get one each.
 
 
@@ -159,7 +160,10 @@ class Health:
             ]
             batch = batch or [(name_of(value, reversed(stack)) or "input", value) for value in hit.inputs[:2]]
             *_, scene = describe_scene(present_places(), on_devices=True, also=batch)
-            self._send(Described(scene))
+            # A NaN that the loss masks does no harm.
+            self._send(
+                Described(dataclasses.replace(scene, sample=None) if hit.arrived in _PAST_THE_LOSS else scene)
+            )
 
     def is_worth_a_snapshot(self) -> bool:
         """Raises instead if the user has not yet heard what is wrong."""

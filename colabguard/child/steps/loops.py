@@ -146,6 +146,7 @@ class Loops:
         """Returns the part's value. `is_made` says that evaluating it calls something."""
         loop = self._entered[self._key(number)]
         if (entry := loop.entry) is None:
+            loop.sources += [value] * is_source
             return value
         pins = entry.pins = entry.pins or {}
         if self.seeking and part in pins:
@@ -162,6 +163,7 @@ class Loops:
                 entry.after_pins = (entry.after_pins or {}) | {part: state}
         elif not is_made:
             loop.entry, loop.obstacle = None, part
+        loop.sources += [value] * is_source
         if self.seeking and is_source:
             data_order.skip_loading(value, loop.done, self.namespace)
         return value
@@ -180,6 +182,7 @@ class Loops:
                 data_order.set_random_state(entry.after_lead)
             elif loop.site.wrapping and not self.seeking:
                 entry.after_lead = data_order.random_state(self.namespace, data_order.roots_of(entry))
+        loop.sources = [iterable] if type(iterable) is range else [*loop.sources, iterable]
         iterator = iter(iterable)
         if loop.entry and type(iterator) in (GeneratorType, filter):
             iterator = self._checked(loop, loop.entry, iterator)

@@ -26,6 +26,9 @@ class Shuffles(ResumeSupport):
         else:
             generator.set_state(state)
 
+    def length(self, value: Any) -> int | None:
+        return len(value) if type(value) is np.ndarray and value.ndim else None
+
     def copy_of_array(self, value: Any, largest: int) -> Any:
         return value.copy() if is_numeric(value) and value.nbytes <= largest else None
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import logging
 import sys
 import warnings
@@ -50,12 +51,25 @@ def _write_logger(_: Any, name: str | None, value: Any) -> None:
         logger.setLevel(level)
 
 
+def _write_breakpoint_hook(_: Any, key: str, path: tuple[str, str]) -> None:
+    module, name = path
+    sys.breakpointhook = (
+        sys.__breakpointhook__ if module == "sys" else getattr(importlib.import_module(module), name)
+    )
+
+
 SETTINGS = {
     "decimal": Setting(
         "The context of `decimal`",
         "decimal",
         lambda decimal: {"prec": decimal.getcontext().prec, "rounding": decimal.getcontext().rounding},
         lambda decimal, key, value: setattr(decimal.getcontext(), key, value),
+    ),
+    "breakpoint": Setting(
+        "What `breakpoint()` does",
+        "sys",
+        lambda sys: {"": (sys.breakpointhook.__module__, getattr(sys.breakpointhook, "__name__", ""))},
+        _write_breakpoint_hook,
     ),
     "warnings": Setting("The filters of `warnings`", "warnings", _read_filters, _write_filters),
     "logging": Setting("The levels of loggers", "logging", _read_loggers, _write_logger),

@@ -36,8 +36,7 @@ def explain(message: str, tensors: Named, scopes: list[FrameType]) -> Culprit | 
             if tensor is not None and tensor.is_floating_point() == floating and is_bad(tensor).any():
                 name, tensor = _users_name(role, tensor, scopes)
                 where = is_bad(tensor)
-                row = int(where.nonzero()[0][0]) if tensor.dim() else None
-                return Culprit(element(name, tensor, where), row, len(tensor) if tensor.dim() else 0)
+                return Culprit(element(name, tensor, where), tensor[where][0].item(), tensor)
         return None
 
     def size_of(roles: Iterable[str], dimension: int) -> int | None:
@@ -54,7 +53,7 @@ def explain(message: str, tensors: Named, scopes: list[FrameType]) -> Culprit | 
     elif "index out of range in self" in message and (rows := size_of(["weight", "self"], 0)):
         found = first(["indices", "index", "input"], lambda tensor: (tensor < 0) | (tensor >= rows))
         rest = within(rows, "rows")
-        if length := _length_of_positions(tensors.get("input", tensors.get("indices"))):
+        if length := _length_of_positions(tensors.get("input", tensors.get("indices")), scopes):
             return _too_long(length, rows)
     elif match := re.search(r"index (-?\d+) is out of bounds for dimension \d+ with size (\d+)", message):
         found = first(["index", "indices", *tensors], torch.tensor(int(match[1]), device="cpu").eq)
@@ -68,12 +67,18 @@ def explain(message: str, tensors: Named, scopes: list[FrameType]) -> Culprit | 
     elif "Class values must be" in message:
         negative = "non-negative" in message
         found = first(tensors, lambda tensor: tensor < 0 if negative else tensor == tensor.max())
-    return found and Culprit(found.text + rest, found.row, found.rows)
+    return found and found._replace(text=found.text + rest)
 
 
-def _length_of_positions(ids: torch.Tensor | None) -> int | None:
-    """If they count up by one, from near 0, they are positions and not tokens."""
+def _length_of_positions(ids: torch.Tensor | None, scopes: list[FrameType]) -> int | None:
+    """They count up by one from near 0, and come in a batch or on a line that speaks of positions."""
     if ids is None or not ids.dim() or ids.shape[-1] < 4:
+        return None
+    lines = (
+        frames.source_of(each.f_code.co_filename).split("\n")[each.f_lineno - 1 : each.f_lineno]
+        for each in scopes
+    )
+    if ids.dim() == 1 and not _POSITIONS.search(" ".join(map("".join, lines))):
         return None
     counts_up = bool((ids.diff() == 1).all()) and int(ids.flatten()[0]) <= 2
     return ids.shape[-1] if counts_up else None
@@ -119,6 +124,7 @@ def _changed_in_place(message: str, stack: list[FrameType]) -> Culprit | None:
         id(tensor): name
         for name, tensor in reversed(tensors)
         if (sorted(tensor.shape), compat.version_of(tensor)) == changed
+        and (tensor.requires_grad or "which is output" not in message)
     }
     if not fitting:
         return None
@@ -144,7 +150,7 @@ def _odd_entry(message: str, stack: list[FrameType]) -> Culprit | None:
     usual = max(shapes, key=shapes.count)
     row = next(row for row, shape in enumerate(shapes) if shape != usual)
     text = f"the samples of a batch differ in shape: {shapes[row]} beside {usual}"
-    return Culprit(text, row if shapes.count(usual) > len(shapes) / 2 else None, len(shapes))
+    return Culprit(text, row=row if shapes.count(usual) > len(shapes) / 2 else None, rows=len(shapes))
 
 
 def _users_name(role: str, tensor: torch.Tensor, scopes: list[FrameType]) -> tuple[str, torch.Tensor]:

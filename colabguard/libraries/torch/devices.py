@@ -73,6 +73,14 @@ class Accelerators(Devices):
             return allocated, max(allocated, reserved)
         return 0, 0
 
+    def largest_share(self) -> float:
+        shares = [0.0]
+        for device in accelerators.in_use():
+            room = self.room(str(device))
+            held = ask(device, "memory_reserved", device) or ask(device, "memory_allocated", device) or 0
+            shares.append(held / room.total if room else 1.0)
+        return max(shares)
+
     def release(self) -> None:
         for kind in accelerators.started():
             # A CUDA graph holds the address of a workspace.

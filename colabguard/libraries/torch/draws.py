@@ -10,6 +10,7 @@ from typing import Any
 from colabguard.child.scene import batches
 from colabguard.child.scene.batches import Draws
 from colabguard.libraries.torch import compat
+from colabguard.libraries.torch.rows import GivenBatch
 
 _passes: weakref.WeakKeyDictionary[Any, Draws] = weakref.WeakKeyDictionary()  # by iterator
 _DRAWS_AHEAD = "accelerate.data_loader"  # whose loaders hold one batch back, to know the last
@@ -60,6 +61,8 @@ def _giving(real: Any) -> Any:
             draws.lag = int(sys._getframe(1).f_globals.get("__name__") == _DRAWS_AHEAD)
         batches.note_draw(draws)
         draws.is_loading = True
+        if not draws.lag:
+            draws.finders.clear()
         try:
             batch = real(iterator)
         except StopIteration:
@@ -69,6 +72,9 @@ def _giving(real: Any) -> Any:
             raise
         draws.is_loading = False
         draws.given.extend([draws.asked.popleft()] if draws.asked else [])
+        with compat.without_function_modes():
+            given = GivenBatch(batch, draws.loader, batches_held=(draws.lag and draws.finders.maxlen) or 1)
+        draws.finders.append(given.row_with)
         return batch
 
     return give

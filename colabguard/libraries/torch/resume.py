@@ -12,6 +12,11 @@ from colabguard.libraries.torch import compat, skipping
 from colabguard.libraries.torch.settings import get_cpu_state, set_cpu_state
 from colabguard.libraries.torch.values import is_dense
 
+_SAMPLERS = (
+    "torch.utils.data.sampler",
+    "torch.utils.data.distributed",
+)  # the user's own may shuffle to count
+
 
 def _is_wrapped_loader(value: Any) -> bool:
     """By accelerate, whose class only poses as torch's."""
@@ -35,6 +40,15 @@ class TorchLoops(ResumeSupport):
 
     def is_loader(self, value: Any) -> bool:
         return issubclass(type(value), torch.utils.data.DataLoader) or _is_wrapped_loader(value)
+
+    def length(self, value: Any) -> int | None:
+        if type(value) is torch.Tensor:
+            return value.shape[0] if value.ndim else None
+        batches = vars(value).get("batch_sampler") if self.is_loader(value) else None
+        is_torchs = (
+            type(batches) is torch.utils.data.BatchSampler and type(batches.sampler).__module__ in _SAMPLERS
+        )
+        return len(batches) if batches is not None and is_torchs else None
 
     def has_no_workers_yet(self, loader: Any) -> bool:
         return vars(loader).get(compat.LOADER_WORKERS, ...) is None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import faulthandler
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from colabguard.child.kernel import crash_handlers
@@ -19,9 +19,31 @@ from colabguard.log import BestEffort
 
 def _prepare(process: Any) -> None:
     if getattr(target_of(process), "__name__", "") == compat.WORKER_LOOP:
-        crash_handlers.label("loader", "DataLoader worker")
+        crash_handlers.label("loader", crash_handlers.LOADER_WORKER)
         compat.wrap_worker_signal_handlers(_outranked)
         _describe_exceptions(compat.exception_wrapper_class())
+        compat.wrap_fetch(_noting_samples)
+
+
+def _noting_samples(real: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """A worker that dies cannot say what it was loading."""
+
+    def one_by_one(indices: list[int]) -> Iterator[int]:
+        for index in indices:
+            crash_handlers.note_loading(indices, index)
+            yield index
+        crash_handlers.note_loading(indices)
+
+    def fetch(fetcher: Any, indices: Any) -> Any:
+        if type(indices) is not list or not all(type(index) is int for index in indices):
+            return real(fetcher, indices)
+        crash_handlers.note_loading(indices)
+        is_iterated = fetcher.auto_collation and not hasattr(fetcher.dataset, "__getitems__")
+        batch = real(fetcher, one_by_one(indices) if is_iterated else indices)
+        crash_handlers.note_loading([])
+        return batch
+
+    return fetch
 
 
 def _describe_exceptions(wrapper_class: Any) -> None:

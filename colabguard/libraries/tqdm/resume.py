@@ -13,6 +13,10 @@ class Bars(ResumeSupport):
     def survives_resuming(self, value: Any) -> bool:
         return type(value).__module__.startswith("tqdm")
 
+    def length(self, value: Any) -> int | None:
+        total = vars(value).get("total") if self.survives_resuming(value) else None
+        return total if type(total) is int else None
+
     def may_enter_again(self, maker: str) -> bool:
         return maker.startswith("tqdm.")
 

@@ -105,6 +105,8 @@ def _add_findings(evidence: Evidence, state: RunState, sources: Sources) -> None
 def _add_last_moments(evidence: Evidence, observed: Observed, sources: Sources) -> None:
     child, inspection, has_died = observed.child, observed.inspection, evidence.returncode is not None
     evidence.memory = observed.memory()
+    evidence.memory_curve = observed.curves.memory.points()
+    evidence.device_memory_curve = observed.curves.device_memory.points()
     evidence.running = inspection.running if inspection else []
     if inspection and not has_died:
         found = inspection.stacks
@@ -127,7 +129,7 @@ def _running_at_death(lanes: list[ring.Lane], found: Stacks) -> list[Op]:
 
 def _add_steps(evidence: Evidence, board: Scoreboard, curves: Curves) -> None:
     evidence.good_steps, evidence.curves = max(0, board.words[scoreboard.GOOD_STEPS]), curves.points()
-    evidence.total_steps = board.total_steps
+    evidence.total_steps, evidence.visit = board.total_steps, board.words[scoreboard.VISIT]
     evidence.trains = bool(board.words[scoreboard.TRAINS])
     evidence.failed_snapshots = max(0, board.words[scoreboard.FAILED_SNAPSHOTS])
     evidence.last_step = curves.last if curves.last and curves.last.count <= evidence.good_steps else None

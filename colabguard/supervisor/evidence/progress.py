@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import time
 
-from colabguard.diagnosis.freezes import notice
+from colabguard.diagnosis.freezes import BUILDING, notice, stopping
 from colabguard.model.evidence import Progress
 from colabguard.rundir import scoreboard
-from colabguard.rundir.scoreboard import Scoreboard
 from colabguard.supervisor.evidence.curves import Curves
 from colabguard.supervisor.monitor.monitor import Monitor
+from colabguard.supervisor.process.child import Child
 from colabguard.supervisor.process.probes import Probe
 
 
-def progress_of(board: Scoreboard, curves: Curves, monitor: Monitor, probe: Probe) -> Progress:
-    words, waiting = board.words, None
-    if monitor.is_suspended:
+def progress_of(child: Child, curves: Curves, monitor: Monitor, probe: Probe) -> Progress:
+    board, words, waiting = child.board, child.board.words, None
+    if monitor.interrupts:
+        waiting = stopping(monitor.seconds_until_kill)
+    elif child.is_building:
+        waiting = BUILDING
+    elif monitor.is_suspended:
         waiting = f"The child (pid {probe.pid}) is suspended. Interrupt the cell to end the wait."
     elif stall := monitor.stall_to_notice():
         waiting = notice(stall, probe.running_ops(), words[scoreboard.LINE])
@@ -34,6 +38,7 @@ def progress_of(board: Scoreboard, curves: Curves, monitor: Monitor, probe: Prob
         moved=words[scoreboard.MOVED],
         to_move=words[scoreboard.TO_MOVE],
         notice=waiting,
+        is_urgent=child.is_building,
         trains=bool(words[scoreboard.TRAINS]),
-        total_steps=board.total_steps,
+        total_steps=board.expected_steps,
     )

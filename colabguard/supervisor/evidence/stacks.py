@@ -121,7 +121,14 @@ def _subprocess(pid: int, dump: Dump, sources: Sources, alive: bool) -> Subproce
         _threads(dump, sources), key=lambda thread: not (thread.current if dump.fatal else thread.main)
     )
     return Subprocess(
-        pid, dump.label, threads[0].frames if threads else [], dump.fatal, alive, role=dump.role
+        pid,
+        dump.label,
+        threads[0].frames if threads else [],
+        dump.fatal,
+        alive,
+        role=dump.role,
+        batch=dump.batch,
+        sample=dump.sample,
     )
 
 

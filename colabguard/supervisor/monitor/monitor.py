@@ -41,6 +41,11 @@ class Monitor:
         return self._clock.now() - self._stage_began
 
     @property
+    def seconds_until_kill(self) -> float:
+        """After an interrupt. Below 0 while a cell that has caught it is spared."""
+        return min(self._kill_at - self._clock.now(), time_limits.GRACE)
+
+    @property
     def wants_ops(self) -> bool:
         return self.stalls.wants_ops(self._clock.now())
 

@@ -23,10 +23,12 @@ from jupyter_client.session import Session
 from colabguard.model.commands import Command, RunCell, WarmUp
 from colabguard.model.events import (
     Accepted,
+    Building,
     Done,
     Ended,
     Event,
     Preloading,
+    ResultsWritten,
     Running,
     RuntimeChanged,
     WarmedUp,
@@ -58,6 +60,7 @@ class Child:
         self.blocking, self.environment = blocking, process_settings.start_environment()
         self.runtime = Runtime(blocks_launches=blocking is not False)  # until it has counted the GPUs
         self.preloading: str | None = None  # the package that it is importing
+        self.is_building = self.holds_frames = False
         self.cells, self.runs_a_cell = 0, False
         self.sources: set[str] = set()  # the names of those that it has
         self.imports: set[str] = set()
@@ -114,7 +117,7 @@ class Child:
         self._session.send(self._shell, message, buffers=list(buffers))
         self._owed += 1
         if isinstance(command, RunCell):
-            self.cells += 1
+            self.cells, self.holds_frames = self.cells + 1, False
             self.sources.update(command.sources)
         elif isinstance(command, WarmUp):
             self.imports.update(command.imports)
@@ -172,6 +175,10 @@ class Child:
             self.runtime = event.runtime
         elif isinstance(event, Preloading):
             self.preloading = event.package
+        elif isinstance(event, ResultsWritten):
+            self.holds_frames = event.holds_frames
+        elif isinstance(event, Building):
+            self.is_building = event.has_begun
         if self.on_event:
             self.on_event(event)
 

@@ -7,6 +7,7 @@ import signal
 import time
 
 from colabguard.diagnosis.deaths import how_it_ended
+from colabguard.diagnosis.freezes import BUILDING
 from colabguard.log import is_logging, log, pass_on
 from colabguard.model.commands import WarmUp
 from colabguard.model.errors import GuardError, describe
@@ -130,4 +131,5 @@ def wait_until_idle(child: Child, listener: Listener) -> None:
             ending = how_it_ended(child.process.returncode) if died else f"gave no answer in {waited:.0f} s"
             said = "".join(f"\n  {line}" for line in noise.decode(errors="replace").strip().splitlines()[-6:])
             raise GuardError(f"The child could not start: it {ending}. The cell did not run.{said}")
-        listener.progress(Progress(waited, "start"))
+        notice = BUILDING if child.is_building else None
+        listener.progress(Progress(waited, "start", notice=notice, is_urgent=child.is_building))

@@ -60,12 +60,13 @@ class Replayer:
             nan="stop" if replay.goal == "nonfinite" or replay.nonfinite else "off",
             snapshots=Cadence(enabled=False),
         )
+        is_interactive = replay.visit > 0
         command = dataclasses.replace(
             command,
-            options=options,
+            options=options.without_limits() if is_interactive else options,
             resume=str(nearest.folder) if nearest else command.resume,
             replay=dataclasses.replace(replay, own_snapshot=nearest is not None),
-            allow_stdin=False,
+            allow_stdin=is_interactive,
         )
         with self.making_room(failure, listener):
             evidence = self._dispatcher.run_in_fresh_child(Job(command, failure.job.buffers), listener)

@@ -67,6 +67,10 @@ class Devices(ABC):
         """The bytes that tensors take, and those with the allocator's cache, over all of them."""
 
     @abstractmethod
+    def largest_share(self) -> float:
+        """Of a device's memory, that this process holds beyond its context. 1 if that cannot be known."""
+
+    @abstractmethod
     def release(self) -> None:
         """Hand cached memory back to the driver, for the other process to use."""
 

@@ -1,0 +1,1 @@
+"""Child process: IPython's debugger, after an exception or in a replay."""
