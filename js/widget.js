@@ -28,7 +28,8 @@ const KERNEL_GONE = "The kernel has been restarted since. %guard report says wha
 /**
  * @template {keyof HTMLElementTagNameMap} Tag
  * @param {Tag} tag
- * @param {Partial<HTMLElementTagNameMap[Tag]>} [properties]
+ * @param {object} [properties]
+ * @returns {HTMLElementTagNameMap[Tag]}
  */
 const element = (tag, properties) => Object.assign(document.createElement(tag), properties);
 

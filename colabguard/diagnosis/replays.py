@@ -61,7 +61,7 @@ def with_replay(first: Attempt, again: Attempt, start: int) -> Report:
         )
     if finding.came_with_batch and report.cause != "nonfinite-batch":
         return dataclasses.replace(
-            report, cause="nonfinite-batch", explanation="it arrived in the batch", advice=None
+            report, cause="nonfinite-batch", explanation="the batch held a value that is not finite", advice=None
         )
     return report
 

@@ -267,9 +267,7 @@ def test_from_live_steps_to_the_report_and_back(open_lab, tmp_path):
     expect(report.locator(".cg-afterwards")).to_contain_text("The kernel has been restarted")
 
 
-WITHOUT_TORCH = """import os, sys, time
-os.makedirs("absent/torch"); open("absent/torch/__init__.py", "w").write("raise ImportError")
-os.environ["PYTHONPATH"] += ":" + os.path.abspath("absent")  # a child then starts at once
+SLOW_STEPS = """import os, sys, time
 %load_ext colabguard
 %config ColabGuard.directory = "runs"
 %config ColabGuard.snapshot_every = 5
@@ -282,7 +280,7 @@ def work(i, until):
 
 def test_the_view_keeps_out_of_the_way_and_outlasts_a_reload(open_lab, tmp_path):
     lab = open_lab([
-        WITHOUT_TORCH,
+        SLOW_STEPS,
         "%%guarded\nfrom tqdm import tqdm\nfor i in tqdm(range(900)):\n    if work(i, '1'): break",
         "%%guarded\nfor i in range(900):\n    print('line', i)\n    if work(i, '2'): break",
         "%%guarded\nfor i in range(900):\n    clear_output(wait=True); print('frame', "
@@ -355,7 +353,7 @@ class TestOnASimulatedColab:
 
     def test_the_buttons_are_core_controls(self, open_lab, tmp_path):
         lab = open_lab([
-            WITHOUT_TORCH,
+            SLOW_STEPS,
             "%%guarded\nfor i in range(9): work(i, '') or i < 7 or os.abort()",
             "print(i, ipywidgets.__version__, 'anywidget' in sys.modules)",
         ])  # fmt: skip
