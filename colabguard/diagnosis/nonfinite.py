@@ -11,7 +11,10 @@ ARRIVALS = {
         "the loss is not finite, although the weights are",
         "Look for an empty batch or mask, and for a log or a division at 0 in the loss.",
     ),
-    "batch": ("the batch held a value that is not finite", "Find and fill or drop the missing values in the data."),
+    "batch": (
+        "the batch held a value that is not finite",
+        "Find and fill or drop the missing values in the data.",
+    ),
     "forward": (
         "it arrived in forward",
         "Look for an overflow, or a division, log or root at the edge of its range.",

@@ -34,6 +34,11 @@ def replay_for(first: Attempt) -> Replay | None:
     return Replay(first.step, goal, lead=lead, error=raised.message if raised and goal == "writes" else "")
 
 
+def surfaced_late(attempt: Attempt) -> bool:
+    """Without launch blocking, a GPU's error is raised by some op after the one that caused it."""
+    return attempt.report.kind == "cuda" and not attempt.evidence.runtime.blocks_launches
+
+
 def with_replay(first: Attempt, again: Attempt, start: int) -> Report:
     """The first report, with the findings of a replay that began at step `start`."""
     report, goal = first.report, goal_for(first)
@@ -43,6 +48,18 @@ def with_replay(first: Attempt, again: Attempt, start: int) -> Report:
         return dataclasses.replace(report, replay=lines)
 
     lines = [f"It happened again, {since}."]
+    if surfaced_late(first) and not surfaced_late(again):
+        lines.append(
+            "The replay had CUDA_LAUNCH_BLOCKING on, and the line and the op are now those that it saw."
+        )
+        report = dataclasses.replace(
+            report,
+            stack=again.report.stack,
+            running=again.report.running,
+            recent=again.report.recent,
+            variables=again.report.variables,
+            observations=again.report.observations,
+        )
     finding = again.evidence.finding or _from_the_ring(again, goal)
     if goal == "writes" and again.evidence.finding and (used := _from_the_ring(again, goal)):
         finding = Finding(
@@ -61,7 +78,10 @@ def with_replay(first: Attempt, again: Attempt, start: int) -> Report:
         )
     if finding.came_with_batch and report.cause != "nonfinite-batch":
         return dataclasses.replace(
-            report, cause="nonfinite-batch", explanation="the batch held a value that is not finite", advice=None
+            report,
+            cause="nonfinite-batch",
+            explanation="the batch held a value that is not finite",
+            advice=None,
         )
     return report
 

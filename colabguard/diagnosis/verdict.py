@@ -176,7 +176,7 @@ def _errors(draft: Draft, evidence: Evidence, raised: Raised | None, running: li
     if draft.kind == "cuda" and not evidence.runtime.blocks_launches:
         draft.observations.append(
             "With --no-blocking, which is the default on several GPUs, "
-            "the line and the op may be later ones than the culprit."
+            "the line and the op may be later ones than the culprit. `%guard why` finds the first."
         )
     return errors
 

@@ -229,7 +229,7 @@ SORTED = (
 MISLEADING = {  # sample 9 is the bad one
     "reordered in the loop": (LOOP.format("x, y = x.flip(0), y.flip(0)"), 9),
     "reordered by collate_fn": (SORTED + "loader.collate_fn = by_label\n" + LOOP.format("pass"), None),
-    "of no loader": (LOOP.format("y = Y[8:12]"), None),
+    "of no loader": (LOOP.format("y = Y[[9, 0, 0, 0]]"), None),  # while `ids` holds a 3
 }
 
 

@@ -65,6 +65,21 @@ def test_a_bad_label(gpu, device, tmp_path):
     assert gpu.guarded(loop(), "--resume").stdout.startswith("step 6 loss")
 
 
+def test_without_blocking_the_replay_finds_the_line(either_gpu):
+    nb = either_gpu
+    nb.ok(ON_GPU + "table, at = torch.zeros(4, device=D), torch.tensor([9], device=D)")
+    cell = "table.index_add_(0, at, table[:1].clone())\nprint(table.sum().item())"
+    try:
+        nb.ok("%guard all --no-blocking" * nb.is_resident)
+        assert "may be later ones" in nb.guarded(cell, "--no-blocking" * (not nb.is_resident)).text
+        assert (nb.report()["kind"], nb.report()["stack"][0]["line"]) == ("cuda", 3)
+        assert "may be later ones" not in nb.ok("%guard why").text
+        assert nb.report()["stack"][0]["line"] == 2
+        assert "aten::index_add_" in names(nb.report()["running"])
+    finally:
+        nb.ok("%guard all --blocking" * nb.is_resident)
+
+
 def test_a_bad_embedding_index(gpu):
     gpu.ok(ON_GPU + "table = nn.Embedding(10, 8).to(D)")
     gpu.guarded("ids = torch.arange(64).to(D)\nmodel(table(ids)).sum().item()")

@@ -1,5 +1,7 @@
 """The loops of Hugging Face's `Trainer` and of Lightning: their steps, and resuming them."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -42,6 +44,31 @@ counts = Counts()
 trainer = make_trainer()
 """
 )
+WITH_LORA = HUGGING_FACE.replace(
+    "rows = [",
+    "from peft import LoraConfig, get_peft_model\n"
+    "lora = LoraConfig(r=2, lora_dropout=0.1, fan_in_fan_out=True, task_type='CAUSAL_LM')\n"
+    "model = get_peft_model(model, lora)\n"
+    "rows = [",
+)
+WITH_TRL = (
+    WITH_LORA
+    + """
+from datasets import Dataset
+from tokenizers import Tokenizer, models
+from transformers import PreTrainedTokenizerFast
+from trl import SFTConfig, SFTTrainer
+words = Tokenizer(models.WordLevel({str(i): i for i in range(50)}, "0"))
+trainer = SFTTrainer(
+    model,
+    SFTConfig("out", num_train_epochs=3, per_device_train_batch_size=4, use_cpu=True, logging_steps=4,
+              save_strategy="no", report_to="none"),
+    train_dataset=Dataset.from_list([{"input_ids": row["input_ids"].tolist()} for row in rows]),
+    processing_class=PreTrainedTokenizerFast(tokenizer_object=words, eos_token="0"),
+    callbacks=[counts],
+)
+"""
+)
 LOGGED = "[{k: v for k, v in row.items() if 'loss' in k or k == 'step'} for row in trainer.state.log_history]"
 LIGHTNING = (
     TRIP
@@ -73,13 +100,12 @@ def make_trainer():
 trainer = make_trainer()
 """
 )
+TRAINER = "result = trainer.train()", f"{LOGGED}, counts.events, result.training_loss"
 LIBRARIES = {
-    "transformers": (
-        HUGGING_FACE,
-        "result = trainer.train()",
-        f"{LOGGED}, counts.events, result.training_loss",
-    ),
+    "peft": (WITH_LORA, *TRAINER),
     "lightning": (LIGHTNING, "trainer.fit(model, loader, held_out)", "model.epochs, trainer.global_step"),
+    "transformers": (HUGGING_FACE, *TRAINER),
+    "trl": (WITH_TRL, *TRAINER),
 }
 
 
@@ -93,9 +119,16 @@ def files_in(folder):
     return sorted(str(path.relative_to(folder)) for path in paths if "tfevents" not in path.name)
 
 
-@pytest.mark.parametrize("mode", ["nb", "whole"])
-@pytest.mark.parametrize("library", LIBRARIES)
-@pytest.mark.sampled(3)
+IN_THE_USUAL_RUN = {("peft", "nb"), ("lightning", "whole")}
+
+
+@pytest.mark.parametrize(
+    ("library", "mode"),
+    [
+        pytest.param(*case, marks=[pytest.mark.thorough] * (case not in IN_THE_USUAL_RUN))
+        for case in itertools.product(LIBRARIES, ["nb", "whole"])
+    ],
+)
 def test_it_resumes_in_mid_epoch_twice(request, plain, library, mode):
     pytest.importorskip(library)
     notebook, (setup, cell, state) = request.getfixturevalue(mode), LIBRARIES[library]

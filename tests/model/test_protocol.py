@@ -14,6 +14,7 @@ from colabguard.model.codec import decode
 from colabguard.model.commands import Checkpointing, Copies, Replay, Resident, RunCell
 from colabguard.model.events import (
     Accepted,
+    Building,
     Checkpointed,
     CommandDied,
     Described,
@@ -28,6 +29,7 @@ from colabguard.model.events import (
     Logged,
     MagicCalled,
     NodesTraced,
+    Paused,
     Preloading,
     Refused,
     Relocated,
@@ -61,6 +63,7 @@ EVENTS = [
     ResultsWritten("out", True), Refused("r", "cannot cross"), Faulted("s", "t"), Logged("l"), Done(),
     ResultsKept(["x"], True), RuntimeChanged(RUNTIME), Relocated(None, {"A": "b"}), Handling(["x"]),
     Checkpointed(None, ["n"]), MagicCalled("guard", "runs"), Informed("i"), CommandDied("python", 9),
+    Building(True), Paused(),
     Described(Scene(FRAME, [Variable("x", "", "f32", [2])], [["Net", "net"]], [Batch("`data`", [4], 1)])),
     Loaded(["x"], [], 3, [Lost("t", "`x`", [PastCell(1.0, 2, "x = f()")])], {"cell": Source("x", 2)}),
 ]  # fmt: skip

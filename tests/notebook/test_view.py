@@ -67,7 +67,9 @@ def test_a_notice_comes_after_the_output_and_ends_with_stop(start):
         for message in output.messages
         if message["msg_type"] in ("stream", "display_data")
     ]
-    printed, noticed = (next(at for at, text in enumerate(new) if part in text) for part in ("last\\n", "interrupt to see"))
+    printed, noticed = (
+        next(at for at, text in enumerate(new) if part in text) for part in ("last\\n", "interrupt to see")
+    )
     assert printed < noticed
 
 

@@ -147,10 +147,21 @@ void fall_back(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   };
   swap_states();
   auto swap_back = c10::make_scope_exit(swap_states);
+  const size_t count = op.schema().arguments().size();
+  const torch::jit::Stack arguments(stack->end() - count, stack->end());
+  const size_t below = stack->size() - count;
   try {
     native::cpu_fallback(op, stack);
   } catch (const c10::Error& error) {
     if (const char* expression = assertion_for(error.msg())) fail_assertion(expression);
+    // Without launch blocking, an op that writes into its arguments returns, and the next one raises.
+    const char* blocking = std::getenv("CUDA_LAUNCH_BLOCKING");
+    if (sticky_error && blocking && *blocking == '0' && op.schema().is_mutable()) {
+      stack->resize(below);
+      for (size_t i = 0; i < count; ++i)
+        if (op.schema().is_mutable({c10::SchemaArgType::input, i})) stack->push_back(arguments[i]);
+      return;
+    }
     check_context();
     throw;
   }

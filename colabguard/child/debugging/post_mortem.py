@@ -31,7 +31,6 @@ class HeldFailure:
         return self._error is not None
 
     def before_cell(self) -> None:
-        self.release()
         self._memory_before = _private_memory()
 
     def hold(self, error: BaseException) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import itertools
 import os
 import sys
@@ -39,6 +40,15 @@ class _Active:
 
     def __exit__(self, *_: object) -> None:
         self.steps.loops.remove(self.loop)
+
+
+def _counts(iterator: Iterator[Any], item: object) -> bool:
+    """Is the item a global that the generator itself advances? That is put back after the winding."""
+    frame = iterator.gi_frame if isinstance(iterator, GeneratorType) else None
+    return frame is not None and any(
+        instruction.opname == "STORE_GLOBAL" and frame.f_globals.get(instruction.argval) is item
+        for instruction in dis.get_instructions(frame.f_code)
+    )
 
 
 class Loops:
@@ -198,7 +208,7 @@ class Loops:
             if (held := [next(iterator, _END)])[0] is _END:
                 return
             entry.item = (held[0],) if type(held[0]) in (str, int) else None
-            if expected and number == last and entry.item != expected:
+            if expected and number == last and entry.item != expected and not _counts(iterator, held[0]):
                 raise refusal(
                     f"the loop in line {loop.site.node.lineno} was at {expected[0]!r}, but its items "
                     "come out differently when they are drawn again"

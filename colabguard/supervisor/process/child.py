@@ -20,7 +20,7 @@ import zmq
 from jupyter_client.connect import write_connection_file
 from jupyter_client.session import Session
 
-from colabguard.model.commands import Command, RunCell, WarmUp
+from colabguard.model.commands import Command, PostMortem, RunCell, WarmUp
 from colabguard.model.events import (
     Accepted,
     Building,
@@ -117,10 +117,16 @@ class Child:
         self._session.send(self._shell, message, buffers=list(buffers))
         self._owed += 1
         if isinstance(command, RunCell):
-            self.cells, self.holds_frames = self.cells + 1, False
+            self.cells += 1
             self.sources.update(command.sources)
         elif isinstance(command, WarmUp):
             self.imports.update(command.imports)
+
+    def drop_frames(self) -> None:
+        """Of the last exception. That can take seconds, as when a loader waits for its workers."""
+        if self.holds_frames and not self.has_died:
+            self.holds_frames = False
+            self.send(PostMortem(opens=False))
 
     def forward(self, request: Message, message_id: str) -> None:
         """A request of the front end's own. It has been dealt with once the child's status for it is idle."""

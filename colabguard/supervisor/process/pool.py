@@ -60,6 +60,7 @@ class ChildPool:
         inherited, unloadable = self.current, len(self._unloadable)
         child = self.get(blocking)
         try:
+            child.drop_frames()
             wait_until_idle(child, listener)
         except BaseException as error:
             if child.cells or not isinstance(error, KeyboardInterrupt):
@@ -72,7 +73,7 @@ class ChildPool:
 
     def take_unused(self, blocking: bool | None, *, is_resident: bool) -> Child:
         """A child that has run no cell, and holds no variables. The caller closes it."""
-        if is_resident or self.are_resident:
+        if is_resident or self.are_resident or (self.current and self.current.blocking != blocking):
             return self._start(blocking, is_resident)
         child = self.get(blocking)
         if child.cells:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from colabguard.diagnosis.replays import before_debugging
 from colabguard.diagnosis.verdict import diagnose
-from colabguard.model.commands import PostMortem, Replay
+from colabguard.model.commands import Replay
 from colabguard.model.errors import GuardError
 from colabguard.model.evidence import Attempt
 from colabguard.supervisor.dispatch import Dispatcher
@@ -44,10 +44,10 @@ class Debugging:
     def free_the_device(self) -> None:
         """Of the frames, before a plain cell that may need it."""
         if (child := self._holder()) and child.runtime.gpus:
-            child.holds_frames = False
-            child.send(PostMortem(opens=False))
+            child.drop_frames()
 
     def replay(self, failure: Failure, listener: Listener) -> None:
+        self.replayer.locate(failure, listener)
         first = failure.attempt
         if not first.report.stack:
             raise GuardError("That run left no stack, so there is no line to stop at.")

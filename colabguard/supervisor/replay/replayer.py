@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 from contextlib import AbstractContextManager
 
-from colabguard.diagnosis.replays import replay_for, with_replay
+from colabguard.diagnosis.replays import replay_for, surfaced_late, with_replay
 from colabguard.diagnosis.verdict import diagnose
 from colabguard.model.commands import Replay
 from colabguard.model.errors import GuardError
@@ -44,6 +44,11 @@ class Replayer:
         failure.began_in_backward = evidence.finding is not None and evidence.finding.in_backward
         return report
 
+    def locate(self, failure: Failure, listener: Listener) -> None:
+        """Make sure that the failure's report has the line that caused it, and not a later one."""
+        if surfaced_late(failure.attempt) and not failure.attempt.report.replay:
+            self.explain(failure, listener)
+
     def making_room(self, failure: Failure, listener: Listener) -> AbstractContextManager[None]:
         """Around a process that runs the failure again, and needs the GPU as it did."""
         is_wanted = failure.job.command.options.offload and failure.attempt.evidence.runtime.gpus
@@ -60,6 +65,8 @@ class Replayer:
             nan="stop" if replay.goal == "nonfinite" or replay.nonfinite else "off",
             snapshots=Cadence(enabled=False),
         )
+        if options.blocking is False and not first.stall:  # a freeze might not be the same with it
+            options = dataclasses.replace(options, blocking=None)
         is_interactive = replay.visit > 0
         command = dataclasses.replace(
             command,

@@ -63,6 +63,7 @@ class Reproducer:
 
     def _capture(self, failure: Failure, work: Path, listener: Listener) -> list[str]:
         """Fills `work` with a folder for each candidate. Returns notes on what went wrong in that."""
+        self._replayer.locate(failure, listener)
         nonfinite, report = failure.attempt.nonfinite, failure.attempt.report
         backward = any(op.role == "node" for op in report.running)
         if (nonfinite or backward) and not report.replay:  # the origin line is needed
