@@ -8,39 +8,15 @@ import argparse
 import os
 import sys
 import tempfile
-import textwrap
 import time
 from pathlib import Path
 
-from benchmarks import workloads
+from benchmarks import training, workloads
 from benchmarks.measuring import MB, race, show, timed
 from benchmarks.memory import device_memory, host_memory
 from benchmarks.whole_notebook import whole_notebook
 from colabguard.supervisor.process.probes import memory_of
 from tests.driver import Notebook
-
-
-def training(plain, guarded, rounds, rivals=True):
-    for name, (model, steps) in workloads.MODELS.items():
-        for notebook in (plain, guarded):
-            notebook.ok(workloads.COMMON + model + workloads.OPTIMIZER)
-        cell = workloads.TRAIN.format(steps=steps)
-        contenders = {"plain": timed(plain, cell), "guarded": timed(guarded, f"%%guarded\n{cell}")}
-        if rivals:
-            plain.ok(workloads.LOKY)
-            in_loky = f"in_loky({workloads.COMMON + cell!r}, model=model, opt=opt, x=x, y=y)"
-            anomaly = "with torch.autograd.detect_anomaly():\n" + textwrap.indent(cell, "  ")
-            contenders |= {"loky": timed(plain, in_loky), "detect_anomaly": timed(plain, anomaly)}
-        times = race(rounds, **contenders)
-        show(f"{name}, {steps} steps: plain", baseline := times.pop("plain"))
-        show("  guarded", times.pop("guarded"), baseline, most=1.5 if "MLP" in name else 1.05)
-        for contender, values in times.items():
-            show(f"  {contender}", values, baseline)
-
-
-def training_pairs(plain, guarded, rounds):
-    """Plain and guarded alone, for three times the rounds: on a noisy machine it takes that to see 5%."""
-    training(plain, guarded, 3 * rounds, rivals=False)
 
 
 def small_cells(plain, guarded, rounds):
@@ -61,7 +37,7 @@ def small_cells(plain, guarded, rounds):
 
 
 def crashes(plain, guarded, rounds):
-    guarded.ok(workloads.COMMON + workloads.MODELS["tiny MLP"][0] + workloads.OPTIMIZER)
+    guarded.ok(workloads.COMMON + workloads.TINY_MLP + workloads.OPTIMIZER)
     crash = "%%guarded\nimport ctypes, time\nmodel(x)\nprint(time.monotonic())\nctypes.string_at(0)"
     cold, to_report, next_cell = [], [], []
     for _ in range(rounds):
@@ -132,17 +108,13 @@ def small_objects(plain, guarded, rounds):
 
 def growth(plain, guarded, rounds):
     """Ten times the work may take ten times the time and memory."""
-    layers = (
-        "model = nn.Sequential(*(nn.Linear(16, 16) for _ in range({n})))\n"
-        "x, y = torch.randn(4, 16), torch.randint(9, (4,))\n"
-    )
     kinds = {
         "steps": lambda n: (
-            workloads.MODELS["tiny MLP"][0] + workloads.OPTIMIZER,
+            workloads.TINY_MLP + workloads.OPTIMIZER,
             workloads.TRAIN.format(steps=5 * n),
         ),
         "parameters": lambda n: (
-            layers.format(n=n // 2) + workloads.OPTIMIZER,
+            workloads.MANY_LAYERS.format(layers=n // 2) + workloads.OPTIMIZER,
             workloads.TRAIN.format(steps=10),
         ),
         "variables": lambda n: (
@@ -174,8 +146,12 @@ def growth(plain, guarded, rounds):
 GROUPS = {
     group.__name__: group
     for group in (
-        training,
-        training_pairs,
+        training.long_cells,
+        training.lora,
+        training.tiny_steps,
+        training.many_parameters,
+        training.many_tensors,
+        training.rivals,
         small_cells,
         crashes,
         large_data,

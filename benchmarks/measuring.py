@@ -33,3 +33,19 @@ def timed(notebook, cell):
         return notebook.ok(cell, timeout=900).seconds
 
     return run
+
+
+def timed_with_cpu(notebook, cell):
+    """Gives the CPU time as well: of the kernel and all under it, with what they tidy up after the cell."""
+
+    def used():
+        return sum(sum(process.cpu_times()[:2]) for process in (notebook.process, *notebook.family()))
+
+    def run():
+        before = used()
+        seconds = notebook.ok(cell, timeout=900).seconds
+        time.sleep(0.3)
+        notebook.ok("pass", timeout=900)  # waits for a checkpoint
+        return seconds, used() - before
+
+    return run
