@@ -14,7 +14,7 @@ SHOWS = {
     "asleep-after-one-step": ["was forked after OpenMP"],
     "replica-deadlock": ["rank 1 never reached the collective"],
     "late-nan": ["after 600 good steps", "squared[3] is 0"],
-    "resume": ["Killed by SIGKILL after 53 good steps", "epoch 2\nepoch 3\n80 steps in all"],
+    "resume": ["Killed by SIGKILL after 53 good steps", "epoch 2\nResumed after step 50. It agrees", "80 steps in all"],
     "trainer-resume": ["after 25 good steps of 48", "Resumed after step 20. It agrees", "48 steps in all"],
     "whole-notebook": [
         "Crashed with SIGSEGV",
