@@ -34,7 +34,7 @@ class ChildPool:
 
     def get(self, blocking: bool | None) -> Child:
         """The current child, which may still be starting."""
-        if (child := self.current) and (child.has_died or self._is_out_of_date(child, blocking)):
+        if (child := self.current) and self._is_out_of_date(child, blocking):
             self.discard()
         self.current = self.current or self._start(blocking, self.are_resident)
         return self.current
@@ -42,8 +42,9 @@ class ChildPool:
     def _is_out_of_date(self, child: Child, blocking: bool | None) -> bool:
         if child.is_resident != self.are_resident:
             return True
-        # One that holds the variables is replaced only on request.
-        return not child.is_resident and (child.blocking, child.environment) != (
+        if child.is_resident:  # replaced only on request, even if dead: its end may have cost variables
+            return False
+        return child.has_died or (child.blocking, child.environment) != (
             blocking,
             process_settings.start_environment(),
         )

@@ -72,6 +72,7 @@ class ResidentVariables(Variables):
         self._keep: list[int] = []
         self._cell = 0
         self._unsaved: int | None = None  # the first cell whose work is in no checkpoint
+        self._unsaved_in: Child | None = None  # the child that has that work
         self._wants_checkpoint = self.has_told_losses = False
         self.last_loaded = Loaded([], [])
         self._notes: list[str] = []
@@ -137,8 +138,8 @@ class ResidentVariables(Variables):
     def ready(self, listener: Listener) -> Child:
         """Tells the user what has happened since the last cell. Raises if that has cost a cell's work."""
         child = self.host.ready(listener)
-        has_died, notes = bool(self.host.deaths), self.take_notes()
-        if has_died and self._unsaved is not None:
+        notes = self.take_notes()
+        if self._unsaved is not None and child is not self._unsaved_in:
             cell, self._unsaved = self._unsaved, None
             cost = (
                 f"Your variables are as they were before cell [{cell}], so go on from there. "
@@ -233,13 +234,13 @@ class ResidentVariables(Variables):
                     del self.host.skip[name]
                 self._wants_checkpoint = needs_checkpoint
                 if needs_checkpoint and self._unsaved is None:
-                    self._unsaved = self._cell
+                    self._unsaved, self._unsaved_in = self._cell, self.host.child
             case Checkpointed(None, notes):
                 self._notes += notes if not self._last_problem else []
                 self._last_problem = notes
             case Checkpointed(int(serial), notes, size):
                 self.serial, self._last_problem = serial, []
-                self._unsaved = self._unsaved if self.host.deaths else None
+                self._unsaved = None if self.host.child is self._unsaved_in else self._unsaved
                 self._notes += notes
                 self.store.publish(size, self.disk_limit)
             case Loaded():
