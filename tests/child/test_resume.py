@@ -65,7 +65,7 @@ def uninterrupted(plain, cell, workers=0, at=-1):
     ],
 )
 @pytest.mark.parametrize("mode", ["nb", "whole"])
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(4)
 def test_resume_is_bit_identical_after_the_faulty_line_is_fixed(
     request, mode, plain, cell, at, every, fault, workers
 ):

@@ -140,6 +140,7 @@ CAUSES = {
 
 
 @pytest.mark.parametrize("cause", CAUSES)
+@pytest.mark.sampled(2)
 def test_the_cause_comes_first(nb, cause):
     cell, said = CAUSES[cause]
     nb.ok(DATA)

@@ -20,7 +20,7 @@ def request(notebook, kind, **content):
 @pytest.mark.parametrize(
     "cells", [*scenarios("output", "resident"), *scenarios("arrays", "python", "torch", once=True)]
 )
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 def test_every_scenario_shows_what_it_does_plain(whole, plain, cells):
     assert play(whole, cells, None) == play(plain, cells, None)
 

@@ -7,6 +7,7 @@ import pytest
 from tests.folders import ROOT
 
 NOTEBOOKS = ROOT / "notebooks"
+IN_THE_USUAL_RUN = ("quick-start", "whole-notebook")
 SHOWS = {
     "quick-start": ["Crashed with SIGSEGV after 12 good steps", "aten::matmul", "30 steps after"],
     "empty-batch": ["was given an empty tensor", "It reproduces"],
@@ -14,7 +15,11 @@ SHOWS = {
     "asleep-after-one-step": ["was forked after OpenMP"],
     "replica-deadlock": ["rank 1 never reached the collective"],
     "late-nan": ["after 600 good steps", "squared[3] is 0"],
-    "resume": ["Killed by SIGKILL after 53 good steps", "epoch 2\nResumed after step 50. It agrees", "80 steps in all"],
+    "resume": [
+        "Killed by SIGKILL after 53 good steps",
+        "epoch 2\nResumed after step 50. It agrees",
+        "80 steps in all",
+    ],
     "trainer-resume": ["after 25 good steps of 48", "Resumed after step 20. It agrees", "48 steps in all"],
     "whole-notebook": [
         "Crashed with SIGSEGV",
@@ -28,11 +33,10 @@ SHOWS = {
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(path.stem, marks=[pytest.mark.once] * (path.stem != "quick-start"))
+        pytest.param(path.stem, marks=[pytest.mark.thorough] * (path.stem not in IN_THE_USUAL_RUN))
         for path in sorted(NOTEBOOKS.glob("*.ipynb"))
     ],
 )
-@pytest.mark.sampled(4)
 def test_a_notebook_shows_what_it_says(name, tmp_path):
     profile = tmp_path / "profile_default"
     profile.mkdir()

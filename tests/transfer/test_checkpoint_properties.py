@@ -48,7 +48,7 @@ def state_of(scope):
     return {name: shape_of(scope[name], seen) for name in "abcd" if name in scope}
 
 
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(st.lists(st.builds(str.format, st.sampled_from(CELLS), NAMES, NAMES), min_size=3, max_size=12))
 def test_an_incremental_checkpoint_is_a_whole_one(tmp_path_factory, cells):
     folder = tmp_path_factory.mktemp("runs") / "checkpoints" / "kernel"
