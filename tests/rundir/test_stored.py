@@ -6,6 +6,8 @@ import textwrap
 
 import pytest
 
+from colabguard.rundir.runs import Run
+from colabguard.supervisor.evidence.collect import collect_lost
 from tests.cells import WEIGHTS
 from tests.folders import STORED
 
@@ -80,3 +82,11 @@ def test_a_stored_checkpoint_is_recovered(start, plain, tmp_path, version):
     assert notebook.value(STATE) == plain.value(STATE)
     notebook.ok("%guard rebuild")
     assert notebook.value("next(numbers), lock.locked()") == (0, False)
+
+
+@pytest.mark.parametrize("version", sorted(path.name for path in STORED.glob("scoreboards/[0-9]*")))
+def test_a_stored_scoreboard_has_its_whole_curve(version):
+    (folder,) = (STORED / "scoreboards" / version).iterdir()
+    evidence = collect_lost(Run(folder))
+    assert (evidence.good_steps, evidence.last_step.metrics) == (1000, {"loss": 0.001})
+    assert [8, 50] in evidence.curves["loss"]

@@ -228,8 +228,9 @@ def test_a_disk_that_is_full_for_a_while_does_not_stop_training(light):
 
 @pytest.mark.soak
 @pytest.mark.timeout(1200)
-def test_200_crashes_leak_nothing(start):
-    notebook = start()
+@pytest.mark.parametrize("resident", [False, True])
+def test_200_crashes_leak_nothing(start, resident):
+    notebook = start(resident=resident)
     notebook.ok("import numpy as np, os\ndata = np.ones(300_000)")
     faults = [FAULTS[name] for name in ("segfault", "sigkill", "exit")]
 
@@ -245,4 +246,5 @@ def test_200_crashes_leak_nothing(start):
     print(f"descriptors, threads, memory: {before} -> {later}")
     assert later[:2] == before[:2]
     assert later[2] - before[2] < 20 << 20
-    assert len(list((notebook.folder / "runs").iterdir())) <= 101
+    assert len(list((notebook.folder / "runs").iterdir())) <= 101 + resident  # the checkpoints' folder
+    assert notebook.value("data.sum().item()") == 300_000
