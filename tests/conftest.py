@@ -51,6 +51,9 @@ class Shared:
     def get(self):
         self._notebook = self._notebook or Notebook(self._folder, **self._options)
         self._notebook.ok("%reset -f")
+        for path in self._folder.iterdir():
+            if path.is_file() and not path.suffix:  # what an earlier test's cells left as a signal
+                path.unlink()
         return self._notebook
 
     def close(self):

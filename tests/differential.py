@@ -14,7 +14,7 @@ def scenarios(*files, once=False):
             name, *needs = title.split()
             missing = [module for module in needs if not importlib.util.find_spec(module)]
             marks = [
-                pytest.mark.skipif(bool(missing), reason=f"needs {missing}"),
+                *[pytest.mark.skipif(True, reason=f"needs {missing}")] * bool(missing),
                 *[pytest.mark.once] * bool(needs or once),
             ]
             yield pytest.param(text.rstrip().split("\n---\n"), id=f"{path.stem}-{name}", marks=marks)
