@@ -106,3 +106,17 @@ def test_the_steps_of_trainers(nb, library, scenario):
     assert (report["good_steps"], report["last_step"]["variables"]["epoch"]) == (8, 1)
     assert (len(report["curves"]["loss"]), report["snapshot"]["count"], report["notes"]) == (8, 8, [])
     assert "snapshot of step 8" in nb.ok(f"%guard restore {report['run']}").stdout
+
+
+def test_the_profiler_sees_the_optimizer_of_a_fast_loop(nb):
+    nb.ok("import torch; w = torch.ones(2, requires_grad=True); opt = torch.optim.SGD([w], lr=0.1)")
+    output = nb.guarded("""
+        for step in range(3000):
+            if step == 2990:
+                (profiler := torch.profiler.profile()).start()
+            opt.zero_grad(); w.sum().backward(); opt.step()
+        profiler.stop()
+        print(sum(event.name == "aten::add_" for event in profiler.events()))
+        del profiler
+    """)
+    assert output.stdout == "10\n", output.text

@@ -65,6 +65,7 @@ def test_a_bad_label(gpu, device, tmp_path):
     assert gpu.guarded(loop(), "--resume").stdout.startswith("step 6 loss")
 
 
+@pytest.mark.sampled(2)
 def test_without_blocking_the_replay_finds_the_line(either_gpu):
     nb = either_gpu
     nb.ok(ON_GPU + "table, at = torch.zeros(4, device=D), torch.tensor([9], device=D)")

@@ -39,6 +39,7 @@ head = view.tolist()
 INTACT = "big.detach().sum().item() == total, view.tolist() == head, view.device.type == D"
 
 
+@pytest.mark.sampled(2)
 def test_a_job_that_fills_the_device_trains_as_plain_and_survives_a_crash(either_gpu, plain_gpu):
     plain_gpu.ok(MODEL.format(share=0.85))
     width, states = plain_gpu.value("width"), []

@@ -149,6 +149,10 @@ def is_in_backward() -> bool:
     return bool(_torch._C._current_graph_task_id() != -1)
 
 
+def is_profiling() -> bool:
+    return bool(_torch.autograd._profiler_enabled())
+
+
 def name_backward_node(function: Any, name: str) -> None:
     function._backward_cls.__name__ = name
 

@@ -156,10 +156,11 @@ class TorchTraining(Training):
             with self.unrecorded():
                 self._finite.watch_optimizer(optimizer)
         # Most of a tiny model's ops are its optimizer's, so once those have proved sound they get one
-        # record between them. A closure would run the model in there.
+        # record between them. A closure would run the model in there, and a profiler would lose them too.
         count, plain = self._steps.count, len(args) == 1 and not kwargs and not self._as_one
         fast = count > _PROVEN and self._steps.last.seconds < count * _FAST_STEP
-        if fast and plain and type(optimizer).__module__.startswith("torch.optim."):
+        is_builtin = type(optimizer).__module__.startswith("torch.optim.")
+        if fast and plain and is_builtin and not compat.is_profiling():
             self._hooks.recorder.enter(optimizer, ())
             self._hooks.recorder.enable(False)
             self._as_one = id(optimizer)
