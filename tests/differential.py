@@ -45,6 +45,8 @@ def seen(output):
 
 def play(notebook, cells, guard):
     notebook.ok("%reset -f")
+    if "torch" in cells[0]:  # an earlier test may have set another number, and sums depend on it
+        notebook.ok("__import__('torch').set_num_threads(2)")
     outputs = []
     for number, cell in enumerate(cells):
         guarded = guard is not None and number % 2 == guard and not cell.startswith("# plain")

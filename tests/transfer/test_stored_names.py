@@ -90,7 +90,7 @@ def test_new_snapshots_name_only_what_is_listed(nb, file):
     found = set()
     for scenario in scenarios(file):
         nb.ok("%reset -f")
-        for cell in [] if scenario.marks[0].args[0] else scenario.values[0]:
+        for cell in [] if any(mark.name == "skipif" for mark in scenario.marks) else scenario.values[0]:
             if "# raises" in cell or cell.startswith(("# plain", "%%")):
                 nb.run(cell)
             else:
