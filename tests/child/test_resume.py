@@ -307,6 +307,7 @@ def test_two_notebooks_share_a_folder(start):
 @pytest.mark.parametrize(
     "workers, noise, most", [(0, "torch.rand(1)", 4), (2, "0", 6), (2, "torch.rand(1)", 40)]
 )
+@pytest.mark.sampled(3)
 def test_finished_batches_are_not_loaded_again_unless_a_worker_draws_for_them(
     nb, plain, workers, noise, most
 ):

@@ -215,6 +215,7 @@ def test_edits_to_the_bodies_take_effect_and_one_to_the_arguments_is_named(eithe
 
 
 @pytest.mark.parametrize("resident", [False, True])
+@pytest.mark.sampled(2)
 def test_a_function_in_the_users_file_resumes_twice_and_after_a_restart(start, plain, tmp_path, resident):
     functions = SHAPES["nested calls"].replace("result = fit(3)", "")
     setup = SETUP.format(fault="raise ValueError").replace(

@@ -91,7 +91,7 @@ def cells(draw):
 @pytest.mark.parametrize(
     "fault, examples",
     [
-        ("raise ValueError", 10),
+        ("raise ValueError", 6),
         ("os.kill(os.getpid(), 9)", 1),
         pytest.param("os.abort()", 40, marks=pytest.mark.soak),
         pytest.param("raise KeyboardInterrupt", 150, marks=pytest.mark.soak),

@@ -202,6 +202,7 @@ def test_a_command_that_dies_is_explained(light):
     assert (output.error, "hunter22" in output.text) == (None, False)
 
 
+@pytest.mark.thorough
 def test_keras_has_steps_and_a_stop(nb):
     nb.ok("""
         import keras, numpy as np

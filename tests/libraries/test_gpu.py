@@ -17,6 +17,7 @@ def test_a_simulated_abort_after_an_assert(light):
     assert output.text.count("Assertion") == 1
 
 
+@pytest.mark.thorough
 def test_an_assert_outranks_the_cublas_error_in_its_wake(gpu):
     gpu.ok(ON_GPU + "labels[6, 11] = 5")
     output = gpu.guarded(
@@ -81,6 +82,7 @@ def test_without_blocking_the_replay_finds_the_line(either_gpu):
         nb.ok("%guard all --blocking" * nb.is_resident)
 
 
+@pytest.mark.thorough
 def test_a_bad_embedding_index(gpu):
     gpu.ok(ON_GPU + "table = nn.Embedding(10, 8).to(D)")
     gpu.guarded("ids = torch.arange(64).to(D)\nmodel(table(ids)).sum().item()")

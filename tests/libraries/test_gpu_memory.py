@@ -80,7 +80,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 def test_offloaded_tensors_come_back(gpu, fault):
     gpu.ok(BIG)
     gpu.guarded("pass")
@@ -151,6 +151,7 @@ def test_what_must_not_move_is_left_alone(gpu, before, flags, why):
 
 
 @pytest.mark.parametrize("device", ["sim"])
+@pytest.mark.sampled(2)
 def test_a_later_snapshot_reads_what_changed_and_a_step_waits_once(either_gpu):
     either_gpu.ok(
         """
@@ -216,7 +217,7 @@ FULL = {
 
 
 @pytest.mark.parametrize("kind", FULL)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(2)
 def test_a_full_device_is_explained_and_the_failed_step_is_freed(either_gpu, kind):
     nb, (cell, cause) = either_gpu, FULL[kind]
     nb.ok(MODEL.format(share=0.9))
@@ -235,6 +236,7 @@ def test_a_full_device_is_explained_and_the_failed_step_is_freed(either_gpu, kin
         assert nb.guarded(TRAIN.format(extra="pass")).error is None
 
 
+@pytest.mark.thorough
 def test_a_cell_that_raised_resumes_with_replaced_tensors_and_leaves_no_copies(either_gpu):
     nb = either_gpu
     # Under `%guard all`, what changed after the snapshot is loaded from the checkpoint, beside the rest.

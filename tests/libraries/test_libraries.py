@@ -30,7 +30,7 @@ def shared(tmp_path_factory):
 
 
 @pytest.mark.parametrize("cells", list(scenarios("libraries")))
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(4)
 def test_guarding_changes_nothing(nb, plain, cells):
     assert_guarding_changes_nothing(nb, plain, cells)
 

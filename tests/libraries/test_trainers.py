@@ -151,6 +151,7 @@ def test_it_resumes_in_mid_epoch_twice(request, plain, library, mode):
     assert files_in(notebook.folder) == files_in(plain.folder)
 
 
+@pytest.mark.thorough
 def test_a_trainer_in_a_function_has_its_own_loss_and_is_replayed_and_exported(nb, plain, tmp_path):
     pytest.importorskip("transformers")
     setup = HUGGING_FACE.replace("logging_steps=4", "logging_steps=1")

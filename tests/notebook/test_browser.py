@@ -278,6 +278,7 @@ def work(i, until):
     return os.path.exists(until)"""
 
 
+@pytest.mark.thorough
 def test_the_view_keeps_out_of_the_way_and_outlasts_a_reload(open_lab, tmp_path):
     lab = open_lab([
         SLOW_STEPS,

@@ -28,6 +28,7 @@ def either(request):
 
 
 @pytest.mark.parametrize("fault", ["json.loads('')", SEGFAULT], ids=["exception", "segfault"])
+@pytest.mark.sampled(2)
 def test_it_opens_at_the_visit_that_failed_and_changes_nothing(either, fault):
     either.ok(SETUP.format(fault=fault))
     assert either.guarded(CELL, "--snapshot-every 3").error

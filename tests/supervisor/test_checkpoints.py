@@ -33,6 +33,7 @@ def checkpoints_in(folder):
 
 
 @pytest.mark.parametrize("fault", [SEGFAULT, "os.kill(os.getpid(), 9)", "os._exit(0)"])
+@pytest.mark.sampled(3)
 def test_a_death_puts_back_variables_imports_settings_and_random_state(start, fault):
     notebook = start(resident=True)
     notebook.ok("""

@@ -185,6 +185,7 @@ class Buttons:
 
 
 @pytest.mark.parametrize("skew", [0, 3600, -3600])
+@pytest.mark.sampled(3)
 def test_a_click_while_a_cell_runs_is_refused(notebook, skew):
     buttons = Buttons(notebook, skew)
     cell = "a[0] = 99; print('ready', flush=True); __import__('time').sleep(1)"

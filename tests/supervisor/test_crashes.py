@@ -38,6 +38,7 @@ def test_a_segfault_in_backward(nb):
     assert nb.guarded("print(6 * 7)").stdout == "42\n"
 
 
+@pytest.mark.sampled(2)
 def test_no_op_is_blamed_when_none_was_running(nb):
     nb.ok(SETUP + "def stop():\n    os._exit(0)")
     nb.guarded(loop("step == 3 and stop()"))
@@ -47,6 +48,7 @@ def test_no_op_is_blamed_when_none_was_running(nb):
     assert "aten::" in names(report["recent"])
 
 
+@pytest.mark.sampled(2)
 def test_the_ring_survives_sigkill_and_sees_other_threads(nb):
     nb.ok(SETUP + "model.register_forward_hook(lambda *_: os.kill(os.getpid(), signal.SIGKILL));")
     nb.guarded(

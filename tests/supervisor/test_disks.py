@@ -100,7 +100,7 @@ sys.addaudithook(stall)
 
 
 @pytest.mark.parametrize("flags", ["--timeout 3", ""])
-@pytest.mark.sampled(2)
+@pytest.mark.thorough
 def test_a_stalled_drive_pauses_neither_a_limit_nor_an_interrupt(start, flags):
     notebook = start()
     notebook.ok(STALLING)

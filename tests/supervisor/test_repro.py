@@ -56,6 +56,7 @@ def test_a_failure_outside_any_op_takes_the_step_and_no_secret(nb, tmp_path):
     assert not any(b"not-for-the-forum" in path.read_bytes() for path in tmp_path.iterdir())
 
 
+@pytest.mark.thorough
 def test_a_module_call_takes_its_class_and_hooks_along(nb, tmp_path):
     nb.ok(
         SETUP + "from torch.nn import Linear\nclass Net(Linear): pass\nmodel = Net(8, 5)\n"

@@ -45,6 +45,7 @@ def test_an_edited_module_is_not_refused(start, tmp_path):
     assert "other code" not in output.stderr
 
 
+@pytest.mark.thorough
 def test_torchs_own_lazy_patches_and_the_users_are_not_refused(start):
     notebook = start(torch=True)
     notebook.ok("""

@@ -6,6 +6,6 @@ from tests.differential import assert_guarding_changes_nothing, scenarios
 
 
 @pytest.mark.parametrize("cells", list(scenarios("arrays", "output", "python", "torch")))
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 def test_guarding_changes_nothing(nb, plain, cells):
     assert_guarding_changes_nothing(nb, plain, cells)
