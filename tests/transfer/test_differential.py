@@ -5,7 +5,7 @@ import pytest
 from tests.differential import assert_guarding_changes_nothing, scenarios
 
 
-@pytest.mark.parametrize("cells", list(scenarios("arrays", "output", "python", "torch")))
+@pytest.mark.parametrize("cells", [*scenarios("output"), *scenarios("arrays", "python", "torch", once=True)])
 @pytest.mark.sampled(3)
 def test_guarding_changes_nothing(nb, plain, cells):
     assert_guarding_changes_nothing(nb, plain, cells)

@@ -86,7 +86,7 @@ def _counters_in(frame: FrameType) -> dict[str, Any]:
         return {}
     scope = frames.variables_of(frame) if frames.is_function(frame) else frame.f_locals
     counters = {name: scope.get(name) for name in names}
-    for support in step_support():
+    for support in () if is_users else step_support():
         counters = support.outer_counters(counters, scope) | counters
     return counters
 

@@ -25,7 +25,7 @@ class StepSupport:
         return False
 
     def outer_counters(self, counters: dict[str, Any], scope: Mapping[str, Any]) -> dict[str, Any]:
-        """Counters to show before those of a frame, given the frame's variables."""
+        """Counters to show before those of a frame of the library, given the frame's variables."""
         return {}
 
     def trial_in(self, frame: FrameType) -> Trial | None:
