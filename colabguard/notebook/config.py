@@ -37,7 +37,7 @@ class ColabGuard(Configurable):
     step_timeout = _option(_DEFAULTS.step_timeout, flags.HELP["step_timeout"])
     max_memory = _option(_DEFAULTS.max_memory, flags.HELP["max_memory"])
     snapshot_every = _option(
-        "auto", f"{flags.HELP['snapshot_every']}; 'auto' spends under 2% of the time on them"
+        "auto", f"{flags.HELP['snapshot_every']}; 'auto' spends about 1% of the time on them"
     )
     notice_after = _option(_DEFAULTS.notice_after, "show a notice after this long without a step or output")
     disk_limit = _option(_DISK_LIMIT, "the most that snapshots and checkpoints may take")

@@ -43,7 +43,7 @@ from colabguard.rundir.scoreboard import (
 )
 from colabguard.transfer.buffers.store import Store
 
-_REST = 60  # times a snapshot's cost, between two of them: that keeps the total under 2%
+_REST = 100  # times a snapshot's cost, between two of them: that keeps the total to 1%
 _SHORTEST_REST = 2.0
 _LONGEST_REST = 3600.0  # a snapshot that was suspended or stalled only seems to be costly
 
