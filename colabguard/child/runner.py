@@ -116,7 +116,7 @@ class Runner:
                 self._send(Running(self._preloader.runtime()))
                 self._send(Paused())
                 with self._signals.interruptible():
-                    await self._shell.call_with_stdin(self._held.debug)
+                    await self._shell.call_with_stdin(lambda: self._held.debug(command.modules))
             else:
                 self._held.release()
         self._send(Done())

@@ -237,6 +237,9 @@ def merged_stacks(evidence: Evidence, shown: list[Frame]) -> list[Stack]:
         if process.alive and process.frames:
             processes.setdefault(tuple(process.frames), []).append(process)
     return [
-        *(Stack(f"Thread {', '.join(names[:8])}", list(frames)) for frames, names in threads.items()),
+        *(
+            Stack(f"Thread {', '.join(names[:8])}".replace("Thread the", "The"), list(frames))
+            for frames, names in threads.items()
+        ),
         *(Stack(_names(group), list(frames)) for frames, group in processes.items()),
     ][:12]

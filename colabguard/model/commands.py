@@ -32,6 +32,10 @@ class Replay:
     watched: str = ""  # an expression for the tensors that must stay finite
     secrets: list[str] = field(default_factory=list)
     visit: int = 0  # to the lines `at`, before which "debug" stops. With 0, it only counts them.
+    visit_checksum: int = 0  # of the line's values at that visit, when they were counted
+    modules: dict[str, str] = field(
+        default_factory=dict
+    )  # for "debug": the notebook's, by its names for them
 
 
 NOT_FINITE = "not finite"  # the message of the assertion in a script that "capture" writes
@@ -109,6 +113,7 @@ class PostMortem:
     MESSAGE_TYPE: ClassVar[str] = "colabguard_post_mortem"
 
     opens: bool
+    modules: dict[str, str] = field(default_factory=dict)  # the notebook's, by its names for them
     logs: bool = False
 
 

@@ -131,6 +131,7 @@ class Evidence:
     memory_curve: list[list[float]] = field(default_factory=list)
     device_memory_curve: list[list[float]] = field(default_factory=list)
     visit: int = 0  # of a replay for the debugger: see the scoreboard
+    visit_checksum: int = 0
     line: Frame | None = None  # the cell's last statement to start
     threads: list[Thread] = field(default_factory=list)
     subprocesses: list[Subprocess] = field(default_factory=list)

@@ -17,10 +17,10 @@ from colabguard.rundir.folders import cache_folder
 _DEFAULTS = Options()
 _DISK_LIMIT = f"{_DEFAULTS.disk_limit // GIB}GB"  # this very object, until the user sets one
 _READERS = {
-    "timeout": flags.seconds,
-    "step_timeout": flags.seconds,
+    "timeout": flags.or_off(flags.seconds),
+    "step_timeout": flags.or_off(flags.seconds),
     "notice_after": flags.seconds,
-    "max_memory": flags.size,
+    "max_memory": flags.or_off(flags.size),
     "disk_limit": flags.size,
     "snapshot_every": flags.cadence,
 }

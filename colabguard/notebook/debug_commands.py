@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from types import ModuleType
 from typing import Any
 
 from colabguard.compat.jupyter import allows_stdin
@@ -80,11 +81,14 @@ class DebugCommands:
     def debug(self) -> None:
         failure = self.last_failure.get()
         has_frames = self.debugging.has_frames
+        modules = {
+            name: each.__name__ for name, each in self.shell.user_ns.items() if type(each) is ModuleType
+        }
         with self._relay(failure, self.views.new(replay=not has_frames)) as relay:
             if has_frames:
-                self.debugging.post_mortem(failure, relay)
+                self.debugging.post_mortem(failure, modules, relay)
             else:
-                self.debugging.replay(failure, relay)
+                self.debugging.replay(failure, modules, relay)
 
     def _instead_of_plain(self, force: bool = False) -> None:
         """A guarded cell's exception has only our frames here."""

@@ -89,7 +89,7 @@ def size(text: object) -> int:
     return parse_size(str(text))
 
 
-def _or_off(convert: Callable[[object], T]) -> Callable[[object], T | None]:
+def or_off(convert: Callable[[object], T]) -> Callable[[object], T | None]:
     """For a limit, so that one cell can lift the configured default."""
     return lambda text: None if str(text).lower() in ("off", "none") else convert(text)
 
@@ -123,12 +123,12 @@ def _options_parser(prog: str, description: str, *, for_one_cell: bool) -> Parse
         epilog="TIME is seconds, or has a unit: 90s, 10m, 1h30m. `%config ColabGuard` lists the defaults.",
         argument_default=argparse.SUPPRESS,
     )
-    flag, time = parser.add_argument, _argument(_or_off(seconds))
+    flag, time = parser.add_argument, _argument(or_off(seconds))
     flag("--timeout", type=time, metavar="TIME", help=HELP["timeout"])
     flag("--step-timeout", type=time, metavar="TIME", help=HELP["step_timeout"])
     flag(
         "--max-memory",
-        type=_argument(_or_off(size)),
+        type=_argument(or_off(size)),
         metavar="SIZE",
         help=HELP["max_memory"],
     )

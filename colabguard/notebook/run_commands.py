@@ -96,6 +96,11 @@ class RunCommands:
             with_snapshots(run), functools.partial(self.variables.current.export, path=target)
         )
         written = f"Wrote the snapshot of step {snapshot.info.step.count} to {target}."
+        if run.outcome and run.outcome.kind == "ok" and run.outcome.good_steps > snapshot.info.step.count:
+            notes = [
+                *notes,
+                f"The run went on to step {run.outcome.good_steps}: its final weights are newer.",
+            ]
         print("\n".join(filter(None, [self.archive.introduce(run), written, *notes])))
 
     def why(self) -> None:

@@ -27,7 +27,8 @@ TRAINS = 11  # 1 once a step was more than a pass of some loop
 TOTAL_STEPS = 12  # that the run is to make, or 0 if that is not known
 LAST_SNAPSHOT, WANTED, TAKEN = 13, 1, 2  # the word by which the notebook asks for one before a stop
 PLANNED_STEPS = 14  # as the lengths of the user's loops suggest, or 0
-VISIT = 15  # in a replay for the debugger: which visit to a watched line came last before the failure
+VISIT = 15  # in a replay for the debugger: which visit to a watched line came last before the failure,
+VISIT_CHECKSUMS = 1 << 24  # times this, plus a checksum of the line's values
 _WORDS, _SLOTS, _SLOT_SIZE = 16, 256, 1024
 _ENTRY = struct.Struct("<IH")
 # JSON by hand: `json.dumps` would cost a fast training step 3%.

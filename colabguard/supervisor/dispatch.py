@@ -89,12 +89,12 @@ class Dispatcher:
                 raise GuardError(f"The cell could not be replayed: {why}")
         return evidence
 
-    def post_mortem(self, child: Child, job: Job, listener: Listener) -> None:
+    def post_mortem(self, child: Child, job: Job, modules: dict[str, str], listener: Listener) -> None:
         """In the frames that the child holds of this job, under none of the job's limits."""
         wait_until_idle(child, listener)
         command = dataclasses.replace(job.command, options=job.command.options.without_limits())
         supervision = Supervision(child, command, listener, self._sources, self._machine)
-        child.send(PostMortem(opens=True, logs=is_logging()))
+        child.send(PostMortem(opens=True, modules=modules, logs=is_logging()))
         if not supervision.follow().has_finished:
             self._children.discard()
             raise GuardError("The debugger's process has ended. Your variables are as they were.")

@@ -20,6 +20,7 @@ class Failure:
     inputs: Inputs
     attempt: Attempt  # its report gains what a replay finds
     began_in_backward: bool = False  # as a replay found
+    is_mended: bool = False  # the same cell has since run to its end
 
 
 class LastFailure:
@@ -30,6 +31,10 @@ class LastFailure:
 
     def is_of(self, run: Run) -> bool:
         return self.failure is not None and self.failure.run == run
+
+    def note_success(self, job: Job) -> None:
+        if self.failure and self.failure.job.command.cell.program == job.command.cell.program:
+            self.failure.is_mended = True
 
     def get(self, run: Run | None = None) -> Failure:
         """Raises GuardError if there is none, or if it is not this run's."""

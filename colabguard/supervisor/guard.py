@@ -16,6 +16,7 @@ from colabguard.model.evidence import Attempt, Evidence
 from colabguard.model.findings import Raised
 from colabguard.model.options import Options
 from colabguard.model.report import Report
+from colabguard.model.units import listed
 from colabguard.rundir.runs import Run
 from colabguard.rundir.snapshots import Snapshot
 from colabguard.supervisor.dispatch import Dispatcher, Job
@@ -129,6 +130,8 @@ class Guard:
             add_snapshot(evidence, snapshots or ([resumed.snapshot] if resumed else []))
             committed = self._settle(checkout, observed, evidence, run, snapshots)
             evidence.notes += committed.notes + take_fault_notes()
+            if not has_failed:
+                self.last_failure.note_success(job)
             if run is None:
                 report = self.archive.pass_over(pending.opened, diagnose(evidence))
             else:
@@ -149,6 +152,12 @@ class Guard:
         snapshot = recovery.resumable_snapshot(run)
         if introduction := self.archive.introduce(chosen):
             listener.text("stdout", f"{introduction}\n")
+        if replaced := sorted(self.archive.set_anew_since(chosen).intersection(snapshot.info.names)):
+            names = listed([f"`{name}`" for name in replaced])
+            listener.warning(
+                f"You have set {names} since that run. Resuming puts back what the snapshot holds, which may "
+                "undo your change. To be sure of a change, make it above the loop in this cell."
+            )
         return Resumed(run, snapshot)
 
     def _job(self, request: CellRequest, resumed: Resumed | None, inputs: Inputs) -> Job:

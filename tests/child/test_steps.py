@@ -1,7 +1,9 @@
 import importlib.util
+from types import SimpleNamespace
 
 import pytest
 
+from colabguard.child.steps.plan import planned_steps
 from tests.cells import SETUP, loop
 from tests.differential import scenarios
 
@@ -120,3 +122,31 @@ def test_the_profiler_sees_the_optimizer_of_a_fast_loop(nb):
         del profiler
     """)
     assert output.stdout == "10\n", output.text
+
+
+def test_another_threads_modules_do_not_unsettle_a_fast_loop(nb):
+    nb.ok("""
+        import ctypes, threading, torch
+        w, actor, done = torch.ones(2, requires_grad=True), torch.nn.ReLU(), False
+        opt = torch.optim.SGD([w], lr=0.1)
+        """)
+    nb.guarded("""
+        def act():
+            while not done: actor(torch.ones(1)); __import__("time").sleep(0.0002)
+        (thread := threading.Thread(target=act)).start()
+        for step in range(3000):
+            opt.zero_grad(); w.sum().backward(); opt.step()
+        done = True; thread.join()
+        ctypes.string_at(0)
+    """)
+    assert (nb.report()["kind"], nb.report()["running"]) == ("crash", [])
+
+
+@pytest.mark.parametrize(
+    ("items", "total"),
+    [("zip(range(90), range(500))", 90), ("zip(range(500), (n for n in range(90)))", None)],
+)
+def test_a_total_needs_every_length(items, total):
+    sources = [part for part in eval(items[3:]) if type(part) is range] + [eval(items)]
+    loop = SimpleNamespace(site=SimpleNamespace(is_sliced=False), sources=sources, done=5)
+    assert planned_steps([loop], 5, is_in_pass=False) == (total or 0)

@@ -94,3 +94,46 @@ def test_the_batch_of_a_nan_can_be_looked_at(nb):
     nb.guarded("for i, x in enumerate(X):\n    model(x).mean().backward()\n    opt.step()")
     look = "p i, x.isnan().nonzero().tolist(), bool(model.weight.isfinite().all())"
     assert "(6, [[3, 1]], True)" in nb.ok("%guard debug", answers=[look, "q"]).stdout
+
+
+DIES = "ctypes.string_at(id(0) if v != 3 else 1, 1)"
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        f"[{DIES} for v in [1, 2, 3, 4]]",
+        f"def down(v):\n    return v and [down(v - 1), {DIES}]\ndown(5)",
+        f"for v in range(-3000, 9):\n    {DIES}",
+    ],
+    ids=["comprehension", "recursion", "fast-loop"],
+)
+def test_it_stops_with_the_value_that_failed(light, cell):
+    light.ok("import ctypes, os.path as paths")
+    light.guarded(cell)
+    shown = light.ok("%guard debug", answers=["p 'at', v, paths.sep", "q"]).stdout
+    assert "('at', 3, '/')" in shown and "not the pass" not in shown, shown
+
+
+def test_a_cell_that_goes_another_way_each_time_is_said_to(light):
+    light.guarded(f"import os\nname = os.urandom(8).hex()\nname and {SEGFAULT}")
+    assert "not the pass that fails" in light.ok("%guard debug", answers=["q"]).stdout
+
+
+def test_it_overwrites_no_result(light):
+    light.ok("import ctypes; v = 3")
+    cell = f"try:\n    {DIES}\nfinally:\n    open('result', 'w').close()"
+    light.guarded(cell)
+    assert "The replay has ended. " in light.ok("%guard debug", answers=["q"]).stdout
+    assert not (light.folder / "result").exists()
+    light.ok("v = 4")
+    assert light.guarded(cell).error is None
+    assert "has since run without failing" in light.run("%guard debug", answers=["q"]).text
+
+
+def test_it_refuses_a_line_that_has_moved(light):
+    (file := light.folder / "moving.py").write_text(source := f"def run():\n    {SEGFAULT}\n")
+    light.guarded("import moving; moving.run()")
+    assert "('in', 1)" in light.ok("%guard debug", answers=["p 'in', 1", "q"]).stdout
+    file.write_text("\n" + source)
+    assert "moving.py has changed" in light.run("%guard debug", answers=["q"]).text

@@ -313,3 +313,22 @@ def test_a_double_click_acts_once(notebook):
         state = notebook.wait_for("comm_msg")["content"]["data"]["state"]
         answered, restored = state.get("answered", answered), restored + ("serial" in state)
     assert restored == 2  # once, in each of the two reports that are on the page
+
+
+def test_resume_tells_of_a_fix_that_it_may_undo_and_takes_one_in_a_short_cell(start):
+    notebook = start()
+    setup = """
+        class Job:
+            def __init__(self): self.total, self.divisor = 0, 0
+        job = Job()
+        """
+    notebook.ok(setup)
+    cell = "for i in range(6):\n    job.total += 1 if i < 4 else 8 // job.divisor"
+    assert notebook.guarded(cell, "--snapshot-every 1").error == "ZeroDivisionError"
+    notebook.ok(setup)
+    assert "may undo" not in notebook.guarded(cell, "--resume").text
+    notebook.ok("job.divisor = 2")
+    assert "You have set `job` since that run" in notebook.guarded(cell, "--resume").text
+    fix = "job.divisor = 2" + " + 0" * 20  # longer than the cell
+    assert notebook.guarded(f"{fix}\n{cell}", "--resume").error is None
+    assert notebook.value("job.total") == 12

@@ -246,5 +246,6 @@ def test_200_crashes_leak_nothing(start, resident):
     print(f"descriptors, threads, memory: {before} -> {later}")
     assert later[:2] == before[:2]
     assert later[2] - before[2] < 20 << 20
-    assert len(list((notebook.folder / "runs").iterdir())) <= 101 + resident  # the checkpoints' folder
+    # 100 old runs, the last crash, the cell of `leftovers`, and the checkpoints' folder.
+    assert len(list((notebook.folder / "runs").iterdir())) <= 102 + resident
     assert notebook.value("data.sum().item()") == 300_000

@@ -231,3 +231,18 @@ def test_a_simulated_colab_cgroup_stops_the_child_and_explains_a_kill(start, tmp
     (group / "memory.current").write_text("0")
     notebook.guarded("(group / 'memory.events').write_text('oom_kill 1\\n'); os.kill(os.getpid(), 9)")
     assert (notebook.report()["kind"], notebook.report()["signal"]) == ("memory", "SIGKILL")
+
+
+def test_a_loop_that_answers_stop_with_an_exit_was_interrupted(light):
+    light.ok("""
+        import sys, threading
+        def fit():
+            try:
+                print("stuck", flush=True); threading.Event().wait()
+            except KeyboardInterrupt:
+                sys.exit(1)
+        """)
+    light.run("%%guarded\nfit()", on=light.when("stuck", light.interrupt))
+    report = light.report()
+    assert report["kind"] in ("interrupted", "hang")
+    assert "Event().wait()" in [frame for frame in report["stack"] if not frame["library"]][-1]["source"]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from types import FrameType, TracebackType
 from typing import Any
 
@@ -9,8 +10,14 @@ from colabguard.child import frames
 from colabguard.transfer.source.origins import OURS
 
 
-def new_debugger(shell: Any) -> Any:
-    """After an exception it opens in the user's innermost frame, with the library's below it."""
+def new_debugger(shell: Any, modules: dict[str, str]) -> Any:
+    """After an exception it opens in the user's innermost frame, with the library's below it.
+
+    A child has only the names that its cell uses, so `modules` adds the likes of `torch` and `np`.
+    """
+    for name, module in modules.items():
+        if module in sys.modules:
+            shell.user_ns.setdefault(name, sys.modules[module])
 
     class Debugger(shell.debugger_cls):  # type: ignore[misc]
         def get_stack(self, frame: FrameType | None, traceback: TracebackType | None) -> tuple[Any, int]:

@@ -49,12 +49,12 @@ class HeldFailure:
             gc.collect()
             release_device_memory()
 
-    def debug(self) -> None:
+    def debug(self, modules: dict[str, str]) -> None:
         assert self._error is not None
         scope, idle = self._shell.user_ns, dict(self._shell.user_ns)
         scope.update(self._variables)
         try:
-            debugger = new_debugger(self._shell)
+            debugger = new_debugger(self._shell, modules)
             debugger.reset()
             debugger.interaction(None, self._error.__traceback__)
         finally:

@@ -24,7 +24,7 @@ def summarise(
         behind = behind.__cause__ or behind.__context__
     stack = [frames.as_frame(entry.tb_frame, entry.tb_lineno) for entry in frames.walk(error.__traceback__)]
     ends = stack[:100] + stack[100:][-100:]  # of a runaway recursion
-    cls, places, scene = type(error), places_of(error), Scene()
+    cls, places, scene = type(error), places_of(_interrupt_behind(error) or error), Scene()
     raised = Raised(cls.__name__, cls.__module__, _text(error), traceback, ends, running, chain)
     with BestEffort("describing the failing line"):
         *_, scene = describe_scene(places, on_devices=can_read_values)
@@ -51,3 +51,9 @@ def _text(error: BaseException) -> str:
         return str(error)[:20_000]
     except Exception:  # the user's own `__str__`
         return ""
+
+
+def _interrupt_behind(error: BaseException) -> BaseException | None:
+    """Where a loop answers Stop with `sys.exit`, the place of interest is the one that Stop found."""
+    behind = error.__context__
+    return behind if isinstance(error, SystemExit) and isinstance(behind, KeyboardInterrupt) else None

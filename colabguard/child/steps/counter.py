@@ -48,6 +48,7 @@ class StepCounter:
         self.loops: list[Loop] = []  # the user's own, outermost first
         self.library: LibraryLoop | None = None  # which runs within those
         self.is_mid_library = False  # its objects are in no state for a snapshot
+        self.tells_every_pass = False  # even of a loop that is too fast for that to be cheap
         self._examine = examine
         self._observers: list[StepObserver] = []
         self._resumed_at = self.last, self.kind
@@ -64,6 +65,15 @@ class StepCounter:
     def has_optimizer(self) -> bool:
         return self.kind == OPTIMIZER
 
+    @property
+    def seconds(self) -> float:
+        return time.perf_counter() - self._started
+
+    @property
+    def own_count(self) -> int:
+        """Without the steps that a snapshot stands for."""
+        return self.count - self._resumed_at[0].count
+
     def add_observer(self, observer: StepObserver) -> None:
         self._observers.append(observer)
 
@@ -72,7 +82,7 @@ class StepCounter:
         self._resumed_at = step, kind
         self.count, self.kind, self.last = step.count, kind, step
         self._words[GOOD_STEPS] = step.count
-        self._board.post(step)
+        self._board.post(dataclasses.replace(step, seconds=round(self.seconds, 4)))
 
     def resumed(self) -> None:
         """The cell is back in its loop. Nothing that happened on the way there counts."""
@@ -177,7 +187,8 @@ class StepCounter:
         if self.kind != PASS:
             self._close_group()
         elif loop and loop is self._counted_loop:
-            if self.count < _ALWAYS_POSTED or self._trains or time.perf_counter() > self._next_post:
+            is_wanted = self.count < _ALWAYS_POSTED or self._trains or self.tells_every_pass
+            if is_wanted or time.perf_counter() > self._next_post:
                 self._examine_and_finish(list(frames.outward()), {})
                 self._next_post = time.perf_counter() + _POST_EVERY
             else:
@@ -193,9 +204,7 @@ class StepCounter:
     def _finish(self, variables: dict[str, float], metrics: dict[str, float]) -> None:
         self.count += 1
         if math.isfinite(metrics.get("loss", 0.0)):  # else it is nobody's last good step
-            self.last = Step(
-                self.count, round(time.perf_counter() - self._started, 4), variables, _finite(metrics)
-            )
+            self.last = Step(self.count, round(self.seconds, 4), variables, _finite(metrics))
             self._board.post(self.last)
         self._words[GOOD_STEPS] = self.count
         if (self.count < _PLAN_EVERY or self.count % _PLAN_EVERY == 0) and self.count > 1:

@@ -24,7 +24,9 @@ def planned_steps(loops: list[Loop], steps: int, *, is_in_pass: bool) -> int:
 
 def _length_of(loop: Loop) -> int:
     """The shortest of its sources, as in `zip`. 0 if that is not known."""
-    return 0 if loop.site.is_sliced else min(filter(None, map(_length, loop.sources)), default=0)
+    known = [length for source in loop.sources if (length := _length(source))]
+    zipped = max((len(source.__reduce__()[1]) for source in loop.sources if type(source) is zip), default=1)
+    return 0 if loop.site.is_sliced or len(known) < max(zipped, 1) else min(known)
 
 
 def _length(source: Any) -> int | None:

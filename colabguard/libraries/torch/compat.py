@@ -204,6 +204,10 @@ def wrap_module_calls(wrap: Callable[[Any], Any]) -> None:
     _torch.nn.Module._call_impl = wrap(_torch.nn.Module._call_impl)
 
 
+def has_step_hooks(optimizer: Any) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
 def enable_step_hooks(optimizer: Any) -> None:
     """`Optimizer.__init__` wraps its class's `step` on first use, to run the step hooks."""
     _torch.optim.Optimizer._patch_step_function(optimizer)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import TYPE_CHECKING, Any
@@ -43,7 +44,7 @@ class TorchTraining(Training):
         self._root: Any = None  # the last part of that loss, as the step computed it
         self._bad_loss: tuple[Any, float] | None = None
         self._stepped = self._was_skipped = False
-        self._as_one = 0  # the id of the optimizer whose ops are not being recorded
+        self._as_one: tuple[int, int] | None = None  # ids of the thread and the optimizer, while unrecorded
         self._tracer: TorchTracer | None = None
 
     @contextlib.contextmanager
@@ -155,22 +156,29 @@ class TorchTraining(Training):
         if not self._finite.watches(optimizer):
             with self.unrecorded():
                 self._finite.watch_optimizer(optimizer)
-        # Most of a tiny model's ops are its optimizer's, so once those have proved sound they get one
-        # record between them. A closure would run the model in there, and a profiler would lose them too.
-        count, plain = self._steps.count, len(args) == 1 and not kwargs and not self._as_one
-        fast = count > _PROVEN and self._steps.last.seconds < count * _FAST_STEP
-        is_builtin = type(optimizer).__module__.startswith("torch.optim.")
-        if fast and plain and is_builtin and not compat.is_profiling():
+        if len(args) == 1 and not kwargs and self._may_record_as_one(optimizer):  # a closure runs the model
             self._hooks.recorder.enter(optimizer, ())
             self._hooks.recorder.enable(False)
-            self._as_one = id(optimizer)
+            self._as_one = threading.get_ident(), id(optimizer)
+
+    def _may_record_as_one(self, optimizer: Any) -> bool:
+        """Most of a tiny model's ops are its optimizer's. Once they prove sound, one record will do."""
+        count = self._steps.own_count
+        return (
+            count > _PROVEN
+            and self._steps.last.seconds < count * _FAST_STEP
+            and self._as_one is None
+            and type(optimizer).__module__.startswith("torch.optim.")
+            and not compat.has_step_hooks(optimizer)
+            and not compat.is_profiling()  # it would lose those ops too
+        )
 
     def _record_each_op(self) -> None:
         """Also called at the next module and at the cell's end, as a step may raise."""
-        if self._as_one:
+        if self._as_one and self._as_one[0] == threading.get_ident():
             self._hooks.recorder.enable(True)
-            self._hooks.recorder.exit(self._as_one)
-            self._as_one = 0
+            self._hooks.recorder.exit(self._as_one[1])
+            self._as_one = None
 
     def after_step(self, optimizer: Any, *_: Any) -> None:
         self._record_each_op()

@@ -129,7 +129,10 @@ def _running_at_death(lanes: list[ring.Lane], found: Stacks) -> list[Op]:
 
 def _add_steps(evidence: Evidence, board: Scoreboard, curves: Curves) -> None:
     evidence.good_steps, evidence.curves = max(0, board.words[scoreboard.GOOD_STEPS]), curves.points()
-    evidence.total_steps, evidence.visit = board.total_steps, board.words[scoreboard.VISIT]
+    evidence.total_steps = board.total_steps
+    evidence.visit, evidence.visit_checksum = divmod(
+        board.words[scoreboard.VISIT], scoreboard.VISIT_CHECKSUMS
+    )
     evidence.trains = bool(board.words[scoreboard.TRAINS])
     evidence.failed_snapshots = max(0, board.words[scoreboard.FAILED_SNAPSHOTS])
     evidence.last_step = curves.last if curves.last and curves.last.count <= evidence.good_steps else None

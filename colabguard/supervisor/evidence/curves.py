@@ -22,6 +22,8 @@ class Curves:
         for step in self._board.steps(self._read, most) if end != self._read else ():
             if self._recent and step.count < self._recent[-1].count:  # the count started again
                 self._recent.clear()
+            elif self._recent and step.count == self._recent[-1].count:
+                self._recent.pop()
             self._recent.append(step)
         self._read = end
 

@@ -115,8 +115,8 @@ def to_resume(archive: Archive, source: str, uses: set[str]) -> Run:
         if others := [run for run in archive.available() if _is_alike(run, source) and _has_snapshot(run)]:
             raise _none_of_ours(archive, others, _RESUME)
         raise GuardError(
-            "Cannot resume: there is no earlier run of this cell. Run it without --resume to start it, "
-            "or name one of `%guard runs` with `--resume RUN`."
+            "Cannot resume: there is no earlier run of this cell with a snapshot. Run it without --resume to "
+            "start it, or name one of `%guard runs` with `--resume RUN`."
         )
     resumable = [run for run in distances if not _has_finished(run) and _has_snapshot(run)]
     if exact := [run for run, distance in distances.items() if not distance]:
@@ -174,7 +174,10 @@ def _words(source: str) -> list[str]:
 
 
 def _distance(first: str, second: str) -> float:
-    return 1 - difflib.SequenceMatcher(None, _words(first), _words(second), autojunk=False).ratio()
+    """From a cell to its edit. A one-line cell with a line added is still an edit, if a far one."""
+    distance = 1 - difflib.SequenceMatcher(None, _words(first), _words(second), autojunk=False).ratio()
+    old, new = ({ast.unparse(node) for node in parse(text).body} for text in (first, second))
+    return min(distance, 0.99 * _FARTHEST_EDIT) if old and old <= new else distance
 
 
 def _is_alike(run: Run, source: str) -> bool:

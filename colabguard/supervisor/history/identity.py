@@ -35,6 +35,14 @@ def _checksum(text: str) -> str:
     return f"{zlib.crc32(os.fsencode(text)):08x}"
 
 
+def _checksum_of_cell(tree: ast.Module) -> str:
+    return _checksum("\n".join(text for text in map(ast.unparse, tree.body) if not _OUR_MAGICS.match(text)))
+
+
+def _checksum_of_cells(cells: set[str]) -> str:
+    return _checksum(" ".join(sorted(cells)))
+
+
 class NotebookIdentity:
     """What is known of the notebook that this kernel serves."""
 
@@ -45,6 +53,7 @@ class NotebookIdentity:
         self._name = ""
         self._shares_folder = is_hosted or self.folder in _SHARED_FOLDERS
         self._made_by: dict[str, set[str]] = {}  # for each variable, checksums of cells
+        self._set_at: dict[tuple[str, str], float] = {}  # by a variable and such a cell
 
     @property
     def name(self) -> str:
@@ -63,13 +72,25 @@ class NotebookIdentity:
             self.note_cell(inner)
         if not (names := changed_by(tree) - loop_temporaries(tree)):
             return set()
-        statements = (text for text in map(ast.unparse, tree.body) if not _OUR_MAGICS.match(text))
-        cell, read = _checksum("\n".join(statements)), needs_of(python).required
+        cell, read = _checksum_of_cell(tree), needs_of(python).required
         if len(self.cells) < _MOST_CELLS:
             self.cells[cell] = None
         for name in names:  # after `model = model.to(device)`, the cell that built it still counts
             self._made_by[name] = {cell, *self._made_by.get(name, ())} if name in read else {cell}
+            self._set_at[name, cell] = time.time()
         return names - read
+
+    def set_anew_since(self, run: RunInfo) -> set[str]:
+        """The variables that other cells have set since a run. Empty if only the same cells ran again."""
+        own = _checksum_of_cell(parse(TransformerManager().transform_cell(run.source)))
+        is_as_then = (  # whether or not the run's own cell had run before
+            run.made_by[name] in (_checksum_of_cells(cells | {own}), _checksum_of_cells(cells - {own}))
+            for name, cells in self._made_by.items()
+            if run.made_by and name in run.made_by and cells != {own}
+        )
+        if all(is_as_then):
+            return set()
+        return {name for (name, cell), when in self._set_at.items() if when > run.started and cell != own}
 
     def new_run(self, cell: int, source: str, uses: set[str], resumed: Run | None) -> RunInfo:
         return RunInfo(
@@ -113,7 +134,7 @@ class NotebookIdentity:
 
     def _variables(self) -> dict[str, str]:
         made_by, names = self._made_by.items(), self.names()
-        return {name: _checksum(" ".join(sorted(cells))) for name, cells in made_by if name in names}
+        return {name: _checksum_of_cells(cells) for name, cells in made_by if name in names}
 
     def _match(self, run: RunInfo, ours: dict[str, str]) -> Match:
         if run.owner == this_notebook():

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+import linecache
 from dataclasses import dataclass
+from pathlib import Path
 
 from colabguard.diagnosis.replays import before_debugging
 from colabguard.diagnosis.verdict import diagnose
 from colabguard.model.commands import Replay
 from colabguard.model.errors import GuardError
 from colabguard.model.evidence import Attempt
+from colabguard.model.report import Frame, innermost_own
 from colabguard.supervisor.dispatch import Dispatcher
 from colabguard.supervisor.failure import Failure
 from colabguard.supervisor.history.secrets import Secrets
@@ -17,6 +20,8 @@ from colabguard.supervisor.listener import Listener
 from colabguard.supervisor.process.child import Child
 from colabguard.supervisor.process.pool import ChildPool
 from colabguard.supervisor.replay.replayer import Replayer
+
+_COMPARED = 40  # characters of a line, as a report shortens long ones
 
 
 @dataclass
@@ -37,16 +42,31 @@ class Debugging:
         """Of the last failure, if that was an exception."""
         return self._holder() is not None
 
-    def post_mortem(self, failure: Failure, listener: Listener) -> None:
+    def post_mortem(self, failure: Failure, modules: dict[str, str], listener: Listener) -> None:
         if child := self._holder():
-            self.dispatcher.post_mortem(child, failure.job, listener)
+            self.dispatcher.post_mortem(child, failure.job, modules, listener)
 
     def free_the_device(self) -> None:
         """Of the frames, before a plain cell that may need it."""
         if (child := self._holder()) and child.runtime.gpus:
             child.drop_frames()
 
-    def replay(self, failure: Failure, listener: Listener) -> None:
+    def replay(self, failure: Failure, modules: dict[str, str], listener: Listener) -> None:
+        """`modules` are the notebook's, by its names for them."""
+        if failure.is_mended:
+            raise GuardError(
+                "That cell has since run without failing. A replay of its failure could overwrite the files "
+                "that it wrote then."
+            )
+        if edited := _edited_file(failure.attempt.report.stack):
+            raise GuardError(f"{edited} has changed since the failure. Run the cell again first.")
+        try:
+            ending = self._replay(failure, modules, listener)
+        except KeyboardInterrupt:
+            ending = "The replay was stopped"
+        listener.warning(f"{ending}. Your variables are unchanged, but files that it wrote stay written.")
+
+    def _replay(self, failure: Failure, modules: dict[str, str], listener: Listener) -> str:
         self.replayer.locate(failure, listener)
         first = failure.attempt
         if not first.report.stack:
@@ -59,9 +79,23 @@ class Debugging:
                 f"{said} It did not reach the failing line in that step, so there is nowhere to stop."
             )
         listener.warning(said)
-        ended, _ = self.replayer.rerun(failure, dataclasses.replace(replay, visit=counted.visit), listener)
+        replay = dataclasses.replace(
+            replay, visit=counted.visit, visit_checksum=counted.visit_checksum, modules=modules
+        )
+        ended, _ = self.replayer.rerun(failure, replay, listener)
         if ended.visit < counted.visit:
             raise GuardError("The replay took another way this time, and did not get to the failing line.")
         report = diagnose(ended)
-        how = "" if report.kind == "ok" else f": {self.secrets.hide(report.headline)}"
-        listener.warning(f"The replay has ended{how}. Your variables are unchanged.")
+        if report.kind == "ok" or ended.returncode == 0:  # which is how `q` leaves
+            return "The replay has ended"
+        return f"The replay has ended: {self.secrets.hide(report.headline)}"
+
+
+def _edited_file(stack: list[Frame]) -> str | None:
+    """The file of the user's failing line, if that line is now another."""
+    own = innermost_own(stack)
+    if own and own.source and (path := Path(own.file).expanduser()).is_file():
+        linecache.checkcache(str(path))
+        if linecache.getline(str(path), own.line).strip()[:_COMPARED] != own.source.strip()[:_COMPARED]:
+            return own.file
+    return None
