@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from types import FrameType
 
 from colabguard.child import frames
@@ -22,9 +23,14 @@ def summarise(
     while behind is not None and len(chain) < 5:
         chain.append(f"{type(behind).__name__}: {_text(behind)}")
         behind = behind.__cause__ or behind.__context__
-    stack = [frames.as_frame(entry.tb_frame, entry.tb_lineno) for entry in frames.walk(error.__traceback__)]
+    entries = list(frames.walk(error.__traceback__))
+    if interrupt := _interrupt_behind(error):
+        inner = list(frames.walk(interrupt.__traceback__))
+        caught_in = {entry.tb_frame for entry in inner}
+        entries = [*itertools.takewhile(lambda entry: entry.tb_frame not in caught_in, entries), *inner]
+    stack = [frames.as_frame(entry.tb_frame, entry.tb_lineno) for entry in entries]
     ends = stack[:100] + stack[100:][-100:]  # of a runaway recursion
-    cls, places, scene = type(error), places_of(_interrupt_behind(error) or error), Scene()
+    cls, places, scene = type(error), places_of(interrupt or error), Scene()
     raised = Raised(cls.__name__, cls.__module__, _text(error), traceback, ends, running, chain)
     with BestEffort("describing the failing line"):
         *_, scene = describe_scene(places, on_devices=can_read_values)
