@@ -146,6 +146,7 @@ def either(request):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.sampled(2)
 def test_it_ends_as_a_plain_run(either, plain, shape):
     cell = SHAPES[shape]
     fail(either, cell, SEGFAULT if shape in ("closures", "settings") else "raise ValueError")

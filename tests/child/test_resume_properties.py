@@ -98,6 +98,7 @@ def cells(draw):
     ],
 )
 @pytest.mark.timeout(900)
+@pytest.mark.sampled(3)
 def test_a_resumed_loop_ends_bit_identical_or_is_refused(request, plain, mode, fault, examples):
     notebook, state = (
         request.getfixturevalue(mode),

@@ -39,6 +39,7 @@ STEP = "model(X[0]).sum().backward(); opt.step()"
         ),
     ],
 )
+@pytest.mark.sampled(2)
 def test_steps_are_found_without_edits(nb, cell, count, variables):
     nb.ok(SETUP)
     assert nb.guarded(cell).error is None

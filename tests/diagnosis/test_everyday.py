@@ -35,6 +35,7 @@ ENDINGS = {
 
 
 @pytest.mark.parametrize("ending", ENDINGS)
+@pytest.mark.sampled(2)
 def test_the_variables_on_the_failing_line_are_described(light, ending):
     fault, flags = ENDINGS[ending]
     light.ok(ARRAYS + WEIGH.format(fault))
@@ -183,6 +184,7 @@ def test_a_loss_that_a_scaler_keeps_skipping_is_a_stop_with_a_notice_first(nb):
     assert (nb.report()["kind"], nb.report()["good_steps"]) == ("nonfinite", 3)
 
 
+@pytest.mark.thorough
 def test_growth_in_forked_workers_is_seen(nb):
     nb.ok(DATA)
     cell = """

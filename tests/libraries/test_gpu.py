@@ -119,6 +119,7 @@ def test_out_of_gpu_memory(gpu):
     assert "one tensor is larger than the whole GPU" in output.text
 
 
+@pytest.mark.thorough
 def test_a_nan_born_in_backward_on_the_gpu(gpu):
     gpu.ok(ON_GPU + "gate = torch.ones(10).to(D); gate[4] = 0")
     output = gpu.guarded(loop("squared = model(x).square() * gate[step]", "squared.sqrt().mean()"), "--why")

@@ -92,6 +92,7 @@ def test_offloaded_tensors_come_back(gpu, fault):
         gpu.ok("%guard reset")
 
 
+@pytest.mark.thorough
 def test_tensors_that_the_device_cannot_take_back_go_to_the_host(start, tmp_path):
     env = devices.environment(tmp_path / "device", 64)
     nb, rival = start(torch=True, env=env), start(torch=True, env=env, guarded=False)

@@ -107,6 +107,7 @@ def test_a_diverging_trial_gets_a_note_and_a_nan_after_the_sweep_still_stops(nb,
 
 
 @needs("wandb")
+@pytest.mark.thorough
 def test_a_wandb_run_that_a_guarded_cell_started_outlives_a_crash(start, tmp_path):
     notebook = start()
     assert notebook.guarded("import wandb\nrun = wandb.init(mode='offline')\nrun.log({'a': 1})").error is None

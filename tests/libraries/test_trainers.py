@@ -133,7 +133,8 @@ def test_it_resumes_in_mid_epoch_twice(request, plain, library, mode):
     pytest.importorskip(library)
     notebook, (setup, cell, state) = request.getfixturevalue(mode), LIBRARIES[library]
     for kernel in (notebook, plain):
-        kernel.ok("!rm -rf out lightning_logs\n" + setup)
+        kernel.ok("!rm -rf out lightning_logs")
+        kernel.ok(setup)
     arm(notebook, 10, "raise ValueError")
     arm(notebook, 17, "raise ValueError" if mode == "nb" else "os.abort()")
     assert notebook.guarded(cell, "--snapshot-every 4").error == "ValueError"

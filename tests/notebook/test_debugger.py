@@ -85,6 +85,7 @@ def test_breakpoint_is_as_in_a_plain_cell(either, plain):
 
 
 @pytest.mark.once
+@pytest.mark.thorough
 def test_the_batch_of_a_nan_can_be_looked_at(nb):
     nb.ok("""
         import torch

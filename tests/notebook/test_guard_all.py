@@ -133,6 +133,7 @@ def test_flags_are_defaults_and_a_cell_may_have_its_own(start):
     assert "unrecognized arguments: --resume" in notebook.run("%guard all --resume").text
 
 
+@pytest.mark.thorough
 def test_a_healthy_cell_shows_nothing_and_displaces_no_failure(start):
     notebook = start(resident=True)
     notebook.run("import os; os.abort()")

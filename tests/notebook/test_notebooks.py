@@ -7,7 +7,7 @@ import pytest
 from tests.folders import ROOT
 
 NOTEBOOKS = ROOT / "notebooks"
-IN_THE_USUAL_RUN = ("quick-start", "whole-notebook")
+IN_THE_USUAL_RUN = ("quick-start",)
 SHOWS = {
     "quick-start": ["Crashed with SIGSEGV after 12 good steps", "aten::matmul", "30 steps after"],
     "empty-batch": ["was given an empty tensor", "It reproduces"],

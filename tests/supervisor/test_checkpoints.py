@@ -72,6 +72,7 @@ def test_a_death_puts_back_variables_imports_settings_and_random_state(start, fa
     assert len(notebook.ok("1; 2").of_type("execute_result")) == 2
 
 
+@pytest.mark.thorough
 def test_changes_that_no_name_of_the_cell_shows_are_in_the_checkpoint(start):
     notebook = start(torch=True, resident=True)
     (notebook.folder / "mine.py").write_text("seen = []\ndef note(): seen.append(1)")
@@ -138,6 +139,7 @@ def test_a_death_between_cells_is_told_and_costs_nothing(start):
     assert output.stdout == "[1]\n" and "died of SIGKILL" in output.stderr
 
 
+@pytest.mark.thorough
 def test_an_object_that_kills_the_child_as_it_is_loaded_costs_only_itself(start):
     notebook = start(resident=True)
     notebook.ok(

@@ -73,6 +73,7 @@ def test_the_ring_survives_sigkill_and_sees_other_threads(nb):
         ("libc.exit(0)", "exit", None, 0),
     ],
 )
+@pytest.mark.sampled(3)
 def test_last_words_are_kept(light, fault, kind, signal, code):
     light.ok("import ctypes, os\nkept = [1]")
     output = light.guarded(f"""

@@ -45,6 +45,7 @@ def test_an_exception_under_another_interpreter(nb, tmp_path, python_without_tor
     assert (tmp_path / "a folder" / "inputs.pt").stat().st_size < 4000
 
 
+@pytest.mark.thorough
 def test_a_failure_outside_any_op_takes_the_step_and_no_secret(nb, tmp_path):
     nb.ok(
         SETUP + "api_key = 'not-for-the-forum'\ndef check(step):\n    if step == 3 and api_key: os._exit(7)"
