@@ -33,9 +33,7 @@ class Replay:
     secrets: list[str] = field(default_factory=list)
     visit: int = 0  # to the lines `at`, before which "debug" stops. With 0, it only counts them.
     visit_checksum: int = 0  # of the line's values at that visit, when they were counted
-    modules: dict[str, str] = field(
-        default_factory=dict
-    )  # for "debug": the notebook's, by its names for them
+    modules: dict[str, str] = field(default_factory=dict)  # for "debug", as in `PostMortem`
 
 
 NOT_FINITE = "not finite"  # the message of the assertion in a script that "capture" writes

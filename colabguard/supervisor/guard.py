@@ -152,7 +152,7 @@ class Guard:
         snapshot = recovery.resumable_snapshot(run)
         if introduction := self.archive.introduce(chosen):
             listener.text("stdout", f"{introduction}\n")
-        if replaced := sorted(self.archive.set_anew_since(chosen).intersection(snapshot.info.names)):
+        if replaced := sorted(self.archive.assigned_since(chosen).intersection(snapshot.info.names)):
             names = listed([f"`{name}`" for name in replaced])
             listener.warning(
                 f"You have set {names} since that run. Resuming puts back what the snapshot holds, which may "

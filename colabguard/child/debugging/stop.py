@@ -62,7 +62,7 @@ class LineStop(Tracer):
         self._replay, self._steps, self._words, self._send = replay, steps, board.words, send
         self._own, self._deepest = innermost_own(replay.at), replay.at[-1]
         self._lines: dict[CodeType, dict[int, bool]] = {}  # those to watch, and whether each is the user's
-        self._bodies: dict[CodeType, set[int]] = {}
+        self._bodies: dict[CodeType, set[int]] = {}  # offsets that count as a visit, beside line starts
         self._visits, self._is_open = 0, False
         self._own_visited_in: list[object] = []  # the library's loop that was running then, or None
 

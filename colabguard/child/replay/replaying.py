@@ -23,7 +23,8 @@ class Replaying(StepObserver):
     ) -> None:
         self._failing_step, self._tracer, self._steps, self._health = replay.step, tracer, steps, health
         self._first_traced = max(0, replay.step - replay.lead)
-        self._is_tracing, steps.tells_every_pass = False, True
+        steps.tells_every_pass = True  # or the failing step of a fast loop might go by unseen
+        self._is_tracing = False
         self._stepping: Loop | None = None  # the loop in which the last step was made
         self._loops_seen: set[str] = set()
         # The cell's own loops get instrumented, and a script needs them as they were written.

@@ -37,6 +37,7 @@ def _statements(source: str) -> list[ast.stmt]:
     return [node for node in ast.walk(parse(source)) if isinstance(node, ast.stmt)]
 
 
+@functools.lru_cache(maxsize=16)  # a replay for the debugger asks at each visit to a line
 def _expressions(source: str, line: int) -> list[ast.expr]:
     around = [node for node in _statements(source) if node.lineno <= line <= (node.end_lineno or 0)]
     # Several may share the line. Of a block, only the header counts.

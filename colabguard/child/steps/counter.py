@@ -66,10 +66,6 @@ class StepCounter:
         return self.kind == OPTIMIZER
 
     @property
-    def seconds(self) -> float:
-        return time.perf_counter() - self._started
-
-    @property
     def own_count(self) -> int:
         """Without the steps that a snapshot stands for."""
         return self.count - self._resumed_at[0].count
@@ -82,7 +78,7 @@ class StepCounter:
         self._resumed_at = step, kind
         self.count, self.kind, self.last = step.count, kind, step
         self._words[GOOD_STEPS] = step.count
-        self._board.post(dataclasses.replace(step, seconds=round(self.seconds, 4)))
+        self._board.post(dataclasses.replace(step, seconds=self._seconds()))
 
     def resumed(self) -> None:
         """The cell is back in its loop. Nothing that happened on the way there counts."""
@@ -94,6 +90,9 @@ class StepCounter:
         """Count a last step that was still waiting for a second optimizer."""
         self._observers.clear()
         self._close_group()
+
+    def _seconds(self) -> float:
+        return round(time.perf_counter() - self._started, 4)
 
     def _upgrade(self, kind: int) -> None:
         if kind > self.kind:
@@ -204,7 +203,7 @@ class StepCounter:
     def _finish(self, variables: dict[str, float], metrics: dict[str, float]) -> None:
         self.count += 1
         if math.isfinite(metrics.get("loss", 0.0)):  # else it is nobody's last good step
-            self.last = Step(self.count, round(self.seconds, 4), variables, _finite(metrics))
+            self.last = Step(self.count, self._seconds(), variables, _finite(metrics))
             self._board.post(self.last)
         self._words[GOOD_STEPS] = self.count
         if (self.count < _PLAN_EVERY or self.count % _PLAN_EVERY == 0) and self.count > 1:

@@ -158,8 +158,8 @@ class Archive:
         first = next((line for line in lines if line and not line.startswith("#")), "")
         return f"{when(run.info.started)}, {notebook_of(run)}, cell [{run.info.cell}]: {first[:80]}"
 
-    def set_anew_since(self, run: Run) -> set[str]:
-        return self._identity.set_anew_since(run.info)
+    def assigned_since(self, run: Run) -> set[str]:
+        return self._identity.assigned_since(run.info)
 
     def introduce(self, run: Run) -> str | None:
         """Says which run is being used, unless it is the one that has just failed."""

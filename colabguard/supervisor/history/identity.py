@@ -80,7 +80,7 @@ class NotebookIdentity:
             self._set_at[name, cell] = time.time()
         return names - read
 
-    def set_anew_since(self, run: RunInfo) -> set[str]:
+    def assigned_since(self, run: RunInfo) -> set[str]:
         """The variables that other cells have set since a run. Empty if only the same cells ran again."""
         own = _checksum_of_cell(parse(TransformerManager().transform_cell(run.source)))
         is_as_then = (  # whether or not the run's own cell had run before
