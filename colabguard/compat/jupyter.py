@@ -1,9 +1,7 @@
-"""Private names of IPython, ipykernel, comm and ipywidgets."""
+"""Private names of IPython, ipykernel, comm and ipywidgets, which all their versions have."""
 
 from __future__ import annotations
 
-import contextlib
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -17,16 +15,6 @@ def replace_traceback_sender(shell: Any, send: Callable[..., None]) -> Callable[
     real: Callable[..., None] = shell._showtraceback
     shell._showtraceback = send
     return real
-
-
-def keep_no_output_history(shell: Any) -> None:
-    """IPython 9 would keep all output in memory."""
-    shell._tee = lambda channel: contextlib.nullcontext()
-
-
-def number_cell_file(shell: Any, filename: str, number: int) -> None:
-    """So that a traceback says `Cell In[number]`. IPython 7 has no such table."""
-    getattr(shell.compile, "_filename_map", {})[filename] = number
 
 
 def allows_stdin(kernel: Any) -> bool:
@@ -51,28 +39,9 @@ def mark_closed(comm: Any) -> None:
     comm._closed = True
 
 
-def widget_registry() -> dict[str, Any]:
-    """This process's widgets, by the id of their comm."""
-    module = sys.modules.get("ipywidgets.widgets.widget")
-    if module is None:
-        return {}
-    registry: dict[str, Any] = module._instances if hasattr(module, "_instances") else module.Widget.widgets
-    return registry
-
-
 def comm_among(attributes: dict[str, Any]) -> Any:
     """The comm in a widget's `__dict__`, or None."""
     return attributes.get("_trait_values", {}).get("comm")
-
-
-def set_output(shell: Any, number: int, value: object) -> None:
-    """As if the cell of this number had shown the value: into `Out`, `_` and the like."""
-    hook, count = shell.displayhook, shell.execution_count
-    shell.execution_count += number - hook.prompt_count  # IPython 9 counts one ahead
-    try:
-        type(hook).update_user_ns(hook, value)
-    finally:
-        shell.execution_count = count
 
 
 def forget_outputs(shell: Any) -> None:

@@ -10,7 +10,7 @@ from colabguard.diagnosis.workers import dead_worker, scene_in_worker
 from colabguard.model.errors import describe
 from colabguard.model.evidence import Evidence
 from colabguard.model.findings import Raised, Scene
-from colabguard.model.report import Frame, Op, Report, Stack, Step, innermost_own
+from colabguard.model.report import TOP_LEVEL, Frame, Op, Report, Stack, Step, innermost_own
 from colabguard.model.units import counted, duration_text
 
 _PHASES = {
@@ -234,12 +234,12 @@ def _stack(evidence: Evidence, raised: Raised | None) -> list[Frame]:
     )
     stack = threads[0].frames if threads else []
     # SIGKILL leaves no stack, faulthandler's ends after 100 frames, and a stray write can ruin a line.
-    stack = [frame for frame in stack if frame.function != "<module>" or frame.source or frame.library]
+    stack = [frame for frame in stack if frame.function != TOP_LEVEL or frame.source or frame.library]
     in_cell = evidence.phase in ("run", "snapshot") and (not threads or threads[0].main)
     if (
         evidence.line
         and in_cell
-        and not any(frame.function == "<module>" and not frame.library for frame in stack)
+        and not any(frame.function == TOP_LEVEL and not frame.library for frame in stack)
     ):
         return [evidence.line, *stack]
     return stack

@@ -6,12 +6,12 @@ A cell still goes through this shell, which counts it and keeps its history. All
 from __future__ import annotations
 
 import copy
-import inspect
 import threading
 from typing import Any
 
 from tornado.ioloop import PeriodicCallback
 
+from colabguard.compat.jupyter_versions import call_handler, ignore_unknown_comms, warn_of_unknown_comms
 from colabguard.model.errors import GuardError
 from colabguard.model.output import Message
 from colabguard.notebook.cells import Magic, is_marked, split
@@ -54,13 +54,13 @@ class Routing:
         self._kernel.shell_handlers.update(dict.fromkeys(_ROUTED, self._handle))
         self._shell.input_transformers_cleanup.insert(0, self._divert)
         self._shell.user_expressions = self._evaluate
-        comms = self._kernel.comm_manager
-        comms.get_comm = comms.comms.get  # ipykernel 7 looks first, and would warn of each of the child's
+        ignore_unknown_comms(self._kernel)  # they are the child's
         self._poller.start()
 
     def remove(self) -> None:
         self._poller.stop()
-        del self._shell.user_expressions, self._kernel.comm_manager.get_comm
+        warn_of_unknown_comms(self._kernel)
+        del self._shell.user_expressions
         self._shell.input_transformers_cleanup.remove(self._divert)
         self._kernel.shell_handlers.update(self._own)
 
@@ -76,8 +76,7 @@ class Routing:
                 )
             return
         try:
-            if inspect.isawaitable(handling := self._own[kind](stream, ident, message)):
-                await handling
+            await call_handler(self._own[kind], stream, ident, message)
         finally:
             self._diverts = False
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from typing import NamedTuple
 
-from colabguard.model.report import Batch, Frame, Op, Report, innermost_own, with_empty_input
+from colabguard.model.report import TOP_LEVEL, Batch, Frame, Op, Report, innermost_own, with_empty_input
 from colabguard.model.units import counted, listed
 from colabguard.render.afterwards import NOTHING_YET, Since
 
@@ -98,7 +98,7 @@ def stack_lines(frames: list[Frame], *, fold: bool) -> list[str]:
             )
             lines.append(f"... {counted(len(hidden), 'frame')} in {packages}")
         for frame, same in itertools.groupby(run):
-            function = "" if frame.function == "<module>" else f", in {frame.function}"
+            function = "" if frame.function == TOP_LEVEL else f", in {frame.function}"
             times = f"  ({count} times)" if (count := len(list(same))) > 1 else ""
             lines.append(f"{frame.place}{function}{': ' if frame.source else ''}{frame.source}{times}")
     return lines

@@ -13,7 +13,8 @@ from typing import Any
 from IPython.core import interactiveshell
 
 from colabguard.child import frames
-from colabguard.compat.jupyter import keep_no_output_history, replace_traceback_sender, set_output
+from colabguard.compat.jupyter import replace_traceback_sender
+from colabguard.compat.jupyter_versions import keep_no_output_history, set_output
 from colabguard.model.cell import Cell
 from colabguard.transfer.source.names import parse
 

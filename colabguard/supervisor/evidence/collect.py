@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from colabguard.model.commands import RunCell
 from colabguard.model.evidence import Evidence, Memory, Stall, Stop
-from colabguard.model.report import Frame, Op
+from colabguard.model.report import TOP_LEVEL, Frame, Op
 from colabguard.rundir import ring, scoreboard
 from colabguard.rundir.runs import Run
 from colabguard.rundir.scoreboard import Scoreboard
@@ -76,7 +76,7 @@ def collect(observed: Observed, sources: Sources) -> Evidence:
     if state.stage >= RunStage.RUNNING:
         _add_steps(evidence, child.board, observed.curves)
         if line := child.board.words[scoreboard.LINE]:
-            evidence.line = sources.frame(Frame(observed.command.cell.program_file, line, "<module>"))
+            evidence.line = sources.frame(Frame(observed.command.cell.program_file, line, TOP_LEVEL))
     if not observed.has_finished or evidence.nonfinite or evidence.raised:
         _add_last_moments(evidence, observed, sources)
     return evidence
@@ -158,5 +158,5 @@ def collect_lost(run: Run) -> Evidence:
     if evidence.phase in ("run", "snapshot"):
         evidence.running, evidence.recent = ring.running(ring.read_lanes(memory)), ring.recent(memory)
     if 0 < (line := board.words[scoreboard.LINE]) <= len(lines := run.info.source.split("\n")):
-        evidence.line = Frame(f"Cell [{run.info.cell}]", line, "<module>", lines[line - 1].strip())
+        evidence.line = Frame(f"Cell [{run.info.cell}]", line, TOP_LEVEL, lines[line - 1].strip())
     return evidence

@@ -9,6 +9,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from colabguard.compat.jupyter_versions import function_name
 from colabguard.model.cell import Cell, Source
 from colabguard.model.report import Frame
 from colabguard.supervisor.slow_disks import unless_stalled
@@ -46,8 +47,7 @@ class Sources:
         return "\n" * source.offset + source.text
 
     def frame(self, frame: Frame) -> Frame:
-        if frame.function.startswith("<cell line"):  # IPython 7's name for it
-            frame = dataclasses.replace(frame, function="<module>")
+        frame = dataclasses.replace(frame, function=function_name(frame.function))
         if source := self.by_name.get(frame.file):
             text = "".join(source.text.split("\n")[frame.line - 1 : frame.line])
             return Frame(

@@ -25,7 +25,8 @@ from typing import Any
 
 from IPython.core.getipython import get_ipython
 
-from colabguard.compat.jupyter import mark_closed, set_output, widget_registry
+from colabguard.compat.jupyter import mark_closed
+from colabguard.compat.jupyter_versions import set_output, widget_registry
 from colabguard.log import BestEffort, log
 from colabguard.plugins import ExtensionPoint
 from colabguard.transfer.namespace import Namespace
