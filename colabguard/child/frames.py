@@ -10,9 +10,10 @@ from collections.abc import Iterator
 from types import CodeType, FrameType, TracebackType
 from typing import Any
 
-from colabguard.compat.jupyter import number_cell_file
+from colabguard.compat.jupyter_versions import function_name, number_cell_file
+from colabguard.compat.python import top_level_variables
 from colabguard.model.cell import TIMED, Source
-from colabguard.model.report import Frame
+from colabguard.model.report import TOP_LEVEL, Frame
 from colabguard.transfer.source.origins import OURS, is_local_file
 
 sources: dict[str, Source] = {}
@@ -42,6 +43,11 @@ def is_function(frame: FrameType) -> bool:
     return bool(frame.f_code.co_flags & inspect.CO_OPTIMIZED)
 
 
+def is_top_level(frame: FrameType) -> bool:
+    """Whether it runs the top level of a cell or a module, and not a function or the body of a class."""
+    return function_name(frame.f_code.co_name) == TOP_LEVEL
+
+
 def runs_users_code(thread: threading.Thread) -> bool:
     """Is this a background thread with one of the user's frames on its stack?"""
     frame = sys._current_frames().get(thread.ident or 0)
@@ -66,8 +72,7 @@ def as_frame(frame: FrameType, line: int | None = None) -> Frame:
 
 def line_in(code: CodeType, place: Frame) -> int | None:
     """The line of this code that a frame of a report stands for, with its short name for the file."""
-    name = "<module>" if code.co_name.startswith("<cell line") else code.co_name  # IPython 7
-    if name != place.function:
+    if function_name(code.co_name) != place.function:
         return None
     if source := sources.get(code.co_filename):
         return place.line - source.offset if place.file == f"Cell [{source.cell}]" else None
@@ -83,6 +88,9 @@ def source_of(file: str) -> str:
 
 
 def variables_of(frame: FrameType) -> dict[str, Any]:
+    """Return a copy of the frame's own variables, which for the top level are the globals."""
+    if is_top_level(frame):
+        return dict(top_level_variables(frame))
     found = dict(live := frame.f_locals)
     is_lent = sys.getrefcount(live) > _NOT_LENT  # by `config = locals()`
     if sys.version_info < (3, 13) and is_function(frame) and frame.f_trace is None and not is_lent:
@@ -103,6 +111,18 @@ def name_of(value: object, frames: list[FrameType]) -> str | None:
             if held is value and not name.startswith("_"):
                 return name
     return None
+
+
+async def cleared_afterwards(coroutine: Any) -> None:
+    """Await a coroutine that runs the user's code, and then drop its variables.
+
+    On Python 3.13 its frame stays the caller of each frame that the cell leaves behind, as in a traceback.
+    """
+    frame = coroutine.cr_frame
+    try:
+        await coroutine
+    finally:
+        frame.clear()
 
 
 def walk(traceback: TracebackType | None) -> Iterator[TracebackType]:

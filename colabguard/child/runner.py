@@ -101,7 +101,7 @@ class Runner:
         self._begin(command)
         with self._answering_errors():
             if self._variables.catch_up(command, early, has_failed_imports=bool(self._preloader.unloadable)):
-                await self._run(command, data)
+                await frames.cleared_afterwards(self._run(command, data))
         self._shell.forget()
         batches.forget()
         self._variables.release()

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from colabguard.model.checkpoint import CHECKPOINT_VERSION, Group, Manifest
 from colabguard.rundir.documents import read_document, write_document
-from colabguard.rundir.drive import delete
+from colabguard.rundir.drive import delete, listing
 from colabguard.rundir.runs import RUN_NAME, Owner
 
 CHECKPOINTS = "checkpoints"  # in the folder of runs
@@ -69,7 +69,8 @@ class Checkpoints:
 
     def serials(self) -> list[int]:
         """Newest first."""
-        return sorted((int(path.stem) for path in self.folder.glob("[0-9]" * 8 + ".json")), reverse=True)
+        manifests = listing(self.folder, "[0-9]" * 8 + ".json")
+        return sorted((int(path.stem) for path in manifests), reverse=True)
 
     def read(self, serial: int) -> Manifest:
         """Raises ValueError with a phrase that completes "this checkpoint ..."."""
@@ -106,4 +107,4 @@ class Checkpoints:
 
 def all_checkpoints(runs_folder: Path) -> list[Checkpoints]:
     """Of every kernel that has used this folder of runs."""
-    return [Checkpoints(path) for path in (runs_folder / CHECKPOINTS).glob(RUN_NAME) if path.is_dir()]
+    return [Checkpoints(path) for path in listing(runs_folder / CHECKPOINTS, RUN_NAME) if path.is_dir()]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import fnmatch
 import os
 import shutil
 from pathlib import Path
@@ -44,6 +45,18 @@ def has_local_room(folder: Path) -> bool:
 
 def mount_advice(mount: Path) -> str:
     return f"Drive is not mounted at {mount}. Run `drive.mount({str(mount)!r})` in a plain cell."
+
+
+def listing(folder: Path, pattern: str = "*") -> list[Path]:
+    """Return the entries of a folder that match, and none if the folder is absent or another user's.
+
+    Any other error is raised. `Path.glob` would drop it on Python 3.13, and a failing disk would look empty.
+    """
+    try:
+        with os.scandir(folder) as entries:
+            return [Path(entry) for entry in entries if fnmatch.fnmatchcase(entry.name, pattern)]
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return []
 
 
 def delete(path: Path) -> None:

@@ -24,7 +24,7 @@ from colabguard.model.errors import GuardError
 from colabguard.model.report import REPORT_VERSION, Report
 from colabguard.rundir import ring, scoreboard
 from colabguard.rundir.documents import read_document, write_document
-from colabguard.rundir.drive import delete
+from colabguard.rundir.drive import delete, listing
 from colabguard.rundir.folders import LAST_SEEN
 from colabguard.rundir.snapshots import Snapshot, disk_use, read_snapshots
 
@@ -183,7 +183,7 @@ class Runs:
 
     def all(self, others: Iterable[Run] = ()) -> list[Run]:
         """Newest first, damaged ones included. `others` are sorted in among them."""
-        runs = [Run(path) for path in self.folder.glob(RUN_NAME) if path.is_dir()]
+        runs = [Run(path) for path in listing(self.folder, RUN_NAME) if path.is_dir()]
         return sorted([*runs, *others], key=_age, reverse=True)
 
     def prune(self, disk_limit: int, spare: Run | None, *, keeps_one: bool = False) -> None:

@@ -10,7 +10,7 @@ import xxhash
 
 from colabguard.model.report import Step
 from colabguard.rundir.documents import read_document, write_document
-from colabguard.rundir.drive import delete
+from colabguard.rundir.drive import delete, listing
 
 SNAPSHOT_VERSION = 4  # earlier ones are read as they are, through transfer/pickling/old_names.py
 STORE = "store"
@@ -87,7 +87,7 @@ def read_info(folder: Path) -> SnapshotInfo:
 def read_snapshots(folder: Path) -> tuple[list[Snapshot], list[str]]:
     """The readable snapshots, newest first, and what is wrong with the others."""
     found, problems = [], []
-    for path in sorted(folder.glob("[0-9]*"), reverse=True):
+    for path in sorted(listing(folder, "[0-9]*"), reverse=True):
         try:
             found.append(Snapshot(path, read_info(path)))
         except ValueError as error:
@@ -98,10 +98,10 @@ def read_snapshots(folder: Path) -> tuple[list[Snapshot], list[str]]:
 def keep_only(folder: Path, keep: list[Snapshot]) -> None:
     """Also clears away what a killed writer left."""
     stored = {name for snapshot in keep for name in snapshot.info.stored}
-    for path in folder.glob("*"):
+    for path in listing(folder):
         if path.name != STORE and all(path != snapshot.folder for snapshot in keep):
             delete(path)
-    for path in (folder / STORE).glob("*"):
+    for path in listing(folder / STORE):
         if path.name not in stored:
             delete(path)
 

@@ -23,6 +23,7 @@ from colabguard.child.debugging.debugger import new_debugger
 from colabguard.child.scene.variables import used_on
 from colabguard.child.steps.counter import StepCounter
 from colabguard.child.steps.framework import Hit, Tracer
+from colabguard.compat.python import start_tracing, trace_opcodes
 from colabguard.model.commands import Replay
 from colabguard.model.events import Event, Paused, Warned
 from colabguard.model.report import innermost_own
@@ -71,7 +72,7 @@ class LineStop(Tracer):
             self._own_visited_in = []
             for frame in frames.outward():
                 frame.f_trace = self._on_call(frame)
-            sys.settrace(self._on_call)
+            start_tracing(self._on_call)
 
     def stop(self) -> None:
         if not self._is_open:
@@ -85,7 +86,8 @@ class LineStop(Tracer):
             self._bodies[code] = _bodies_on_one_line(code) if self._lines[code] else set()
         if not self._lines[code] or self._is_too_deep(frame):
             return None
-        frame.f_trace_opcodes = bool(self._bodies[code])
+        if self._bodies[code]:
+            trace_opcodes(frame, self._on_line)
         return self._on_line
 
     def _is_too_deep(self, frame: FrameType) -> bool:

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from colabguard.child.kernel import native
-from colabguard.compat.python import before_each_process
+from colabguard.compat.python import acquire_import_lock, before_each_process, is_import_lock_held
 from colabguard.log import BestEffort
 from colabguard.model.evidence import Role
 from colabguard.plugins import ExtensionPoint
@@ -99,7 +99,8 @@ def before_dying(describe: Callable[[bool], None]) -> None:
     global _describe
     _describe = ctypes.CFUNCTYPE(None, ctypes.c_int)(describe)
     if _native:
-        _native.colabguard_describe_with(_describe, SURVEY_SIGNAL)
+        import_lock = ctypes.py_object(is_import_lock_held), ctypes.py_object(acquire_import_lock)
+        _native.colabguard_describe_with(_describe, SURVEY_SIGNAL, *import_lock)
 
 
 def _enable_elsewhere(file: Any = None, *args: Any, **kwargs: Any) -> None:

@@ -6,6 +6,7 @@
 // handler may crash or hang, and there that costs nothing. Before a kill, the same is done on request.
 
 #include <execinfo.h>
+#include <fcntl.h>
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
@@ -17,8 +18,12 @@
 #include <atomic>
 
 extern "C" {  // so that Python's headers are not needed
-int PyGILState_Check();
+struct PyObject;
+int PyGILState_Ensure();
 void PyOS_AfterFork_Child();
+PyObject* PyObject_CallNoArgs(PyObject* callable);
+int PyObject_IsTrue(PyObject* value);
+int PySys_SetObject(const char* name, PyObject* value);
 }
 
 namespace {
@@ -28,6 +33,7 @@ constexpr int kPatience = 1000, kSurveyPatience = 2000;  // milliseconds
 
 int output = -1;
 void (*describe)(int with_survey) = nullptr;
+PyObject *is_import_lock_held, *acquire_import_lock;  // built-in functions, so calling them runs no bytecode
 struct sigaction behind[NSIG];  // the handlers in front of which ours were put
 std::atomic<long> failed_thread{0};
 bool is_copy_of_main_thread = false;
@@ -50,10 +56,26 @@ void write_stack(bool in_handler) {
   if (count > first) backtrace_symbols_fd(frames + first, count - first < 24 ? count - first : 24, output);
 }
 
+// What goes wrong in the copy is no failure of the cell's, and must not be shown as its output.
+void silence_errors() {
+  dup2(open("/dev/null", O_WRONLY), STDERR_FILENO);
+  PySys_SetObject("stderr", nullptr);
+}
+
+// Python then forgets the other threads, one of which may have asked for the GIL and would never take it.
+// It also forgets the signals that it has yet to handle, such as a Stop during a native call.
+void tell_python_of_the_fork() {
+  // Python 3.13 releases this lock after a fork, and aborts if nobody holds it.
+  if (!PyObject_IsTrue(PyObject_CallNoArgs(is_import_lock_held))) PyObject_CallNoArgs(acquire_import_lock);
+  PyOS_AfterFork_Child();
+}
+
 int in_copy(void* with_survey) {
   for (int number : kFatal) signal(number, SIG_DFL);
-  // Another thread may have asked for the GIL. Python would hand it over, and wait for ever.
-  if (is_copy_of_main_thread && PyGILState_Check()) PyOS_AfterFork_Child();
+  PyGILState_Ensure();
+  silence_errors();
+  // The copy of another thread must keep the main thread's frames, and handles no signals.
+  if (is_copy_of_main_thread) tell_python_of_the_fork();
   describe(with_survey != nullptr);
   return 0;
 }
@@ -142,7 +164,9 @@ void colabguard_let_one_thread_through() {
   for (int number : kFatal) put_in_front(number, before_faulthandler);
 }
 
-void colabguard_describe_with(void (*callback)(int), int survey_signal) {
+void colabguard_describe_with(void (*callback)(int), int survey_signal, PyObject* is_held, PyObject* acquire) {
+  is_import_lock_held = is_held;
+  acquire_import_lock = acquire;
   describe = callback;
   put_in_front(survey_signal, on_survey);
 }

@@ -13,6 +13,7 @@ from colabguard.child import frames
 from colabguard.child.program.sites import steps_optimizers
 from colabguard.child.steps.support import step_support
 from colabguard.child.values import as_number
+from colabguard.compat.python import top_level_variables
 from colabguard.transfer.source.names import parse
 from colabguard.transfer.source.origins import OURS
 
@@ -84,7 +85,7 @@ def _counters_in(frame: FrameType) -> dict[str, Any]:
     names = _loop_names(code.co_filename, frame.f_lineno) if is_users else _library_counters(code)
     if not names:
         return {}
-    scope = frames.variables_of(frame) if frames.is_function(frame) else frame.f_locals
+    scope = frames.variables_of(frame) if frames.is_function(frame) else top_level_variables(frame)
     counters = {name: scope.get(name) for name in names}
     for support in () if is_users else step_support():
         counters = support.outer_counters(counters, scope) | counters

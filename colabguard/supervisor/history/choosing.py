@@ -12,6 +12,7 @@ import re
 from collections.abc import Sequence
 
 from colabguard.model.errors import GuardError
+from colabguard.rundir.drive import listing
 from colabguard.rundir.runs import Run, this_notebook
 from colabguard.supervisor.history.archive import Archive
 from colabguard.supervisor.history.recovery import no_snapshot, with_snapshots
@@ -186,7 +187,7 @@ def _is_alike(run: Run, source: str) -> bool:
 
 def _has_snapshot(run: Run) -> bool:
     """A damaged one counts: the user must hear of it, and not be given an older run's."""
-    return any(with_snapshots(run).snapshot_folder.glob("[0-9]*"))
+    return bool(listing(with_snapshots(run).snapshot_folder, "[0-9]*"))
 
 
 def _has_finished(run: Run) -> bool:

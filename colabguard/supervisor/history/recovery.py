@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from colabguard.model.errors import GuardError
+from colabguard.rundir.drive import listing
 from colabguard.rundir.runs import Run
 from colabguard.rundir.snapshots import Snapshot, read_snapshots
 from colabguard.transfer.snapshots.writing import PYTHON
@@ -48,7 +49,7 @@ def usable_snapshots(run: Run) -> tuple[list[Snapshot], list[str]]:
             usable.append(snapshot)
     if not usable:
         raise no_snapshot(run, problems[0] if problems else None)
-    if problems and usable[0].folder != max(run.snapshot_folder.glob("[0-9]*")):
+    if problems and usable[0].folder != max(listing(run.snapshot_folder, "[0-9]*")):
         return usable, [f"A newer snapshot could not be read ({problems[0]})."]
     return usable, []
 
