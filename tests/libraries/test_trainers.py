@@ -1,13 +1,12 @@
 """The loops of Hugging Face's `Trainer` and of Lightning: their steps, and resuming them."""
 
-import itertools
+from importlib.metadata import version
 
 import pytest
 import torch
 
 from tests.cells import WEIGHTS
-
-pytestmark = pytest.mark.once
+from tests.folders import INSTALLED
 
 TRIP = """
 import os, random, torch
@@ -69,6 +68,12 @@ trainer = SFTTrainer(
 )
 """
 )
+PATCHED = HUGGING_FACE.replace(
+    "config = GPT2Config(",
+    f"import sys; sys.path.append({str(INSTALLED)!r})\n"
+    "import fast_trainer; Trainer = fast_trainer.patch()\n"
+    "config = GPT2Config(",
+)
 LOGGED = "[{k: v for k, v in row.items() if 'loss' in k or k == 'step'} for row in trainer.state.log_history]"
 LIGHTNING = (
     TRIP
@@ -119,18 +124,9 @@ def files_in(folder):
     return sorted(str(path.relative_to(folder)) for path in paths if "tfevents" not in path.name)
 
 
-IN_THE_USUAL_RUN = {("peft", "nb"), ("lightning", "whole")}
-
-
-@pytest.mark.parametrize(
-    ("library", "mode"),
-    [
-        pytest.param(*case, marks=[pytest.mark.thorough] * (case not in IN_THE_USUAL_RUN))
-        for case in itertools.product(LIBRARIES, ["nb", "whole"])
-    ],
-)
+@pytest.mark.parametrize("mode", ["nb", "whole"])
+@pytest.mark.parametrize("library", LIBRARIES)
 def test_it_resumes_in_mid_epoch_twice(request, plain, library, mode):
-    pytest.importorskip(library)
     notebook, (setup, cell, state) = request.getfixturevalue(mode), LIBRARIES[library]
     for kernel in (notebook, plain):
         kernel.ok("!rm -rf out lightning_logs")
@@ -152,9 +148,7 @@ def test_it_resumes_in_mid_epoch_twice(request, plain, library, mode):
     assert files_in(notebook.folder) == files_in(plain.folder)
 
 
-@pytest.mark.thorough
 def test_a_trainer_in_a_function_has_its_own_loss_and_is_replayed_and_exported(nb, plain, tmp_path):
-    pytest.importorskip("transformers")
     setup = HUGGING_FACE.replace("logging_steps=4", "logging_steps=1")
     cell = "def main():\n    own = make_trainer()\n    own.train()\n    return own\ntrainer = main()"
     for kernel in (nb, plain):
@@ -164,7 +158,9 @@ def test_a_trainer_in_a_function_has_its_own_loss_and_is_replayed_and_exported(n
     nb.guarded(cell, "--snapshot-every 6")
     last = nb.report()["last_step"]
     logged = plain.value("[row['loss'] for row in trainer.state.log_history if 'loss' in row]")
-    assert (last["variables"], last["metrics"]["loss"]) == ({"epoch": 0, "step": 6}, pytest.approx(logged[5]))
+    rounding = 5e-5 if version("transformers").startswith("4.") else None  # of the losses in its logs
+    assert last["variables"] == {"epoch": 0, "step": 6}
+    assert last["metrics"]["loss"] == pytest.approx(logged[5], abs=rounding)
 
     before = nb.value(WEIGHTS)
     assert "under each of 'model'" in nb.ok(f"%guard export {tmp_path}/w.pt").stdout
@@ -178,3 +174,38 @@ def test_a_trainer_in_a_function_has_its_own_loss_and_is_replayed_and_exported(n
 
     assert nb.guarded(cell, "--resume").error is None
     assert nb.value(f"{WEIGHTS}, {LOGGED}") == plain.value(f"{WEIGHTS}, {LOGGED}")
+
+
+def test_a_trainer_that_is_patched_as_by_unsloth_resumes(start):
+    notebook, plain = start(torch=True, resident=True), start(torch=True, guarded=False)
+    cell, state = TRAINER
+    state = f"{WEIGHTS}, {state}, trainer.finished_calls, model.training"
+    plain.ok(PATCHED)
+    plain.ok(cell)
+    notebook.ok(PATCHED)
+    arm(notebook, 10, "raise ValueError")
+    arm(notebook, 18, "os.abort()")
+    assert notebook.guarded(cell, "--snapshot-every 3").error == "ValueError"
+    output = notebook.guarded(cell, "--resume --snapshot-every 3")
+    assert "Resumed after step 9. It agrees" in output.stdout, output.text
+    crashed = notebook.report()
+    assert "after 18 good steps of 21" in crashed["headline"]
+    notebook.ok(PATCHED)  # the patches have died with the child
+    output = notebook.guarded(cell, f"--resume {crashed['run']}")
+    assert (output.error, "Resumed after step 18" in output.stdout) == (None, True), output.text
+    assert notebook.value(state) == plain.value(state)
+
+
+def test_a_trainer_resumes_in_the_epoch_that_it_began_from_its_own_checkpoint(nb, plain):
+    setup = HUGGING_FACE.replace('save_strategy="no"', "save_steps=9")
+    cell, state = "result = trainer.train('out/checkpoint-9')", f"{WEIGHTS}, {TRAINER[1]}"
+    for kernel in (nb, plain):
+        kernel.ok("!rm -rf out")
+        kernel.ok(setup + "trainer.train()")
+        kernel.ok(setup)
+    plain.ok(cell)
+    arm(nb, 12, "raise ValueError")
+    assert nb.guarded(cell, "--snapshot-every 1").error == "ValueError"
+    output = nb.guarded(cell, "--resume")
+    assert (output.error, "Resumed after step 12" in output.stdout) == (None, True), output.text
+    assert nb.value(state) == plain.value(state)

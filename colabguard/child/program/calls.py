@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import ast
 import functools
+import inspect
 import itertools
 import types
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from colabguard.child import frames
 from colabguard.child.program.sites import Scope, blocks, called, holds, statements_in
 
 _DECIDE = (ast.IfExp, ast.BoolOp, ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_ANY_ARGUMENTS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 _SIMPLE = (ast.Expr, ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Return, ast.If)
 
 
@@ -85,6 +88,15 @@ def calls_at(frame: types.FrameType, scope: Scope) -> list[CallSite]:
 def loops_around(site: CallSite, scope: Scope) -> int:
     loops = (node for node in statements_in(scope) if isinstance(node, ast.For | ast.AsyncFor | ast.While))
     return sum(any(holds(node, site.node) for block in blocks(loop) for node in block) for loop in loops)
+
+
+def leads_to_library_loop(code: types.CodeType) -> bool:
+    """Whether this is our hook on a library's loop, or a library's wrapper that may pass its arguments to it.
+
+    Such a wrapper can be called again without knowing what it was given. Unsloth puts one around `train`.
+    """
+    takes_anything = code.co_flags & _ANY_ARGUMENTS == _ANY_ARGUMENTS
+    return takes_anything and not frames.is_users_code(code)
 
 
 def callee_of(call: ast.Call, scope: dict[str, Any], variables: Mapping[str, Any], receiver: object) -> Any:

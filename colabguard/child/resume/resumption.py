@@ -10,7 +10,7 @@ from types import FunctionType
 from typing import Any
 
 from colabguard.child.kernel.output import say
-from colabguard.child.program.calls import callee_of
+from colabguard.child.program.calls import callee_of, leads_to_library_loop
 from colabguard.child.program.definitions import compile_like
 from colabguard.child.program.functions import Functions
 from colabguard.child.program.sites import LoopSite, Scope, find_loops
@@ -85,10 +85,11 @@ class Resumption:
         functions: list[ResumedFunction] = []
         variables: dict[str, Any] = {}
         for depth, call in enumerate(self._calls, 1):
-            if call.statements is None:
-                calls.append(functools.partial(_library(call).resume, call.receiver, call.variables))
-                break
             function = _callee(call, way, scope, variables)
+            if call.statements is None:
+                resume = _library(call).resume
+                calls.append(functools.partial(resume, function, call.receiver, call.variables))
+                break
             functions.append(resumed := ResumedFunction(function, call.variables, self._loaded))
             scope, variables = function.__globals__, resumed.variables
             lost = {name for name, value in variables.items() if type(value) is Placeholder}
@@ -188,7 +189,11 @@ def _callee(call: Call, way: Reentry, scope: dict[str, Any], variables: dict[str
     assert way.call is not None
     try:
         function: FunctionType = callee_of(way.call.node, scope, variables, call.receiver)
-        if function.__code__.co_name == call.name:
+        if call.statements is None:
+            is_same = leads_to_library_loop(function.__code__)
+        else:
+            is_same = function.__code__.co_name == call.name
+        if is_same:
             return function
     except Exception as error:
         raise refusal(f"the function of `{call.text}` cannot be found ({describe(error)})") from None

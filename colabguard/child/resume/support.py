@@ -95,8 +95,11 @@ class LoopSupport(ABC):
     def attach(self, module: ModuleType) -> None:
         """Put the hooks in place, once one of those modules has been imported. See `EpochLoop`."""
 
-    def resume(self, owner: Any, saved: dict[str, Any]) -> Any:
-        """Go on from a snapshot of its `EpochLoop`, once applied. Returns what the user's call would have."""
+    def resume(self, method: Callable[..., Any], owner: Any, saved: dict[str, Any]) -> Any:
+        """Go on from a snapshot of its `EpochLoop`, once applied. Returns what the user's call would have.
+
+        `method` is the function that the user's code calls: our hook, or a library's wrapper around it.
+        """
         raise NotImplementedError
 
 

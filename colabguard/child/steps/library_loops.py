@@ -49,7 +49,7 @@ class EpochLoop(LibraryLoop):
         super().__init__(name, owner)
         self.epoch = resumed
         self.is_resuming = resumed is not None
-        self._has_begun = False
+        self.has_drawn = False
 
     def __enter__(self) -> None:
         if (loops := _cells_loops()) and loops.steps.library is None:
@@ -86,8 +86,8 @@ class EpochLoop(LibraryLoop):
 
     def before_draw(self, done: int, total: Callable[[], int | None]) -> None:
         """Between two steps, where a snapshot may be taken. `done` and `total` count the library's steps."""
-        if not self._has_begun:
-            self._has_begun = True
+        if not self.has_drawn:
+            self.has_drawn = True
             self._loops.steps.expect(done, total())
         elif self.epoch:
             self._loops.steps.pass_ended(None)

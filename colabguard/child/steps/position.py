@@ -3,13 +3,21 @@
 from __future__ import annotations
 
 import ast
+import inspect
 import itertools
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
 from colabguard.child import frames
-from colabguard.child.program.calls import CallSite, callee_of, calls_at, find_calls, loops_around
+from colabguard.child.program.calls import (
+    CallSite,
+    callee_of,
+    calls_at,
+    find_calls,
+    leads_to_library_loop,
+    loops_around,
+)
 from colabguard.child.program.definitions import definition_of
 from colabguard.child.program.functions import SUSPENDS
 from colabguard.child.program.reach import Named, named
@@ -83,13 +91,28 @@ class Locator:
 
     def _stack(self) -> list[FrameType]:
         """From the cell's own frame to that of the innermost loop, or to the caller of the library's."""
-        stack = []
-        for frame in frames.outward(self._steps.library.caller if self._steps.library else None):
-            if not frame.f_code.co_filename.startswith(OURS):
-                stack.append(frame)
-            if frame.f_code.co_filename == self._cell.program_file and frame.f_code.co_name == "<module>":
+        library = self._steps.library
+        stack: list[FrameType] = []
+        for frame in frames.outward(library.caller if library else None):
+            if frame.f_code.co_filename.startswith(OURS):
+                continue
+            if library and not stack and _wraps_loop_of(library.owner, frame):
+                continue
+            stack.append(frame)
+            if frame.f_code.co_filename == self._cell.program_file and frames.is_top_level(frame):
                 return stack[::-1]
         raise Obstacle("the loop is not called from the cell's own code")
+
+
+def _wraps_loop_of(owner: object, frame: FrameType) -> bool:
+    """Whether the frame is that of a library's wrapper around a method of this object."""
+    if not leads_to_library_loop(frame.f_code):
+        return False
+    names = inspect.getargs(frame.f_code)
+    variables = frames.variables_of(frame)
+    positional = [variables.get(name) for name in names.args[: frame.f_code.co_argcount]]
+    positional += variables.get(names.varargs or "", ())
+    return bool(positional) and positional[0] is owner
 
 
 def _entry(loop: Loop, scope: Scope) -> tuple[LoopEntry, int]:
@@ -138,11 +161,7 @@ def _site(
         # Native code between two frames, as in `list(map(train, folds))`, shows only as another callee.
         with BestEffort("finding what a call calls"):
             code = callee_of(site.node, frame.f_globals, variables, receiver).__code__
-            is_it = (
-                original_of(code) == original_of(callee.f_code)
-                if callee
-                else code.co_filename.startswith(OURS)
-            )
+            is_it = original_of(code) == original_of(callee.f_code) if callee else leads_to_library_loop(code)
             if is_it and loops_around(site, scope) == loops:
                 return site
     raise Obstacle(

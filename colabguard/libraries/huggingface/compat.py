@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
 from colabguard.child import frames
+from colabguard.compat.python import set_variable
 
 
 def shared_state(state_class: Any) -> dict[str, Any]:
@@ -25,12 +28,40 @@ def register_model_class(cls: Any) -> None:
 LOAD_WEIGHTS = "_load_from_checkpoint"  # a method of Trainer
 REMAKES_SCHEDULER = "_created_lr_scheduler"  # an attribute of Trainer
 IS_SET_UP = "_initialized"  # an attribute of a tracker's callback
+_RUNNING_LOSS = "_tr_loss"  # an attribute of Trainer, in the versions where it is no variable of the loop
 
 
-def place_in_training(frame: FrameType | None) -> tuple[int, int]:
-    """The epoch and the steps in each, from the variables of the loop that has called `get_batch_samples`."""
-    for each in frames.outward(frame):
-        if "num_update_steps_per_epoch" in each.f_code.co_varnames:
-            variables = frames.variables_of(each)
-            return variables["epoch"], variables["num_update_steps_per_epoch"]
-    raise LookupError("the Trainer's loop is not on the stack")
+class Progress:
+    """The part of a Trainer's progress that is in the variables of its loop."""
+
+    def __init__(self, frame: FrameType, trainer: Any) -> None:
+        self._frame = frame
+        self._trainer = trainer
+        self._variables = frames.variables_of(frame)
+        self.epoch: int = self._variables["epoch"]
+        self.steps_per_epoch: int = self._variables["num_update_steps_per_epoch"]
+
+    @contextlib.contextmanager
+    def stored_in_trainer(self) -> Iterator[None]:
+        """Keep the sum of the losses since the last log where a snapshot finds it, on every version."""
+        if "tr_loss" not in self._variables:
+            yield
+            return
+        vars(self._trainer)[_RUNNING_LOSS] = self._variables["tr_loss"]
+        try:
+            yield
+        finally:
+            del vars(self._trainer)[_RUNNING_LOSS]
+
+    def catch_up(self, batches: int) -> None:
+        """Make the loop go on as if it had trained on the first batches of this epoch."""
+        set_variable(self._frame, "step", self._variables["step"] + batches)
+        if "tr_loss" in self._variables:
+            # Not every stored snapshot has it.
+            self._variables["tr_loss"] += vars(self._trainer).pop(_RUNNING_LOSS, 0)
+
+
+def progress_in(frame: FrameType, trainer: Any) -> Progress | None:
+    """Return None unless this is the frame of a Trainer's loop, or of a copy such as Unsloth compiles."""
+    is_loop = {"epoch", "num_update_steps_per_epoch", "step"} <= set(frame.f_code.co_varnames)
+    return Progress(frame, trainer) if is_loop else None

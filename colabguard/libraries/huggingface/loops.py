@@ -1,8 +1,12 @@
 """Child process: follow and resume the loop of a `Trainer`.
 
-A snapshot has the trainer itself, with its model, optimizer, scheduler and callbacks. To resume, `train`
-is given a checkpoint that holds only the number of the step, and is kept from loading or making anew what
-the snapshot has. At its first draw the loader is wound forward, and the trainer gets its attributes back.
+A snapshot has the trainer itself, with its model, optimizer, scheduler and callbacks. To resume, `train` is
+given a checkpoint that holds only the step at which the epoch began, and is kept from loading or making anew
+what the snapshot has. The draws that were done then give no batches. At the next one the loader is wound
+forward, and the trainer gets its attributes back.
+
+The Trainer's own way into the middle of an epoch is not used: it differs between versions, and on 4.56 it
+loses the epoch's last step.
 """
 
 from __future__ import annotations
@@ -14,6 +18,7 @@ import inspect
 import os
 import sys
 import tempfile
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -35,18 +40,28 @@ class TrainerLoop(EpochLoop):
         super().__init__(_NAME, trainer, resumed)
         self._arguments = {name: arguments[name] for name in _PASSED_ON if name in arguments}
         self._generators = process_settings.capture(process_settings.GENERATORS)  # for making the loader
-        self._epoch_number, self._steps_per_epoch, self._draws = 0, 0, 0
+        self._epoch_number = 0
+        self._first_step: int | None = None  # from which the Trainer would begin this epoch as it did
+        self._draws = 0  # in this epoch
+        self._empty_draws = 0  # that a resumed loop has yet to make
         self.detour = contextlib.ExitStack()  # what holds only on the way back to the snapshot's step
+
+    @classmethod
+    def resuming(cls, trainer: Any, saved: dict[str, Any]) -> TrainerLoop:
+        """Return the loop that goes on from what `saved` gave."""
+        loop = cls(trainer, saved["arguments"], saved["epoch"])
+        loop._generators = saved["generators"]
+        loop._first_step = saved["step"] - saved["draws"]
+        loop._draws = loop._empty_draws = saved["draws"]
+        return loop
 
     def counters(self) -> dict[str, float]:
         return {"epoch": self._epoch_number, "step": self.owner.state.global_step + 1}
 
     def saved(self) -> dict[str, Any]:
-        # `train` works out its place from the step, as if no epoch had been cut short.
-        step = self._epoch_number * self._steps_per_epoch + self._draws
         return {
             "epoch": self.epoch,
-            "step": step,
+            "step": (self._first_step or 0) + self._draws,
             "draws": self._draws,
             "arguments": self._arguments,
             "generators": self._generators,
@@ -54,26 +69,48 @@ class TrainerLoop(EpochLoop):
 
     def on_epoch_begin(self, loader: Any) -> None:
         self.begin_epoch([loader])
-        self._steps_per_epoch, self._draws = 0, self._draws if self.is_resuming else 0
+        if not self.is_resuming:
+            self._first_step = None
+            self._draws = 0
 
-    def draw(self, get_batches: Any, iterator: Any) -> Any:
-        """The batches of one step."""
-        if not self._steps_per_epoch:
-            self._epoch_number, self._steps_per_epoch = compat.place_in_training(sys._getframe())
+    def draw(self, get_batches: Callable[..., Any], epoch_iterator: Any, *args: Any, **kwargs: Any) -> Any:
+        """Return the batches of one step, in the place of `get_batch_samples`."""
+        progress = compat.progress_in(sys._getframe(1), self.owner)
+        if progress is None:
+            return get_batches(epoch_iterator, *args, **kwargs)
+        if self._empty_draws:
+            self._empty_draws -= 1
+            return [], None
+        self._epoch_number = progress.epoch
         if self.is_resuming:
-            self.wind(iterator)
-            self.detour.close()
-            self.arrive()
-        self.before_draw(self.owner.state.global_step, lambda: self.owner.state.max_steps)
-        drawn = get_batches()
+            self._return_to_snapshot(epoch_iterator, progress)
+        if self._first_step is None:
+            self._first_step = self._step_at_start_of_epoch(progress)
+        with progress.stored_in_trainer():
+            self.before_draw(self.owner.state.global_step, lambda: self.owner.state.max_steps)
+        drawn = get_batches(epoch_iterator, *args, **kwargs)
         self._draws += 1
         self.after_draw(drawn[0])
         return drawn
 
-    def prepare_detour(self, saved: dict[str, Any]) -> str:
-        """Returns the checkpoint to give to `train`."""
+    def _step_at_start_of_epoch(self, progress: compat.Progress) -> int:
+        """`train` works out its place from a step, as if no epoch had been cut short."""
+        step = progress.epoch * progress.steps_per_epoch
+        if not (self.has_drawn or self.owner.args.ignore_data_skip):
+            # The user may have given it a checkpoint from the middle of this epoch.
+            step += int(self.owner.state.global_step) % progress.steps_per_epoch
+        return step
+
+    def _return_to_snapshot(self, iterator: Any, progress: compat.Progress) -> None:
+        assert self.epoch is not None
+        self.wind(iterator)
+        self.detour.close()
+        progress.catch_up(self.epoch.drawn)
+        self.arrive()
+
+    def prepare_detour(self) -> str:
+        """Keep `train` from replacing what the snapshot has. Returns the checkpoint to give to it."""
         trainer, module, detour = self.owner, sys.modules["transformers.trainer"], self.detour
-        self._draws, self._generators = saved["draws"], saved["generators"]
         process_settings.apply(self._generators, process_settings.GENERATORS)
         if hook := vars(trainer).pop("neftune_hook_handle", None):  # `train` adds it again
             hook.remove()
@@ -81,7 +118,6 @@ class TrainerLoop(EpochLoop):
         vars(trainer).update({"model_init": None, compat.REMAKES_SCHEDULER: False})
         detour.enter_context(stand_in(trainer, {compat.LOAD_WEIGHTS: lambda *_: None}))
         detour.enter_context(stand_in(trainer.args, {"eval_on_start": False, "ignore_data_skip": False}))
-        detour.enter_context(stand_in(module, {"skip_first_batches": lambda loader, *_: loader}))
         for callback in trainer.callback_handler.callbacks:
             if getattr(callback, compat.IS_SET_UP, None) is True and type(callback).__module__.startswith(
                 "transformers."
@@ -90,7 +126,7 @@ class TrainerLoop(EpochLoop):
 
         folder: str = detour.enter_context(tempfile.TemporaryDirectory())
         state = dataclasses.replace(
-            trainer.state, global_step=saved["step"], log_history=[], stateful_callbacks={}
+            trainer.state, global_step=self._first_step, log_history=[], stateful_callbacks={}
         )
         state.save_to_json(os.path.join(folder, module.TRAINER_STATE_NAME))
         return folder
@@ -103,6 +139,30 @@ def _put_back(trainer: Any, attributes: dict[str, Any]) -> None:
     vars(trainer).update(attributes)
 
 
+@contextlib.contextmanager
+def _drawing_through(loop: TrainerLoop, trainer_class: Any) -> Iterator[None]:
+    """Have the trainer's `get_batch_samples` go through the loop.
+
+    It is caught as it is looked up, because Unsloth replaces the method, and a subclass may override it.
+    """
+
+    if running(TrainerLoop) is not loop:  # it is on another thread, or within another loop
+        yield
+        return
+
+    def look_up(trainer: Any, name: str) -> Any:
+        found = object.__getattribute__(trainer, name)
+        if name == "get_batch_samples" and trainer is loop.owner and running(TrainerLoop) is loop:
+            return functools.partial(loop.draw, found)
+        return found
+
+    trainer_class.__getattribute__ = look_up
+    try:
+        yield
+    finally:
+        del trainer_class.__getattribute__
+
+
 class Trainers(LoopSupport):
     """Follows and resumes `Trainer.train`, and with it the trainers of TRL."""
 
@@ -112,27 +172,27 @@ class Trainers(LoopSupport):
         if module.__name__ != "transformers.trainer":
             return
         trainer, handler = module.Trainer, module.CallbackHandler
-        real_train, real_draw, real_event = trainer.train, trainer.get_batch_samples, handler.call_event
-        self._real_train, parameters = real_train, list(inspect.signature(real_train).parameters)[1:]
+        real_train, real_event = trainer.train, handler.call_event
+        signature = inspect.signature(real_train)
 
         @functools.wraps(real_train)
         def train(self: Any, *args: Any, **kwargs: Any) -> Any:
-            with TrainerLoop(self, dict(zip(parameters, args, strict=False)) | kwargs):
+            arguments = dict(zip(list(signature.parameters)[1:], args, strict=False)) | kwargs
+            outer = running(TrainerLoop)
+            if outer and outer.is_resuming and outer.owner is self:
+                arguments["resume_from_checkpoint"] = outer.prepare_detour()
+                with _drawing_through(outer, trainer):
+                    return real_train(self, **arguments)
+            loop = TrainerLoop(self, arguments)
+            with loop, _drawing_through(loop, trainer):
                 return real_train(self, *args, **kwargs)
-
-        @functools.wraps(real_draw)
-        def get_batch_samples(self: Any, epoch_iterator: Any, *args: Any, **kwargs: Any) -> Any:
-            draw = functools.partial(real_draw, self, epoch_iterator, *args, **kwargs)
-            loop = running(TrainerLoop)
-            return loop.draw(draw, epoch_iterator) if loop and loop.owner is self else draw()
 
         @functools.wraps(real_event)
         def call_event(self: Any, event: str, *args: Any, **kwargs: Any) -> Any:
             if not (loop := running(TrainerLoop)) or loop.owner.callback_handler is not self:
                 return real_event(self, event, *args, **kwargs)
-            if (
-                loop.is_resuming
-            ):  # the user's callbacks have had this event, and its effect is in the snapshot
+            if loop.is_resuming:
+                # The user's callbacks have had this event, and its effect is in the snapshot.
                 others = [
                     each for each in self.callbacks if not is_users_function(getattr(type(each), event, None))
                 ]
@@ -146,14 +206,13 @@ class Trainers(LoopSupport):
                 loop.next_batch()
             return control
 
-        trainer.train, trainer.get_batch_samples, handler.call_event = train, get_batch_samples, call_event
+        trainer.train = train
+        handler.call_event = call_event
 
-    def resume(self, owner: Any, saved: dict[str, Any]) -> Any:
-        loop = TrainerLoop(owner, saved["arguments"], saved["epoch"])
+    def resume(self, method: Callable[..., Any], owner: Any, saved: dict[str, Any]) -> Any:
+        loop = TrainerLoop.resuming(owner, saved)
         with loop, loop.detour:
-            return self._real_train(
-                owner, resume_from_checkpoint=loop.prepare_detour(saved), **saved["arguments"]
-            )
+            return method(owner, **saved["arguments"])
 
 
 LOOPS = Trainers()

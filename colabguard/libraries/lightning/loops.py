@@ -10,6 +10,7 @@ import contextlib
 import functools
 import math
 import sys
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -66,15 +67,11 @@ class Fits(LoopSupport):
 
     name = _NAME
 
-    def __init__(self) -> None:
-        self._real_fit: dict[str, Any] = {}
-
     def attach(self, module: ModuleType) -> None:
         if "lightning" not in module.__name__:
             return
         fetcher = compat.fetcher_class(module)
         real_fit, real_iter, real_next = module.Trainer.fit, fetcher.__iter__, fetcher.__next__
-        self._real_fit[module.__name__] = real_fit
 
         def loop_of(fetcher: Any) -> FitLoop | None:
             loop = running(FitLoop)
@@ -97,7 +94,7 @@ class Fits(LoopSupport):
 
         module.Trainer.fit, fetcher.__iter__, fetcher.__next__ = fit, begin, draw
 
-    def resume(self, owner: Any, saved: dict[str, Any]) -> Any:
+    def resume(self, method: Callable[..., Any], owner: Any, saved: dict[str, Any]) -> Any:
         package, should_stop = sys.modules[saved["package"]], owner.should_stop
 
         def go_on(*_: object) -> None:
@@ -113,7 +110,7 @@ class Fits(LoopSupport):
                 (owner.fit_loop.epoch_loop, compat.STARTS_OF_EPOCH_LOOP),
             ):
                 loop.detour.enter_context(stand_in(part, dict.fromkeys(starts, lambda *_: None)))
-            return self._real_fit[package.__name__](owner, owner.lightning_module)
+            return method(owner, owner.lightning_module)
 
 
 LOOPS = Fits()

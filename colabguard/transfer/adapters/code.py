@@ -32,7 +32,7 @@ from colabguard.transfer.pickling.type_adapter import (
 from colabguard.transfer.pickling.writer import Writer
 from colabguard.transfer.source.names import Uses, names_in_annotations, scan
 from colabguard.transfer.source.originals import original_of
-from colabguard.transfer.source.origins import is_importable, is_local, is_native, resolve
+from colabguard.transfer.source.origins import is_importable, is_installed, is_local, is_native, resolve
 
 _FUNCTION = (
     "__name__",
@@ -130,6 +130,17 @@ def _reduce_function(writer: Writer, function: types.FunctionType) -> Any:
 
 def new_function(code: types.CodeType, scope: Any, closure: Any) -> types.FunctionType:
     return types.FunctionType(code, scope if isinstance(scope, dict) else vars(scope), None, None, closure)
+
+
+def recipe_of_stateless(obj: Any) -> tuple[Any, ...] | None:
+    """Return how to make again a library's inner function that is nothing but its code, or else None."""
+    if type(obj) is not types.FunctionType:
+        return None
+    module = sys.modules.get(obj.__globals__.get("__name__", ""))
+    if getattr(module, "__dict__", None) is not obj.__globals__ or not is_installed(obj.__code__.co_filename):
+        return None
+    has_state = obj.__closure__ or obj.__defaults__ or obj.__kwdefaults__ or vars(obj)
+    return None if has_state else (new_function, (obj.__code__, module, None))
 
 
 def fill_function(function: types.FunctionType, state: Any) -> None:

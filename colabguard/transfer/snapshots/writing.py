@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from colabguard.transfer import process_settings
+from colabguard.transfer.adapters.code import recipe_of_stateless
 from colabguard.transfer.adapters.memory import MemoryComponent
 from colabguard.transfer.buffers.devices import devices_in_use
 from colabguard.transfer.buffers.mailboxes import Meter
@@ -170,6 +171,7 @@ class Snapshotter:
             holders = graph.closure(keys) & graph.paths.keys()
             targets = [graph.objects[key] for key in holders | self._spares(holders)]
             blanks = [(obj, blank(obj)) for obj in targets if (blank := baseline.adapters[type(obj)].blank)]
+            blanks += self._stateless_functions(holders)
             patches = [
                 (
                     Patch(obj, component, component.content(obj)),
@@ -212,6 +214,16 @@ class Snapshotter:
         return Written(
             python, list(dict.fromkeys(roots + data)), sorted(writer.outbox.stored), memory, overwritten
         )
+
+    def _stateless_functions(self, holders: set[int]) -> list[tuple[Any, tuple[Any, ...]]]:
+        """Return those that the changed objects hold, each with a recipe in case its path leads nowhere.
+
+        A hook lies under a serial number, which is another one when the set-up cell has run again.
+        """
+        graph = self._graph
+        held = {key for holder in holders for key in graph.held.get(holder, ())} & graph.paths.keys()
+        recipes = [(graph.objects[key], recipe_of_stateless(graph.objects[key])) for key in held]
+        return [(function, recipe) for function, recipe in recipes if recipe]
 
     def _spares(self, holders: set[int]) -> set[int]:
         """Small, unchanged things beside the changed ones, such as the early entries of a history.
