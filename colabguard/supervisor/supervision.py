@@ -49,6 +49,7 @@ class Supervision:
         self._monitor = Monitor(command.options, AwakeClock(time.monotonic), spares_child=child.is_resident)
         self._state = self._monitor.state
         self._probe = Probe(child, machine, command.options.max_memory)
+        self._monitor.memory.start_from(self._probe.memory(is_tight=False))
         self._transcript, self._curves = Transcript(listener.text), Curves(child.board)
         self._heartbeat, self._interrupts = Heartbeat(child.folder), Interrupts()
         self._inspection: Inspection | None = None

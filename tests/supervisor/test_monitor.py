@@ -13,6 +13,7 @@ from colabguard.model.units import GIB, MIB
 from colabguard.supervisor.monitor import time_limits
 from colabguard.supervisor.monitor.actions import Inspect, Interrupt, Kill, Survey, Thaw
 from colabguard.supervisor.monitor.clock import AwakeClock
+from colabguard.supervisor.monitor.memory_limits import MemoryLimits
 from colabguard.supervisor.monitor.monitor import Monitor
 from colabguard.supervisor.monitor.samples import MemorySample, Room, Sample
 from colabguard.supervisor.monitor.state import RunStage
@@ -161,6 +162,30 @@ def test_max_memory_surveys_before_it_kills():
     assert [type(action) for action in cell.actions] == [Inspect, Survey, Kill]
     summary = cell.monitor.memory.summary("max-memory")
     assert (summary.limit, summary.per_step) == (500 * MIB, 100 * MIB)
+
+
+GROWTHS = {  # MB in use and MB reserved, before the cell and at each sample; and the block to blame
+    "one block": ([(100, 200), (150, 1300), (400, 1300), (600, 1300)], 1100),
+    "one block, seen when it is mostly filled": ([(100, 200), (900, 1300)], 1100),
+    "small blocks": ([(100, 200), (200, 300), (300, 400), (600, 700)], None),
+    "small blocks between two samples that are far apart": ([(100, 200), (590, 698)], None),
+    "small blocks after a large one that is never filled": ([(100, 200), (100, 1300), (600, 1800)], None),
+    "small blocks after a large one that is freed": ([(100, 200), (150, 1300), (100, 200), (600, 700)], None),
+}
+
+
+@pytest.mark.parametrize("growth", GROWTHS)
+def test_one_allocation_is_blamed_only_if_it_is_being_filled(growth):
+    readings, blamed = GROWTHS[growth]
+    before, *samples = (
+        MemorySample(used * MIB, Room(8 * GIB, 12 * GIB), reserved=reserved * MIB)
+        for used, reserved in readings
+    )
+    limits = MemoryLimits(500 * MIB)
+    limits.start_from(before)
+    stops = [limits.add(sample, 0, now) for now, sample in enumerate(samples)]
+    assert stops[-1] == "max-memory"
+    assert limits.summary("max-memory").allocation == (blamed and blamed * MIB)
 
 
 def test_a_full_machine_stops_only_a_run_that_grows():

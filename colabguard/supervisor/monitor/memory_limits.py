@@ -43,6 +43,10 @@ class MemoryLimits:
     def used(self) -> int:
         return self._recent[-1].used if self._recent else 0
 
+    def start_from(self, sample: MemorySample | None) -> None:
+        """Take the memory from before the cell, whose first line may allocate before the first sample."""
+        self._last = sample
+
     def add(self, sample: MemorySample, steps: int, now: float) -> Stop | None:
         """Returns the limit that has been reached."""
         used, room, most = sample.used, sample.room, self._max_memory or math.inf
@@ -60,18 +64,27 @@ class MemoryLimits:
         return "machine-memory" if room.free < room.margin and is_growing else None
 
     def _note_request(self, sample: MemorySample) -> None:
-        """A block is reserved at once, and filled over many samples."""
-        last, self._last = self._last or sample, sample
+        """Note a large block, which is reserved at once and filled afterwards.
+
+        Many small blocks may add up to as much between two samples, but each is filled before the next.
+        """
+        last = self._last or sample
+        self._last = sample
         size = sample.reserved - last.reserved
-        if size > max(_LARGE_REQUEST, last.used // 2):
+        unfilled = size - (sample.used - last.used)
+        if size > max(_LARGE_REQUEST, last.used // 2) and unfilled > min(size / 4, _LARGE_REQUEST):
             self._request = _Request(size, last.used, sample.reserved)
         elif self._request and sample.reserved < self._request.reserved - self._request.size // 2:
             self._request = None  # it has been freed
 
     def _allocation(self) -> int | None:
-        """If it accounts for most of the growth since it was made."""
-        request = self._request
-        return request.size if request and self.used - request.used_before < 1.25 * request.size else None
+        """Return the size of the last large block, if filling it accounts for most of the growth since."""
+        request, last = self._request, self._last
+        if request is None or last is None:
+            return None
+        grown = last.used - request.used_before
+        reserved_later = last.reserved - request.reserved
+        return request.size if reserved_later < grown / 4 and grown < 1.25 * request.size else None
 
     def summary(self, stop: Stop | None) -> Memory:
         per_step = per_second = None

@@ -63,7 +63,7 @@ class Probe:
             cpu_seconds=cpu_seconds(self.pid),
             is_suspended=_is_suspended(self.pid),
             waits_on=_waits_on(self.pid),
-            memory=self._memory(monitor.memory.is_tight),
+            memory=self.memory(monitor.memory.is_tight),
         )
         if monitor.state.stage is RunStage.SUBMITTED:
             return sample
@@ -79,7 +79,8 @@ class Probe:
             running=self.running_ops() if monitor.wants_ops else None,
         )
 
-    def _memory(self, is_tight: bool) -> MemorySample | None:
+    def memory(self, is_tight: bool) -> MemorySample | None:
+        """Return None if the child has died. Unless memory `is_tight`, the free room may be a second old."""
         now, others = time.monotonic(), [process.pid for process in self.family if process.pid != self.pid]
         status = read_numbers(Path(f"/proc/{self.pid}/status"))
         if not (total := _resident(self.pid, status) + sum(map(memory_of, others))):
