@@ -62,7 +62,7 @@ def _ratio(times, baseline):
 def run_tests(device, seconds):
     """Returns whether all passed, and what pytest said. It is interrupted if time runs out."""
     chosen = "cuda and not sim" if device == "cuda" else "sim"
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-m", "gpu and not thorough", "-k", chosen]
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-m", "gpu", "-k", chosen]
     with subprocess.Popen(
         command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     ) as tests:

@@ -1,6 +1,4 @@
-import collections
 import inspect
-import site
 import subprocess
 import sys
 from pathlib import Path
@@ -21,12 +19,7 @@ _KERNELS = {"shared", "start", "python_without_torch", "libraries"}  # the fixtu
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    cases = collections.Counter()
     for item in items:
-        if sampled := item.get_closest_marker("sampled"):
-            if cases[item.function] % sampled.args[0]:
-                item.add_marker(pytest.mark.thorough)
-            cases[item.function] += not item.get_closest_marker("skipif")
         if _KERNELS.isdisjoint(item.fixturenames) and not item.get_closest_marker("browser"):
             item.add_marker(pytest.mark.quick)
         if "device" in item.fixturenames:
@@ -76,7 +69,7 @@ def python_without_torch(tmp_path_factory):
     home = tmp_path_factory.mktemp("without-torch")
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", home], check=True, timeout=60)
     packages = next(home.glob("lib/python*/site-packages"))
-    for folder in filter(None, [*site.getsitepackages(), *(p for p in sys.path if p.endswith("site"))]):
+    for folder in (path for path in sys.path if path.endswith("-packages")):
         for entry in Path(folder).glob("*"):
             if not entry.name.startswith(("torch", "functorch")) and not (packages / entry.name).exists():
                 (packages / entry.name).symlink_to(entry)

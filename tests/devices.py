@@ -21,7 +21,7 @@ def environment(folder, megabytes=128):
     return {
         "SIMULATED_GPU": str(folder),
         "SIMULATED_GPU_MB": str(megabytes),
-        "PYTHONPATH": os.pathsep.join([str(TESTS), str(TESTS.parent)]),
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")])),
     }
 
 

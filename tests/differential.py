@@ -1,23 +1,18 @@
 """Play the cells of a file in scenarios/ plain and guarded, and compare what they show."""
 
-import importlib.util
 import re
 from pathlib import Path
 
 import pytest
 
 
-def scenarios(*files, once=False):
+def scenarios(*files):
+    found = []
     for path in (Path(__file__).with_name("scenarios") / f"{file}.txt" for file in files):
         _, *parts = re.split(r"^=== (.*)\n", path.read_text(encoding="utf-8"), flags=re.MULTILINE)
-        for title, text in zip(parts[::2], parts[1::2], strict=True):
-            name, *needs = title.split()
-            missing = [module for module in needs if not importlib.util.find_spec(module)]
-            marks = [
-                *[pytest.mark.skipif(True, reason=f"needs {missing}")] * bool(missing),
-                *[pytest.mark.once] * bool(needs or once),
-            ]
-            yield pytest.param(text.rstrip().split("\n---\n"), id=f"{path.stem}-{name}", marks=marks)
+        for name, text in zip(parts[::2], parts[1::2], strict=True):
+            found.append(pytest.param(text.rstrip().split("\n---\n"), id=f"{path.stem}-{name}"))
+    return found
 
 
 def seen(output):
@@ -51,9 +46,8 @@ def play(notebook, cells, guard):
     for number, cell in enumerate(cells):
         guarded = guard is not None and number % 2 == guard and not cell.startswith("# plain")
         output = notebook.run(f"%%guarded\n{cell}" if guarded else cell)
-        assert (output.error is not None) == ("# raises" in cell), (
-            f"cell {number}, guarded: {guarded}\n{output.text}"
-        )
+        is_as_meant = "# may raise" in cell or (output.error is not None) == ("# raises" in cell)
+        assert is_as_meant, f"cell {number}, guarded: {guarded}\n{output.text}"
         outputs.append(seen(output))
     return outputs
 

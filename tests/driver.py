@@ -138,9 +138,10 @@ class Notebook:
                 action, until = until[1], None
                 if action() is True:
                     return output
-            if answers and self.client.stdin_channel.socket.poll(0):
-                output.add(self.client.get_stdin_msg())
-                self.client.input(answers.pop(0))
+            if answers:
+                with contextlib.suppress(queue.Empty):
+                    output.add(self.client.get_stdin_msg(timeout=0))
+                    self.client.input(answers.pop(0))
             try:
                 message = self.client.get_iopub_msg(timeout=0.05 if answers or until else 1)
             except queue.Empty:

@@ -2,11 +2,7 @@
 
 import os
 
-import pytest
-
 from tests.cells import SETUP, loop
-
-pytestmark = pytest.mark.once
 
 OURS = "This may be a fault of colabguard."
 BREAK = "import {0} as _ours; _ours.{1} = lambda *args, **kwargs: 1 / 0; del _ours"
@@ -68,7 +64,6 @@ def test_an_object_that_cannot_be_compared_is_named(light):
     assert "`numbers` cannot be read (ValueError: not now)" in light.ok("%%guarded\nnumbers.append(2)").stderr
 
 
-@pytest.mark.thorough
 def test_a_moved_name_of_torchs_is_not_called_a_missing_torch(start, tmp_path):
     (tmp_path / "site").mkdir()
     (tmp_path / "site" / "sitecustomize.py").write_text(

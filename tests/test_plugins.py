@@ -8,8 +8,6 @@ import pytest
 import colabguard
 from tests.folders import ROOT
 
-pytestmark = pytest.mark.once
-
 PLUGIN = """
 from colabguard.transfer.process_settings import Setting
 

@@ -6,8 +6,6 @@ import pytest
 
 from tests.cells import SETUP, WEIGHTS, loop
 
-pytestmark = pytest.mark.once
-
 
 @pytest.mark.parametrize("mode", ["nb", "whole"])
 def test_a_learning_rate_set_above_the_loop_holds_after_resuming(request, plain, mode):
@@ -20,7 +18,6 @@ def test_a_learning_rate_set_above_the_loop_holds_after_resuming(request, plain,
     assert notebook.value(WEIGHTS) == plain.value(WEIGHTS), output.text
 
 
-@pytest.mark.thorough
 def test_training_goes_on_after_a_lost_runtime_without_any_set_up_cell(start, plain):
     cell = loop("if step == 4 and os.path.exists('armed'): print('waiting'); signal.pause()")
     first = start(torch=True, resident=True)

@@ -4,8 +4,6 @@ import pytest
 
 from tests.cells import SETUP, WEIGHTS, loop
 
-pytestmark = pytest.mark.once
-
 ROOT = "(model(x).square() * gate[step]).sqrt().mean()"
 
 
@@ -60,7 +58,6 @@ def test_harmless_values_raise_no_alarm(nb, setup, loss):
     assert nb.guarded(loop(loss=loss)).error is None
 
 
-@pytest.mark.thorough
 def test_a_benign_nan_from_step_0_does_not_hide_the_harmful_one_at_600(nb):
     nb.ok(SETUP + "side = torch.zeros(1, requires_grad=True)\nkeep = torch.ones(700, 5); keep[600, 3] = 0")
     before = nb.value(WEIGHTS)
@@ -112,7 +109,6 @@ def test_the_softmax_of_a_fully_masked_row_is_blamed_and_not_the_mask(nb):
         ("(model(x).square().sum() * (step != 3)).sqrt()", "its input is 0"),
     ],
 )
-@pytest.mark.sampled(2)
 def test_a_scalar_at_fault_is_named(nb, loss, said):
     nb.ok(SETUP)
     assert said in nb.guarded(loop(loss=loss), "--why").text
@@ -142,7 +138,6 @@ def test_a_weight_that_is_updated_by_hand(nb, cell):
     assert nb.report()["cause"] == "nonfinite-gradient"
 
 
-@pytest.mark.thorough
 def test_a_nan_is_followed_through_a_python_number(nb):
     nb.ok(SETUP + "opt = torch.optim.LBFGS(model.parameters(), max_iter=3)")
     nb.guarded(

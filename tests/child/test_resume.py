@@ -65,7 +65,6 @@ def uninterrupted(plain, cell, workers=0, at=-1):
     ],
 )
 @pytest.mark.parametrize("mode", ["nb", "whole"])
-@pytest.mark.sampled(4)
 def test_resume_is_bit_identical_after_the_faulty_line_is_fixed(
     request, mode, plain, cell, at, every, fault, workers
 ):
@@ -93,7 +92,6 @@ BODY = "\n{0}if len(history) == 8: {{}}\n{0}history.append(train_on(x, y))"
 EPOCHS = "for epoch in range(3):\n  "
 
 
-@pytest.mark.once
 @pytest.mark.parametrize(
     "loops",
     [
@@ -307,7 +305,6 @@ def test_two_notebooks_share_a_folder(start):
 @pytest.mark.parametrize(
     "workers, noise, most", [(0, "torch.rand(1)", 4), (2, "0", 6), (2, "torch.rand(1)", 40)]
 )
-@pytest.mark.sampled(3)
 def test_finished_batches_are_not_loaded_again_unless_a_worker_draws_for_them(
     nb, plain, workers, noise, most
 ):

@@ -146,7 +146,6 @@ def either(request):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.sampled(2)
 def test_it_ends_as_a_plain_run(either, plain, shape):
     cell = SHAPES[shape]
     fail(either, cell, SEGFAULT if shape in ("closures", "settings") else "raise ValueError")
@@ -216,7 +215,6 @@ def test_edits_to_the_bodies_take_effect_and_one_to_the_arguments_is_named(eithe
 
 
 @pytest.mark.parametrize("resident", [False, True])
-@pytest.mark.sampled(2)
 def test_a_function_in_the_users_file_resumes_twice_and_after_a_restart(start, plain, tmp_path, resident):
     functions = SHAPES["nested calls"].replace("result = fit(3)", "")
     setup = SETUP.format(fault="raise ValueError").replace(

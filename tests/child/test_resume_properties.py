@@ -8,8 +8,6 @@ from hypothesis import strategies as st
 
 from tests.cells import WEIGHTS
 
-pytestmark = pytest.mark.once
-
 SETUP = """
 import itertools, os, random, numpy as np, torch, torch.nn as nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -98,7 +96,6 @@ def cells(draw):
     ],
 )
 @pytest.mark.timeout(900)
-@pytest.mark.sampled(3)
 def test_a_resumed_loop_ends_bit_identical_or_is_refused(request, plain, mode, fault, examples):
     notebook, state = (
         request.getfixturevalue(mode),

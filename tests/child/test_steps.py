@@ -1,4 +1,3 @@
-import importlib.util
 from types import SimpleNamespace
 
 import pytest
@@ -15,6 +14,7 @@ STEP = "model(X[0]).sum().backward(); opt.step()"
     [
         (f"for epoch in range(2):\n    for i, x in enumerate(X):\n        {STEP}", 20, {"epoch": 1, "i": 9}),
         (f"def train():\n    for k in range(3):\n        {STEP}\ntrain()", 3, {"k": 2}),
+        (f"def work(): {STEP}\nfor epoch in range(3):\n    [work() for _ in 'a']", 3, {"epoch": 2}),
         (f"n = 0\nwhile n < 4:\n    n += 1\n    {STEP}", 4, {"n": 4}),
         (f"for j in range(50):\n    abs(j)\nfor i in range(3):\n    {STEP}", 3, {"i": 2}),
         ("for i in range(6):\n    model(X[0]).sum().backward()\n    if i % 2: opt.step()", 3, {"i": 5}),
@@ -39,7 +39,6 @@ STEP = "model(X[0]).sum().backward(); opt.step()"
         ),
     ],
 )
-@pytest.mark.sampled(2)
 def test_steps_are_found_without_edits(nb, cell, count, variables):
     nb.ok(SETUP)
     assert nb.guarded(cell).error is None
@@ -66,7 +65,8 @@ def test_recording_goes_on_after_a_fast_optimizer_raised(nb):
 
 
 def test_compile_compiles_once(nb):
-    nb.ok(SETUP)
+    # On Python 3.13.0 torch asks for a later one, in a plain cell too.
+    nb.ok(SETUP + "import warnings; warnings.filterwarnings('ignore', 'Guards may run slower')")
     output = nb.guarded(
         "graphs = []\nfast = torch.compile(model, backend=lambda graph, _: "
         "graphs.append(1) or graph.forward, fullgraph=True)" + loop(loss="F.cross_entropy(fast(x), y)")
@@ -74,7 +74,6 @@ def test_compile_compiles_once(nb):
     assert (output.error, output.stderr, nb.value("graphs"), nb.report()["good_steps"]) == (None, "", [1], 10)
 
 
-@pytest.mark.once
 def test_without_a_compiler_python_records_and_says_so(start, plain):
     notebook = start(torch=True, env={"CXX": "no-such-compiler"})
     evaluate = (
@@ -92,14 +91,8 @@ def test_without_a_compiler_python_records_and_says_so(start, plain):
     assert "no C++ compiler" in output.text
 
 
-@pytest.mark.once
-@pytest.mark.parametrize(
-    ("library", "scenario"), [("transformers", "hugging-face"), ("lightning", "lightning")]
-)
-@pytest.mark.thorough
-def test_the_steps_of_trainers(nb, library, scenario):
-    if not importlib.util.find_spec(library):
-        pytest.skip(f"needs {library}")
+@pytest.mark.parametrize("scenario", ["hugging-face", "lightning"])
+def test_the_steps_of_trainers(nb, scenario):
     setup, train, _ = next(
         found.values[0] for found in scenarios("torch") if f"{scenario}-trainer" in found.id
     )

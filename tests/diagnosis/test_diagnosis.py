@@ -13,8 +13,6 @@ from colabguard.render.markdown import report_markdown
 from colabguard.render.text import report_text
 from colabguard.supervisor.process.machine import MachineMemory
 
-pytestmark = pytest.mark.once
-
 GIB = 1 << 30
 CELL = Frame("Cell [3]", 7, "<module>", "loss.backward()")
 

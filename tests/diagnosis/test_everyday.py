@@ -4,8 +4,6 @@ import pytest
 
 from tests.cells import SEGFAULT
 
-pytestmark = pytest.mark.once
-
 DATA = """
 import os, torch, torch.nn as nn, torch.nn.functional as F
 from torch.utils.data import DataLoader, Dataset, TensorDataset
@@ -35,7 +33,6 @@ ENDINGS = {
 
 
 @pytest.mark.parametrize("ending", ENDINGS)
-@pytest.mark.sampled(2)
 def test_the_variables_on_the_failing_line_are_described(light, ending):
     fault, flags = ENDINGS[ending]
     light.ok(ARRAYS + WEIGH.format(fault))
@@ -141,7 +138,6 @@ CAUSES = {
 
 
 @pytest.mark.parametrize("cause", CAUSES)
-@pytest.mark.sampled(2)
 def test_the_cause_comes_first(nb, cause):
     cell, said = CAUSES[cause]
     nb.ok(DATA)
@@ -184,7 +180,6 @@ def test_a_loss_that_a_scaler_keeps_skipping_is_a_stop_with_a_notice_first(nb):
     assert (nb.report()["kind"], nb.report()["good_steps"]) == ("nonfinite", 3)
 
 
-@pytest.mark.thorough
 def test_growth_in_forked_workers_is_seen(nb):
     nb.ok(DATA)
     cell = """
@@ -204,7 +199,6 @@ def test_a_command_that_dies_is_explained(light):
     assert (output.error, "hunter22" in output.text) == (None, False)
 
 
-@pytest.mark.thorough
 def test_keras_has_steps_and_a_stop(nb):
     nb.ok("""
         import keras, numpy as np

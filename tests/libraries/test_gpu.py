@@ -1,7 +1,5 @@
 """Against a simulated device everywhere, and against a real one where there is one."""
 
-import pytest
-
 from tests.cells import ASSERT, SETUP, WEIGHTS, loop, names
 
 ON_GPU = (
@@ -17,7 +15,6 @@ def test_a_simulated_abort_after_an_assert(light):
     assert output.text.count("Assertion") == 1
 
 
-@pytest.mark.thorough
 def test_an_assert_outranks_the_cublas_error_in_its_wake(gpu):
     gpu.ok(ON_GPU + "labels[6, 11] = 5")
     output = gpu.guarded(
@@ -66,7 +63,6 @@ def test_a_bad_label(gpu, device, tmp_path):
     assert gpu.guarded(loop(), "--resume").stdout.startswith("step 6 loss")
 
 
-@pytest.mark.sampled(2)
 def test_without_blocking_the_replay_finds_the_line(either_gpu):
     nb = either_gpu
     nb.ok(ON_GPU + "table, at = torch.zeros(4, device=D), torch.tensor([9], device=D)")
@@ -82,7 +78,6 @@ def test_without_blocking_the_replay_finds_the_line(either_gpu):
         nb.ok("%guard all --blocking" * nb.is_resident)
 
 
-@pytest.mark.thorough
 def test_a_bad_embedding_index(gpu):
     gpu.ok(ON_GPU + "table = nn.Embedding(10, 8).to(D)")
     gpu.guarded("ids = torch.arange(64).to(D)\nmodel(table(ids)).sum().item()")
@@ -91,7 +86,6 @@ def test_a_bad_embedding_index(gpu):
     assert "Embedding aten::embedding" in names(report["running"])
 
 
-@pytest.mark.thorough
 def test_an_illegal_access(gpu, device):
     gpu.ok(ON_GPU)
     wild = {
@@ -119,7 +113,6 @@ def test_out_of_gpu_memory(gpu):
     assert "one tensor is larger than the whole GPU" in output.text
 
 
-@pytest.mark.thorough
 def test_a_nan_born_in_backward_on_the_gpu(gpu):
     gpu.ok(ON_GPU + "gate = torch.ones(10).to(D); gate[4] = 0")
     output = gpu.guarded(loop("squared = model(x).square() * gate[step]", "squared.sqrt().mean()"), "--why")

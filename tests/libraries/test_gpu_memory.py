@@ -39,7 +39,6 @@ head = view.tolist()
 INTACT = "big.detach().sum().item() == total, view.tolist() == head, view.device.type == D"
 
 
-@pytest.mark.sampled(2)
 def test_a_job_that_fills_the_device_trains_as_plain_and_survives_a_crash(either_gpu, plain_gpu):
     plain_gpu.ok(MODEL.format(share=0.85))
     width, states = plain_gpu.value("width"), []
@@ -80,7 +79,6 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.sampled(3)
 def test_offloaded_tensors_come_back(gpu, fault):
     gpu.ok(BIG)
     gpu.guarded("pass")
@@ -92,7 +90,6 @@ def test_offloaded_tensors_come_back(gpu, fault):
         gpu.ok("%guard reset")
 
 
-@pytest.mark.thorough
 def test_tensors_that_the_device_cannot_take_back_go_to_the_host(start, tmp_path):
     env = devices.environment(tmp_path / "device", 64)
     nb, rival = start(torch=True, env=env), start(torch=True, env=env, guarded=False)
@@ -120,7 +117,6 @@ def test_what_a_cell_replaces_or_deletes_makes_room(gpu):
     assert gpu.value("big[-1].item()") == 1
 
 
-@pytest.mark.thorough
 def test_a_pending_graph_and_guard_all_survive_the_move(start, tmp_path):
     nb = start(torch=True, env=devices.environment(tmp_path / "device", 64))
     nb.ok(
@@ -152,7 +148,6 @@ def test_what_must_not_move_is_left_alone(gpu, before, flags, why):
 
 
 @pytest.mark.parametrize("device", ["sim"])
-@pytest.mark.sampled(2)
 def test_a_later_snapshot_reads_what_changed_and_a_step_waits_once(either_gpu):
     either_gpu.ok(
         """
@@ -218,7 +213,6 @@ FULL = {
 
 
 @pytest.mark.parametrize("kind", FULL)
-@pytest.mark.sampled(2)
 def test_a_full_device_is_explained_and_the_failed_step_is_freed(either_gpu, kind):
     nb, (cell, cause) = either_gpu, FULL[kind]
     nb.ok(MODEL.format(share=0.9))
@@ -237,7 +231,13 @@ def test_a_full_device_is_explained_and_the_failed_step_is_freed(either_gpu, kin
         assert nb.guarded(TRAIN.format(extra="pass")).error is None
 
 
-@pytest.mark.thorough
+def test_the_last_traceback_keeps_nothing_of_ours_on_the_device(whole_gpu):
+    whole_gpu.ok(MODEL.format(share=0.1))
+    assert whole_gpu.run(TRAIN.format(extra="1 / (2 - step)")).error == "ZeroDivisionError"
+    whole_gpu.ok("del model, opt, x, loss; gc.collect()")
+    assert whole_gpu.value("gpu.memory_allocated()") == 0
+
+
 def test_a_cell_that_raised_resumes_with_replaced_tensors_and_leaves_no_copies(either_gpu):
     nb = either_gpu
     # Under `%guard all`, what changed after the snapshot is loaded from the checkpoint, beside the rest.

@@ -1,20 +1,11 @@
 """The libraries that people train with."""
 
-import importlib.util
-import shutil
-
 import pytest
 
 from tests.cells import SEGFAULT
 from tests.conftest import Shared
 from tests.differential import assert_guarding_changes_nothing, scenarios
 from tests.folders import INSTALLED
-
-pytestmark = pytest.mark.once
-
-
-def needs(*modules):
-    return pytest.mark.skipif(not all(map(importlib.util.find_spec, modules)), reason=f"needs {modules}")
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +21,6 @@ def shared(tmp_path_factory):
 
 
 @pytest.mark.parametrize("cells", list(scenarios("libraries")))
-@pytest.mark.sampled(4)
 def test_guarding_changes_nothing(nb, plain, cells):
     assert_guarding_changes_nothing(nb, plain, cells)
 
@@ -58,8 +48,6 @@ def test_simulated_paged_memory_stays_paged_both_ways_and_through_restore(start)
     assert notebook.value(check) == [9, 3, 3]
 
 
-@pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a compiler")
-@pytest.mark.thorough
 def test_inductors_generated_modules_never_run_in_the_notebook(start, tmp_path):
     notebook = start(torch=True, env={"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")})
     notebook.ok("import sys, torch\ndouble = torch.compile(lambda x: x * 2)")
@@ -85,7 +73,6 @@ for lr in (0.01, 99, 0.02, 98): study.enqueue_trial({"lr": lr})
 """
 
 
-@needs("optuna")
 @pytest.mark.parametrize(
     "sweep",
     [
@@ -106,8 +93,6 @@ def test_a_diverging_trial_gets_a_note_and_a_nan_after_the_sweep_still_stops(nb,
     assert nb.report()["kind"] == "nonfinite"
 
 
-@needs("wandb")
-@pytest.mark.thorough
 def test_a_wandb_run_that_a_guarded_cell_started_outlives_a_crash(start, tmp_path):
     notebook = start()
     assert notebook.guarded("import wandb\nrun = wandb.init(mode='offline')\nrun.log({'a': 1})").error is None
@@ -119,7 +104,6 @@ def test_a_wandb_run_that_a_guarded_cell_started_outlives_a_crash(start, tmp_pat
     assert len(list(tmp_path.glob("wandb/offline*"))) == 1
 
 
-@needs("transformers", "accelerate")
 def test_a_mixed_precision_model_works_after_a_restore(nb):
     nb.ok("""
         import torch
@@ -138,8 +122,6 @@ def test_a_mixed_precision_model_works_after_a_restore(nb):
     assert nb.value("all(map(torch.equal, torch.load('at-2.pt').values(), model.state_dict().values()))")
 
 
-@needs("keras")
-@pytest.mark.thorough
 def test_keras_layers_that_two_variables_share_get_a_note(nb):
     nb.ok("import keras\nbase = keras.layers.Dense(2)\nmodel = keras.Sequential([keras.Input((3,)), base])")
     assert "shared through `base`, `model`" in nb.guarded("model.count_params()").text

@@ -13,24 +13,19 @@ from pathlib import Path
 import nbformat
 import pytest
 
-from tests.folders import ROOT, TESTS
+from tests.folders import TESTS
 
-sync_api = pytest.importorskip("playwright.sync_api")
-pytest.importorskip("jupyterlab")
+sync_api = pytest.importorskip("playwright.sync_api")  # `.ci/gpu` collects this file without it
 expect = sync_api.expect
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-pytestmark = [
-    pytest.mark.browser,
-    pytest.mark.once,
-    pytest.mark.skipif(not CHROMIUM, reason="needs Chromium"),
-]
+pytestmark = pytest.mark.browser
 
 CELLS = [
     """%load_ext colabguard
 %config ColabGuard.directory = "runs"
 %config ColabGuard.snapshot_every = 20
 import colabguard, os, time, torch, torch.nn.functional as F
-assert "wheel" in colabguard.__file__
+assert "-packages" in colabguard.__file__
 torch.manual_seed(0)
 model, centres = torch.nn.Linear(8, 4), torch.randn(4, 8)
 opt = torch.optim.SGD(model.parameters(), lr=0.02)
@@ -58,19 +53,14 @@ while not os.path.exists("go"):
 
 
 def install(target, *packages):
-    command = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-build-isolation", "--target"]
+    command = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target"]
     subprocess.run([*command, target, *packages], check=True, timeout=120)
     return target
 
 
-@pytest.fixture(scope="module")
-def wheel(tmp_path_factory):
-    return install(tmp_path_factory.mktemp("wheel"), ROOT)
-
-
 @pytest.fixture
-def server_environment(wheel):
-    return {"PYTHONPATH": str(wheel)}
+def server_environment():
+    return {}
 
 
 @pytest.fixture
@@ -158,7 +148,6 @@ def open_lab(server, tmp_path):
         yield open_lab
 
 
-@pytest.mark.thorough
 def test_guard_all_with_completion_a_widget_and_a_crash(open_lab):
     lab = open_lab([
         '%load_ext colabguard\n%config ColabGuard.directory = "runs"\n%guard all',
@@ -278,7 +267,6 @@ def work(i, until):
     return os.path.exists(until)"""
 
 
-@pytest.mark.thorough
 def test_the_view_keeps_out_of_the_way_and_outlasts_a_reload(open_lab, tmp_path):
     lab = open_lab([
         SLOW_STEPS,
@@ -338,7 +326,7 @@ def test_the_view_keeps_out_of_the_way_and_outlasts_a_reload(open_lab, tmp_path)
 
 class TestOnASimulatedColab:
     @pytest.fixture
-    def server_environment(self, wheel, tmp_path):
+    def server_environment(self, tmp_path):
         """Colab's kernel is simulated. Its version of ipywidgets is the real one."""
         widgets = install(
             tmp_path / ".widgets", "ipywidgets==7.7.1", "jupyterlab_widgets==1.1.11", "ipython_genutils"
@@ -347,7 +335,7 @@ class TestOnASimulatedColab:
         profile.mkdir(parents=True)
         (profile / "ipython_config.py").write_text("c.IPKernelApp.kernel_class = 'google.colab.Kernel'")
         return {
-            "PYTHONPATH": os.pathsep.join(map(str, [wheel, widgets, TESTS / "simulated_colab"])),
+            "PYTHONPATH": os.pathsep.join(map(str, [widgets, TESTS / "simulated_colab"])),
             "JUPYTER_PATH": str(widgets / "share" / "jupyter"),
             "IPYTHONDIR": str(profile.parent),
         }
@@ -368,7 +356,6 @@ class TestOnASimulatedColab:
         expect(lab.run(2)).to_contain_text("4 7.7.1 False")
 
 
-@pytest.mark.thorough
 def test_each_kind_of_report_fits_in_light_and_dark(open_lab):
     train = "loss = F.cross_entropy(model(x), y); opt.zero_grad(); loss.backward(); opt.step()"
     loop = "for step, (x, y) in enumerate(batches()):\n    {}\n    " + train

@@ -28,7 +28,6 @@ def either(request):
 
 
 @pytest.mark.parametrize("fault", ["json.loads('')", SEGFAULT], ids=["exception", "segfault"])
-@pytest.mark.sampled(2)
 def test_it_opens_at_the_visit_that_failed_and_changes_nothing(either, fault):
     either.ok(SETUP.format(fault=fault))
     assert either.guarded(CELL, "--snapshot-every 3").error
@@ -84,8 +83,6 @@ def test_breakpoint_is_as_in_a_plain_cell(either, plain):
     assert seen(either.guarded(cell.partition("\n")[2], answers=answers)) == expected != []
 
 
-@pytest.mark.once
-@pytest.mark.thorough
 def test_the_batch_of_a_nan_can_be_looked_at(nb):
     nb.ok("""
         import torch

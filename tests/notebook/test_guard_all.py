@@ -17,10 +17,7 @@ def request(notebook, kind, **content):
     return reply["content"]
 
 
-@pytest.mark.parametrize(
-    "cells", [*scenarios("output", "resident"), *scenarios("arrays", "python", "torch", once=True)]
-)
-@pytest.mark.sampled(6)
+@pytest.mark.parametrize("cells", scenarios("output", "resident", "arrays", "python", "torch"))
 def test_every_scenario_shows_what_it_does_plain(whole, plain, cells):
     assert play(whole, cells, None) == play(plain, cells, None)
 
@@ -133,7 +130,6 @@ def test_flags_are_defaults_and_a_cell_may_have_its_own(start):
     assert "unrecognized arguments: --resume" in notebook.run("%guard all --resume").text
 
 
-@pytest.mark.thorough
 def test_a_healthy_cell_shows_nothing_and_displaces_no_failure(start):
     notebook = start(resident=True)
     notebook.run("import os; os.abort()")

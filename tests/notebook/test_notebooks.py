@@ -7,7 +7,6 @@ import pytest
 from tests.folders import ROOT
 
 NOTEBOOKS = ROOT / "notebooks"
-IN_THE_USUAL_RUN = ("quick-start",)
 SHOWS = {
     "quick-start": ["Crashed with SIGSEGV after 12 good steps", "aten::matmul", "30 steps after"],
     "empty-batch": ["was given an empty tensor", "It reproduces"],
@@ -30,13 +29,7 @@ SHOWS = {
 }
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(path.stem, marks=[pytest.mark.thorough] * (path.stem not in IN_THE_USUAL_RUN))
-        for path in sorted(NOTEBOOKS.glob("*.ipynb"))
-    ],
-)
+@pytest.mark.parametrize("name", sorted(path.stem for path in NOTEBOOKS.glob("*.ipynb")))
 def test_a_notebook_shows_what_it_says(name, tmp_path):
     profile = tmp_path / "profile_default"
     profile.mkdir()

@@ -29,8 +29,6 @@ from colabguard.supervisor.evidence.curves import Curves
 from colabguard.supervisor.evidence.transcript import Transcript
 from tests.cells import ASSERT
 
-pytestmark = pytest.mark.once
-
 DUMP = """#thread 16 the main thread
 Fatal Python error: Segmentation fault
 

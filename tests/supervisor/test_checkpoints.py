@@ -33,7 +33,6 @@ def checkpoints_in(folder):
 
 
 @pytest.mark.parametrize("fault", [SEGFAULT, "os.kill(os.getpid(), 9)", "os._exit(0)"])
-@pytest.mark.sampled(3)
 def test_a_death_puts_back_variables_imports_settings_and_random_state(start, fault):
     notebook = start(resident=True)
     notebook.ok("""
@@ -72,7 +71,6 @@ def test_a_death_puts_back_variables_imports_settings_and_random_state(start, fa
     assert len(notebook.ok("1; 2").of_type("execute_result")) == 2
 
 
-@pytest.mark.thorough
 def test_changes_that_no_name_of_the_cell_shows_are_in_the_checkpoint(start):
     notebook = start(torch=True, resident=True)
     (notebook.folder / "mine.py").write_text("seen = []\ndef note(): seen.append(1)")
@@ -139,7 +137,6 @@ def test_a_death_between_cells_is_told_and_costs_nothing(start):
     assert output.stdout == "[1]\n" and "died of SIGKILL" in output.stderr
 
 
-@pytest.mark.thorough
 def test_an_object_that_kills_the_child_as_it_is_loaded_costs_only_itself(start):
     notebook = start(resident=True)
     notebook.ok(
@@ -212,7 +209,6 @@ def test_recover_needs_no_set_up_cell(start):
     assert third.value("table.tolist()") == [7, 4, 3]
 
 
-@pytest.mark.thorough
 def test_recover_takes_no_other_notebooks_checkpoint(start):
     for name in "ab":
         notebook = start(resident=True)
@@ -235,7 +231,6 @@ def test_recover_takes_no_other_notebooks_checkpoint(start):
 
 
 @pytest.mark.parametrize("part", ["manifest", "pickle", "buffer"])
-@pytest.mark.sampled(3)
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(start, part):
     notebook = start(resident=True)
     notebook.ok("import numpy as np; state = {'data': np.ones(1 << 20), 'stage': [1]}")
@@ -318,7 +313,6 @@ def test_a_notebooks_only_checkpoint_is_not_evicted_without_a_word(start):
     assert "old.ipynb" in said and len(all_checkpoints(notebook.folder / "runs")) == 1
 
 
-@pytest.mark.thorough
 def test_a_snapshot_holds_neither_frozen_weights_nor_the_data(start, plain):
     setup = """
         import torch

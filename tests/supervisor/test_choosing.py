@@ -8,8 +8,6 @@ import pytest
 
 from tests.cells import SEGFAULT
 
-pytestmark = pytest.mark.once
-
 SETUP = (
     "import os\na, b, rate = [0], [0], 1\ndef trip(now):\n    if now and os.path.exists('armed'): os.abort()"
 )
@@ -40,7 +38,6 @@ def offered(output):
 @pytest.mark.parametrize(
     "cell", [A, f"# tidied\n{A.replace(' += ', '+=')}", A.replace("trip(i == 5)", "trip(i == 5); pass")]
 )
-@pytest.mark.sampled(2)
 def test_resume_takes_this_cell_and_not_a_newer_one_like_it(notebook, cell):
     first = crash(notebook, A)
     crash(notebook, B)
@@ -73,7 +70,6 @@ def test_resume_follows_a_run_to_the_one_that_resumed_it(notebook):
 
 
 @pytest.mark.parametrize("later", ["prnt(1)", "print(1)", A.replace("trip", "trpi"), "os.abort()"])
-@pytest.mark.sampled(2)
 def test_a_later_cell_does_not_hide_the_snapshot(notebook, later):
     crash(notebook, A)
     notebook.guarded(later)
@@ -111,7 +107,6 @@ def test_after_a_restart_the_same_set_up_cells_find_the_run(notebook, start):
 
 
 @pytest.mark.parametrize("cells", [[SETUP.replace(", 1", ", 2")], [SETUP, "rate = 2"], ["a = [0]"]])
-@pytest.mark.sampled(2)
 def test_another_notebook_in_the_same_folder_is_asked_for_the_name(notebook, start, cells):
     run = crash(notebook, A)
     notebook.kill()
@@ -185,7 +180,6 @@ class Buttons:
 
 
 @pytest.mark.parametrize("skew", [0, 3600, -3600])
-@pytest.mark.sampled(3)
 def test_a_click_while_a_cell_runs_is_refused(notebook, skew):
     buttons = Buttons(notebook, skew)
     cell = "a[0] = 99; print('ready', flush=True); __import__('time').sleep(1)"

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 
@@ -15,7 +16,6 @@ def light(shared, request):
     yield from shared[request.param].lend(request)
 
 
-@pytest.mark.sampled(2)
 def test_a_segfault_in_backward(nb):
     nb.ok(SETUP + "labels[5] = 0")
     before = nb.value(WEIGHTS)
@@ -38,7 +38,6 @@ def test_a_segfault_in_backward(nb):
     assert nb.guarded("print(6 * 7)").stdout == "42\n"
 
 
-@pytest.mark.sampled(2)
 def test_no_op_is_blamed_when_none_was_running(nb):
     nb.ok(SETUP + "def stop():\n    os._exit(0)")
     nb.guarded(loop("step == 3 and stop()"))
@@ -48,7 +47,6 @@ def test_no_op_is_blamed_when_none_was_running(nb):
     assert "aten::" in names(report["recent"])
 
 
-@pytest.mark.sampled(2)
 def test_the_ring_survives_sigkill_and_sees_other_threads(nb):
     nb.ok(SETUP + "model.register_forward_hook(lambda *_: os.kill(os.getpid(), signal.SIGKILL));")
     nb.guarded(
@@ -73,7 +71,6 @@ def test_the_ring_survives_sigkill_and_sees_other_threads(nb):
         ("libc.exit(0)", "exit", None, 0),
     ],
 )
-@pytest.mark.sampled(3)
 def test_last_words_are_kept(light, fault, kind, signal, code):
     light.ok("import ctypes, os\nkept = [1]")
     output = light.guarded(f"""
@@ -103,6 +100,44 @@ def test_stacks_survive_a_library_that_resets_signal_handlers(light, same_cell):
         light.guarded("signal.signal(11, signal.SIG_DFL)")
         light.guarded("crash()")
     assert SEGFAULT in sources(light.report()["stack"])
+
+
+HELD_IMPORT_LOCK = "import _imp; _imp.acquire_lock()\n"
+UNPAIRED_FORK_HANDLER = "import threading; os.register_at_fork(after_in_child=threading.Lock().release)\n"
+
+
+@pytest.mark.parametrize("before", ["", HELD_IMPORT_LOCK, UNPAIRED_FORK_HANDLER])
+@pytest.mark.parametrize("library", ["PyDLL", "CDLL"], ids=["holding the GIL", "without the GIL"])
+def test_describing_a_crash_shows_no_error_of_its_own(light, library, before):
+    light.ok("import ctypes, os, numpy as np\nimage = np.zeros((17, 3))")
+    output = light.guarded(
+        f"{before}def fail(pixels):\n    ctypes.{library}(None).strlen(0 * len(pixels))\nfail(image)"
+    )
+    assert "pixels f64[17, 3]" in output.text
+    assert (output.stderr, light.report()["errors"]) == ("", [])
+
+
+def test_stop_during_a_native_call_shows_its_variables_and_no_traceback_of_ours(light):
+    light.ok("""
+        import ctypes, numpy as np
+        def wait(pixels):
+            libc, mutex = ctypes.CDLL(None), ctypes.create_string_buffer(64)
+            libc.pthread_mutex_lock(mutex)
+            print("waiting"), libc.pthread_mutex_lock(mutex), pixels
+        """)
+    has_begun = []
+
+    def is_blocked():
+        waits = (Path(f"/proc/{process.pid}/wchan").read_text() for process in light.family())
+        return has_begun and any("futex" in wait for wait in waits)
+
+    output = light.guarded(
+        "wait(np.zeros((17, 3)))",
+        on=light.when("waiting", lambda: has_begun.append(True)),
+        until=(is_blocked, light.interrupt),
+    )
+    assert "pixels f64[17, 3]" in output.text
+    assert (output.stderr, light.report()["errors"]) == ("", [])
 
 
 def test_a_stack_overflow_in_c_still_names_the_line(light):

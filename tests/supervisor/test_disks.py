@@ -7,8 +7,6 @@ import pytest
 
 from tests.cells import SEGFAULT
 
-pytestmark = pytest.mark.once
-
 GROWING = "for i in range(6):\n    state += 1\n"
 # Simulated: only /dev/shm has room, or not even that.
 FULL = (
@@ -100,7 +98,6 @@ sys.addaudithook(stall)
 
 
 @pytest.mark.parametrize("flags", ["--timeout 3", ""])
-@pytest.mark.thorough
 def test_a_stalled_drive_pauses_neither_a_limit_nor_an_interrupt(start, flags):
     notebook = start()
     notebook.ok(STALLING)

@@ -5,8 +5,6 @@ import time
 
 import pytest
 
-pytestmark = pytest.mark.once
-
 
 @pytest.mark.parametrize("notebook_too", [True, False])
 def test_time_spent_suspended_counts_against_no_limit(light, notebook_too):
@@ -68,7 +66,6 @@ def test_an_interrupt_while_the_progress_thread_starts_leaks_no_thread(light):
     assert "colabguard progress" not in light.value("[thread.name for thread in threading.enumerate()]")
 
 
-@pytest.mark.thorough
 def test_launches_do_not_block_on_several_simulated_gpus_unless_asked_to(start):
     notebook = start(torch=True, env={"CUDA_VISIBLE_DEVICES": "0,1"})
     code = "import os; print(os.environ['CUDA_LAUNCH_BLOCKING'])"

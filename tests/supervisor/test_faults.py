@@ -8,8 +8,6 @@ import pytest
 
 from tests.cells import SEGFAULT
 
-pytestmark = pytest.mark.once
-
 FAULTS = {
     "segfault": SEGFAULT,
     "sigkill": "os.kill(os.getpid(), 9)",
@@ -93,7 +91,6 @@ def assert_lost(notebook, start, listed=True):
 
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("phase", ["send", "run", "snapshot", "return"])
-@pytest.mark.sampled(5)
 def test_a_fault_in_a_phase_of_the_run(trapped, start, phase, fault):
     notebook = trapped(fault)
     limit = "--step-timeout 1" if fault == "hang" else ""
@@ -118,7 +115,6 @@ def test_a_fault_in_a_phase_of_the_run(trapped, start, phase, fault):
 
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("phase", ["run", "snapshot"])
-@pytest.mark.sampled(5)
 def test_a_fault_in_a_cell_under_guard_all(trapped, start, phase, fault):
     notebook = trapped(fault, resident=True)
     notebook.ok(f"%guard all --snapshot-every 2 {'--step-timeout 1' * (fault == 'hang')}")
@@ -141,7 +137,6 @@ def test_a_fault_in_a_cell_under_guard_all(trapped, start, phase, fault):
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.sampled(5)
 def test_a_fault_in_a_checkpoint(trapped, start, fault):
     """It is taken after the cell has ended, so the next cell has to tell."""
     notebook = trapped(fault, resident=True)
@@ -174,7 +169,6 @@ def test_a_fault_in_a_checkpoint(trapped, start, fault):
 
 @pytest.mark.parametrize("resident", [False, True], ids=["guarded", "all"])
 @pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.sampled(5)
 def test_a_fault_in_a_replay(trapped, start, fault, resident):
     notebook = trapped(fault, resident)
     notebook.guarded(f"{CELL}\nstate[99]", "--step-timeout 1")
@@ -191,7 +185,6 @@ def test_a_fault_in_a_replay(trapped, start, fault, resident):
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.sampled(5)
 def test_a_fault_at_the_start(trapped, start, tmp_path, fault):
     notebook = trapped(fault)
     always = "import trap\nopen('armed-start', 'w').close()\ntrap.fire('start')\n"

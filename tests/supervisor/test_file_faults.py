@@ -12,11 +12,8 @@ import pytest
 from tests.cells import SEGFAULT
 from tests.folders import TESTS
 
-pytestmark = pytest.mark.once
-
 # An I/O error; a disk that is full for one file; a child that is killed just there.
 WAYS = ["error", "full", "death"]
-EVERY_WAY = [pytest.param(way, marks=[pytest.mark.thorough] * (way != "full")) for way in WAYS]
 # The values differ in each turn, as one that is stored already is not written again.
 SETUP = """import numpy as np
 large, small, listed, number = np.zeros(200_000 + {turn}), np.zeros({turn}), [0, {turn}], 0"""
@@ -47,8 +44,8 @@ def failing(start, tmp_path):
     return turns
 
 
-@pytest.mark.parametrize("way", EVERY_WAY)
-@pytest.mark.parametrize("resident", [False, pytest.param(True, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("resident", [False, True])
 def test_a_snapshot(failing, way, resident):
     cell = f"for i in range(3):\n    {ADVANCE}\n    if i == 2: count_file_operations()\n1 / 0"
     for notebook, stop_counting in failing("/snapshots", way, resident=resident):
@@ -61,7 +58,7 @@ def test_a_snapshot(failing, way, resident):
         assert states == [3] or way == "death" or "could not be written" in output.text
 
 
-@pytest.mark.parametrize("way", EVERY_WAY)
+@pytest.mark.parametrize("way", WAYS)
 def test_a_checkpoint(failing, way):
     for notebook, stop_counting in failing("/checkpoints", way, resident=True):
         said = notebook.ok(f"{ADVANCE}; count_file_operations()").text
@@ -76,7 +73,7 @@ def test_a_checkpoint(failing, way):
             assert states.stdout == "[1.0]\n" or "before cell" in said, said
 
 
-@pytest.mark.parametrize("way", EVERY_WAY)
+@pytest.mark.parametrize("way", WAYS)
 def test_a_write_back(failing, way):
     for notebook, stop_counting in failing(r"/colabguard-[^/]+/", way):
         output = notebook.guarded(f"{ADVANCE}; count_file_operations()")

@@ -4,8 +4,6 @@ import pytest
 
 from tests.cells import SETUP, loop, sources
 
-pytestmark = pytest.mark.once
-
 SPIN = "re.match(r'(a+)+$', 'a' * 99 + '!')"
 
 
@@ -127,7 +125,6 @@ def test_a_dead_worker_has_its_own_signal_and_stack(nb, fault, signal, cause):
     )
 
 
-@pytest.mark.thorough
 def test_equal_stacks_of_workers_are_merged(nb):
     nb.ok(SETUP + WORKER.format("pass").replace("return X[i]", "signal.pause()"))
     output = nb.guarded(LOAD, "--step-timeout 2")
@@ -149,7 +146,6 @@ def test_a_fork_after_openmp(nb):
     assert nb.report()["cause"] == "fork-after-openmp"
 
 
-@pytest.mark.thorough
 def test_the_rank_that_never_came(nb):
     nb.ok(
         SETUP

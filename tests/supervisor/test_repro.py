@@ -2,11 +2,7 @@ import signal
 import subprocess
 import sys
 
-import pytest
-
 from tests.cells import SEGFAULT, SETUP, loop
-
-pytestmark = pytest.mark.once
 
 
 def run_alone(folder):
@@ -34,7 +30,6 @@ def test_a_crash_in_backward_is_traced_to_its_forward_line_and_cut_to_one_op(nb,
     assert "is not a program" in nb.run("%guard repro --python /no/python").traceback
 
 
-@pytest.mark.thorough
 def test_an_exception_under_another_interpreter(nb, tmp_path, python_without_torch):
     nb.ok(SETUP + "labels[6, 11] = 5")
     nb.guarded(loop())
@@ -45,7 +40,6 @@ def test_an_exception_under_another_interpreter(nb, tmp_path, python_without_tor
     assert (tmp_path / "a folder" / "inputs.pt").stat().st_size < 4000
 
 
-@pytest.mark.thorough
 def test_a_failure_outside_any_op_takes_the_step_and_no_secret(nb, tmp_path):
     nb.ok(
         SETUP + "api_key = 'not-for-the-forum'\ndef check(step):\n    if step == 3 and api_key: os._exit(7)"
@@ -57,7 +51,6 @@ def test_a_failure_outside_any_op_takes_the_step_and_no_secret(nb, tmp_path):
     assert not any(b"not-for-the-forum" in path.read_bytes() for path in tmp_path.iterdir())
 
 
-@pytest.mark.thorough
 def test_a_module_call_takes_its_class_and_hooks_along(nb, tmp_path):
     nb.ok(
         SETUP + "from torch.nn import Linear\nclass Net(Linear): pass\nmodel = Net(8, 5)\n"
@@ -83,7 +76,6 @@ def test_a_failure_that_comes_at_another_step(light):
     assert "failed in the same way, from the start of the cell, but in step 2" in light.ok("%guard why").text
 
 
-@pytest.mark.thorough
 def test_a_script_that_reads_the_users_files(nb, tmp_path):
     (nb.folder / "size.txt").write_text("0")
     nb.guarded("import os\nif open('size.txt').read() == '0': os.abort()")

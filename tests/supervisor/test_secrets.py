@@ -6,8 +6,6 @@ from hypothesis import strategies as st
 
 from colabguard.diagnosis.redaction import redact_text
 
-pytestmark = pytest.mark.once
-
 SECRET = "Zq8madeUP77xk"
 
 
@@ -93,7 +91,6 @@ def test_no_text_before_it_lets_a_secret_through(junk):
         ("def connect(): return open('my_key.txt').read()", "", "connect()"),
     ],
 )
-@pytest.mark.sampled(2)
 def test_a_secret_that_is_loaded_reaches_neither_the_report_nor_the_disk(start, tmp_path, setup, cell, leak):
     for name in ("data.bin", "my_key.txt"):
         (tmp_path / name).write_text(SECRET)

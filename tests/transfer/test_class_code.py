@@ -4,12 +4,9 @@ import pytest
 
 from tests.folders import INSTALLED
 
-pytestmark = pytest.mark.once
-
 
 @pytest.mark.parametrize("patch", ["replace", "override", "wrap"])
 @pytest.mark.parametrize("installed", [True, False])
-@pytest.mark.sampled(2)
 def test_a_class_that_was_patched_in_the_notebook_is_refused(start, tmp_path, patch, installed):
     (tmp_path / "speedup.py").write_text((INSTALLED / "speedup.py").read_text())
     notebook = start()
@@ -45,7 +42,6 @@ def test_an_edited_module_is_not_refused(start, tmp_path):
     assert "other code" not in output.stderr
 
 
-@pytest.mark.thorough
 def test_torchs_own_lazy_patches_and_the_users_are_not_refused(start):
     notebook = start(torch=True)
     notebook.ok("""

@@ -5,7 +5,6 @@ import pytest
 from tests.differential import assert_guarding_changes_nothing, scenarios
 
 
-@pytest.mark.parametrize("cells", [*scenarios("output"), *scenarios("arrays", "python", "torch", once=True)])
-@pytest.mark.sampled(3)
+@pytest.mark.parametrize("cells", scenarios("output", "arrays", "python", "torch"))
 def test_guarding_changes_nothing(nb, plain, cells):
     assert_guarding_changes_nothing(nb, plain, cells)

@@ -8,8 +8,6 @@ import torch
 
 from tests.crossing import run_across
 
-pytestmark = pytest.mark.once
-
 CLASSES = """
 import collections, numpy as np, torch
 class Node:
@@ -75,7 +73,6 @@ def shape(namespace):
 
 
 @pytest.mark.parametrize("seed", range(60))
-@pytest.mark.sampled(2)
 def test_mutations_come_back(seed, tmp_path):
     rng = random.Random(seed)
     setup = "\n".join([CLASSES, *(f"{name} = [None]" for name in NAMES), *statements(rng, 30)])

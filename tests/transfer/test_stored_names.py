@@ -14,8 +14,6 @@ from colabguard.transfer.pickling.old_names import present_name
 from tests.differential import scenarios
 from tests.folders import STORED
 
-pytestmark = pytest.mark.once
-
 
 def listed():
     rows = [
@@ -84,13 +82,12 @@ def test_every_component_is_listed():
 
 
 @pytest.mark.parametrize("file", ["python", "arrays", "torch"])
-@pytest.mark.sampled(3)
 def test_new_snapshots_name_only_what_is_listed(nb, file):
     """Each cell of each scenario is followed by a snapshot of all that it has made or changed."""
     found = set()
     for scenario in scenarios(file):
         nb.ok("%reset -f")
-        for cell in [] if any(mark.name == "skipif" for mark in scenario.marks) else scenario.values[0]:
+        for cell in scenario.values[0]:
             if "# raises" in cell or cell.startswith(("# plain", "%%")):
                 nb.run(cell)
             else:
