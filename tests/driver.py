@@ -100,6 +100,7 @@ class Notebook:
         self._manager = _Manager(transport="ipc", ip=f"{self._sockets.name}/kernel")
         self._manager.python = str(python)
         environment["OMP_WAIT_POLICY"] = "passive"  # spinning threads would starve the other tests
+        environment["PYTHONWARNINGS"] = "ignore:Guards may run slower"  # torch.compile, on Python 3.13.0
         self._manager.start_kernel(
             cwd=folder,
             env=environment | OFFLINE | (env or {}),

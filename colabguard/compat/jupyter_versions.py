@@ -11,6 +11,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import IPython
+
 from colabguard.model.report import TOP_LEVEL
 
 
@@ -30,6 +32,16 @@ def number_cell_file(shell: Any, filename: str, number: int) -> None:
 def keep_no_output_history(shell: Any) -> None:
     """Stop IPython 9 from keeping all printed output in memory."""
     shell._tee = lambda channel: contextlib.nullcontext()
+
+
+def mend_display_of_exits(shell: Any) -> None:
+    """Have IPython 7 show a `SystemExit` alone, as its formatter fails on one that another exception led to.
+
+    Lightning answers Stop with such an exit.
+    """
+    formatter = shell.InteractiveTB
+    if IPython.version_info < (8,):
+        formatter.get_exception_only = formatter._format_exception_only
 
 
 def set_output(shell: Any, number: int, value: object) -> None:

@@ -65,8 +65,7 @@ def test_recording_goes_on_after_a_fast_optimizer_raised(nb):
 
 
 def test_compile_compiles_once(nb):
-    # On Python 3.13.0 torch asks for a later one, in a plain cell too.
-    nb.ok(SETUP + "import warnings; warnings.filterwarnings('ignore', 'Guards may run slower')")
+    nb.ok(SETUP)
     output = nb.guarded(
         "graphs = []\nfast = torch.compile(model, backend=lambda graph, _: "
         "graphs.append(1) or graph.forward, fullgraph=True)" + loop(loss="F.cross_entropy(fast(x), y)")

@@ -69,8 +69,8 @@ def test_a_failure_that_does_not_come_again_is_said_to_be_so(light):
 
 def test_breakpoint_is_as_in_a_plain_cell(either, plain):
     cell = (
-        "# line 1\ntotal = 0\nfor i in range(2):\n    i or breakpoint()\n    total += abs(i) "
-        "+ 1\nprint(total)"
+        "# line 1\ntotal = 0\nfor i in range(2):\n    unused = i or breakpoint()\n"
+        "    total += abs(i) + 1\nprint(total)"
     )
     answers = [*["n", "p 'seen', i, total"] * 3, "total = 50", "c"]
 

@@ -175,6 +175,18 @@ def test_an_exception_without_torch_reads_like_a_plain_one(light):
     assert "----> 4 raise KeyError('k')" in output.traceback
 
 
+def test_an_exception_that_ipython_cannot_format_is_still_the_cells_own(light):
+    output = light.guarded("""
+        def break_once(formatter):
+            formatter.structured_traceback = lambda *_, **__: vars(formatter).pop("structured_traceback") + 1
+        break_once(get_ipython().InteractiveTB)
+        done = 5
+        raise KeyError("mine")
+        """)
+    assert (output.error, light.value("done")) == ("KeyError", 5)
+    assert "KeyError: 'mine'" in output.traceback
+
+
 def test_secrets_stay_out_of_reports(start):
     notebook = start(env={"SERVICE_TOKEN": "s3cr3t-of-the-env", "PLAIN_SETTING": "some-setting-1234"})
     notebook.guarded(

@@ -8,13 +8,15 @@ import sys
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from traceback import format_exception
 from typing import Any
 
 from IPython.core import interactiveshell
 
 from colabguard.child import frames
 from colabguard.compat.jupyter import replace_traceback_sender
-from colabguard.compat.jupyter_versions import keep_no_output_history, set_output
+from colabguard.compat.jupyter_versions import keep_no_output_history, mend_display_of_exits, set_output
+from colabguard.log import log
 from colabguard.model.cell import Cell
 from colabguard.transfer.source.names import parse
 
@@ -62,6 +64,7 @@ class Shell:
         shell.displayhook.update_user_ns = self._note_result
         shell.displayhook.log_output = lambda data: None
         keep_no_output_history(shell)
+        mend_display_of_exits(shell)
         shell.ask_exit = sys.exit
         vars(interactiveshell)["warn"] = _warn
         shell.ast_transformers.append(self)
@@ -132,7 +135,13 @@ class Shell:
         if isinstance(error, Halt):
             return
         frames.hide_ours(error)
-        self._show(exc_tuple, *args, **kwargs)
+        try:
+            self._show(exc_tuple, *args, **kwargs)
+        except Exception:
+            # The formatter's error must not take the place of the cell's, nor cost the cell its results.
+            log.warning("IPython could not format a traceback", exc_info=True)
+            if error is not None:
+                self._send_traceback(type(error), error, "".join(format_exception(error)).splitlines())
 
     def _send_traceback(self, cls: type, error: BaseException, lines: Any) -> None:
         """The traceback that ends the cell is shown by the notebook, after the report."""
