@@ -13,6 +13,7 @@
 #include <stdlib.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
+#include <time.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -29,7 +30,7 @@ int PySys_SetObject(const char* name, PyObject* value);
 namespace {
 
 constexpr int kFatal[] = {SIGSEGV, SIGBUS, SIGABRT, SIGFPE, SIGILL};
-constexpr int kPatience = 1000, kSurveyPatience = 2000;  // milliseconds
+constexpr int kPatience = 1000, kSurveyPatience = 2000, kGilPatience = 20;  // milliseconds
 
 int output = -1;
 void (*describe)(int with_survey) = nullptr;
@@ -56,6 +57,19 @@ void write_stack(bool in_handler) {
   if (count > first) backtrace_symbols_fd(frames + first, count - first < 24 ? count - first : 24, output);
 }
 
+// If another thread had the GIL when the copy was made, nobody here will release it. The kernel's threads
+// take it briefly after each SIGCONT, so a later copy is likely to find it free.
+void take_the_gil_or_die() {
+  sigset_t alarms;
+  sigemptyset(&alarms);
+  sigaddset(&alarms, SIGALRM);
+  signal(SIGALRM, SIG_DFL);
+  sigprocmask(SIG_UNBLOCK, &alarms, nullptr);
+  ualarm(kGilPatience * 1000, 0);
+  PyGILState_Ensure();
+  ualarm(0, 0);
+}
+
 // What goes wrong in the copy is no failure of the cell's, and must not be shown as its output.
 void silence_errors() {
   dup2(open("/dev/null", O_WRONLY), STDERR_FILENO);
@@ -72,7 +86,7 @@ void tell_python_of_the_fork() {
 
 int in_copy(void* with_survey) {
   for (int number : kFatal) signal(number, SIG_DFL);
-  PyGILState_Ensure();
+  take_the_gil_or_die();
   silence_errors();
   // The copy of another thread must keep the main thread's frames, and handles no signals.
   if (is_copy_of_main_thread) tell_python_of_the_fork();
@@ -80,18 +94,32 @@ int in_copy(void* with_survey) {
   return 0;
 }
 
+long milliseconds() {
+  timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return now.tv_sec * 1000 + now.tv_nsec / 1000000;
+}
+
+// Returns the copy's wait status, or -1 if it had not ended by the deadline.
 // Not fork(), which takes the locks of malloc and runs the handlers of every library.
+int run_copy(bool with_survey, long deadline) {
+  const int copy = clone(in_copy, stack_of_copy + sizeof stack_of_copy, 0, with_survey ? &output : nullptr);
+  if (copy < 0) return -1;
+  for (int status; milliseconds() < deadline; usleep(2000))
+    if (const int ended = waitpid(copy, &status, __WALL | WNOHANG)) return ended == copy ? status : -1;
+  kill(copy, SIGKILL);
+  return -1;
+}
+
 bool describe_in_copy(bool with_survey) {
   if (output < 0 || !describe) return false;
   is_copy_of_main_thread = syscall(SYS_gettid) == getpid();
-  const int copy = clone(in_copy, stack_of_copy + sizeof stack_of_copy, 0, with_survey ? &output : nullptr);
-  if (copy < 0) return false;
-  for (int waited = 0, status; waited < (with_survey ? kSurveyPatience : kPatience); waited += 2) {
-    if (const int ended = waitpid(copy, &status, __WALL | WNOHANG)) return ended == copy && status == 0;
-    usleep(2000);
+  const long deadline = milliseconds() + (with_survey ? kSurveyPatience : kPatience);
+  for (;;) {
+    const int status = run_copy(with_survey, deadline);
+    const bool lacked_the_gil = status != -1 && WIFSIGNALED(status) && WTERMSIG(status) == SIGALRM;
+    if (!lacked_the_gil) return status == 0;
   }
-  kill(copy, SIGKILL);
-  return false;
 }
 
 // The threads of one op often fault together. Only the first may write, and end the process.
