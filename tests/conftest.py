@@ -28,6 +28,15 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: (files.index(item.path), _is_heavy(item)))
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """Fail a skipped test, as it would hide a fault. Only the lack of a GPU excuses one."""
+    report = yield
+    if report.skipped and devices.NO_CUDA not in str(report.longrepr):
+        report.outcome = "failed"
+    return report
+
+
 def _is_heavy(item):
     """Such tests come last in their file. See `HEAVY`."""
     parameters = getattr(getattr(item, "callspec", None), "params", {})
@@ -39,7 +48,7 @@ class Shared:
 
     def __init__(self, folder, **options):
         self._folder, self._options = folder, options
-        self._notebook = self._file = None
+        self._notebook = None
 
     def get(self):
         self._notebook = self._notebook or Notebook(self._folder, **self._options)
@@ -54,10 +63,12 @@ class Shared:
             self._notebook.__exit__()
         self._notebook = None
 
-    def lend(self, request):
-        if self._notebook and self._notebook.is_heavy and request.path != self._file:
+    def close_if_heavy(self):
+        if self._notebook and self._notebook.is_heavy:
             self.close()
-        failures, self._file = request.session.testsfailed, request.path
+
+    def lend(self, request):
+        failures = request.session.testsfailed
         yield self.get()
         if request.session.testsfailed > failures:  # it may be stuck
             self.close()
@@ -76,8 +87,16 @@ def python_without_torch(tmp_path_factory):
     return home / "bin" / "python"
 
 
+@pytest.fixture(scope="module")
+def shared(session_notebooks):
+    """The notebooks that tests share. Those that would slow the next file down end with this one."""
+    yield session_notebooks
+    for notebook in session_notebooks.values():
+        notebook.close_if_heavy()
+
+
 @pytest.fixture(scope="session")
-def shared(tmp_path_factory, python_without_torch):
+def session_notebooks(tmp_path_factory, python_without_torch):
     notebooks = {
         "torch": Shared(tmp_path_factory.mktemp("guarded")),
         "light": Shared(tmp_path_factory.mktemp("light"), python=python_without_torch),

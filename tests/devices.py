@@ -7,12 +7,8 @@ import torch
 
 from tests.folders import TESTS
 
-KINDS = [
-    "sim",
-    pytest.param(
-        "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-    ),
-]
+NO_CUDA = "needs a CUDA device"
+KINDS = ["sim", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason=NO_CUDA))]
 
 
 def environment(folder, megabytes=128):
