@@ -15,6 +15,7 @@ from typing import Any
 
 from colabguard.libraries.python.files import FILE_ADAPTERS
 from colabguard.libraries.python.getstate import GETSTATE_ADAPTERS
+from colabguard.libraries.python.typing_objects import TYPING_ADAPTERS
 from colabguard.transfer.adapters.code import lookup
 from colabguard.transfer.adapters.instances import Summary, fill, native_base, raw, shared_or_copied
 from colabguard.transfer.pickling.components import ATTRIBUTES, Attributes, Edge
@@ -184,6 +185,7 @@ _OVER_LOCKS = (
 _BY_TYPE: dict[str, Any] = {
     **FILE_ADAPTERS,
     **GETSTATE_ADAPTERS,
+    **TYPING_ADAPTERS,
     **dict.fromkeys(_BOUND, PROCESS_BOUND),
     **dict.fromkeys(_OVER_LOCKS, only_when_stored(lambda writer, obj: NotImplemented)),
     "_thread.lock": only_when_stored(functools.partial(_reduce_lock, threading.Lock)),

@@ -125,7 +125,10 @@ def _reduce_function(writer: Writer, function: types.FunctionType) -> Any:
         own = {name: scope[name] for name in used.read if name in scope}
         scope = writer.scopes.setdefault(id(scope), {"__name__": scope.get("__name__")})
     state = own, dict(vars(function)), function.__annotations__, FUNCTION.content(function)
-    return new_function, (code, scope, function.__closure__), state, None, None, fill_function
+    made = new_function, (code, scope, function.__closure__)
+    if parameters := getattr(function, "__type_params__", ()):
+        return *made, (state, parameters), None, None, fill_generic_function
+    return *made, state, None, None, fill_function
 
 
 def new_function(code: types.CodeType, scope: Any, closure: Any) -> types.FunctionType:
@@ -149,6 +152,12 @@ def fill_function(function: types.FunctionType, state: Any) -> None:
     current_reader().bind(function.__globals__, own)
     vars(function).update(attributes)
     FUNCTION.apply(function, fields)
+
+
+def fill_generic_function(function: Any, state: Any) -> None:
+    """Fill a function that has type parameters, as `def first[T](items: list[T])` has."""
+    ordinary_state, function.__type_params__ = state
+    fill_function(function, ordinary_state)
 
 
 class Function(StateComponent):
