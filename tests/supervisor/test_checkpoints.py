@@ -11,6 +11,7 @@ from colabguard.rundir.checkpoints import all_checkpoints
 from colabguard.rundir.runs import Runs
 from colabguard.rundir.snapshots import disk_use
 from tests.cells import SEGFAULT
+from tests.folders import INSTALLED
 
 CRASH = "__import__('os').abort()"
 KEY = "hf_" + "Zq81Lm4Xv7Tn2Bc9Kd5Rw3Ys6Pf0Ga"
@@ -387,3 +388,10 @@ def test_own_modules_open_figures_and_raw_secrets(start, tmp_path):
     assert not any(
         KEY.encode() in path.read_bytes() for path in tmp_path.glob("runs/checkpoints/*/groups/*/objects")
     )
+
+
+def test_a_folder_of_packages_that_the_user_added_outlives_a_crash(start):
+    notebook = start(resident=True)
+    notebook.ok(f"import sys\nsys.path.append({str(INSTALLED)!r})\nimport speedup\nmodel = speedup.Model()")
+    notebook.run(SEGFAULT)
+    assert notebook.value("model.forward(1)") == 2

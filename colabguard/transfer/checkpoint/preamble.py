@@ -24,7 +24,7 @@ from colabguard.transfer.pickling.placeholder import Placeholder
 from colabguard.transfer.services import services
 from colabguard.transfer.source.magics import is_our_magic, line_magic_in
 from colabguard.transfer.source.names import assigned_attributes, imports_in, parse
-from colabguard.transfer.source.origins import is_installed, local_modules
+from colabguard.transfer.source.origins import is_interpreters_folder, local_modules
 
 _SETTING_MAGICS = {"load_ext", "autoreload", "aimport", "matplotlib", "config", "alias"}
 
@@ -59,7 +59,9 @@ class Preamble:
         process = settings.pop("process", {})
         process.pop("argv", None)
         # Where Python and its packages are is for the next process to know.
-        process["path"] = [None if is_installed(folder) else folder for folder in process.get("path", ())]
+        process["path"] = [
+            None if is_interpreters_folder(folder) else folder for folder in process.get("path", ())
+        ]
         return {
             "imports": list(self.imports),
             "modules": [setting.module for setting in process_settings.in_use().values()],

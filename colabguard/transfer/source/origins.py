@@ -47,6 +47,11 @@ def is_installed(path: object) -> bool:
     return f"{path}/".startswith(_INSTALLED) or "-packages/" in f"{path}/"
 
 
+def is_interpreters_folder(folder: object) -> bool:
+    """Whether Python itself puts this folder on `sys.path`, unlike a `site-packages` that the user keeps."""
+    return f"{folder}/".startswith((*_INSTALLED, os.path.join(site.getusersitepackages(), "")))
+
+
 def is_native(cls: type) -> bool:
     return bool(cls.__flags__ & 1 << 8)  # Py_TPFLAGS_IMMUTABLETYPE
 
