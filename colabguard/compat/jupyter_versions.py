@@ -9,6 +9,7 @@ import contextlib
 import inspect
 import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import IPython
@@ -42,6 +43,17 @@ def mend_display_of_exits(shell: Any) -> None:
     formatter = shell.InteractiveTB
     if IPython.version_info < (8,):
         formatter.get_exception_only = formatter._format_exception_only
+
+
+def swallows_errors(frame: FrameType) -> bool:
+    """Whether this frame is that of a magic which shows an exception and drops it.
+
+    `%time` and `%%time` do so in IPython 7. Later versions let the exception end the cell.
+    """
+    return (frame.f_globals.get("__name__"), frame.f_code.co_name) == (
+        "IPython.core.magics.execution",
+        "time",
+    )
 
 
 def set_output(shell: Any, number: int, value: object) -> None:

@@ -76,6 +76,26 @@ def test_time_under_guarded(light):
     ] == (4, SEGFAULT)
 
 
+@pytest.mark.parametrize("mode", ["light", "whole_light"])
+def test_a_timed_cell_that_raises_has_failed_and_is_resumed(request, mode):
+    notebook = request.getfixturevalue(mode)
+    notebook.ok("seen = []")
+    cell = "%%time\nfor i in range(8):\n    if i == 5: {}\n    seen.append(i)"
+    output = notebook.guarded(cell.format("raise ValueError"), "--snapshot-every 2")
+    assert (output.error, len(output.of_type("error")), notebook.report()["kind"]) == (
+        "ValueError",
+        1,
+        "exception",
+    )
+    assert notebook.guarded(cell.format("pass"), "--resume").error is None
+    assert notebook.value("seen") == list(range(8))
+
+
+def test_a_timed_line_that_raises_ends_the_cell_only_if_it_ends_a_plain_one(light, plain):
+    cell = "%time 1 / 0\nprint('went on')"
+    assert light.guarded(cell).stdout == plain.run(cell).stdout
+
+
 def test_loading_leaves_torch_alone(start):
     notebook = start(torch=True)
     assert notebook.guarded("print(1)").stdout == "1\n"

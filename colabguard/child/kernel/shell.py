@@ -15,7 +15,12 @@ from IPython.core import interactiveshell
 
 from colabguard.child import frames
 from colabguard.compat.jupyter import replace_traceback_sender
-from colabguard.compat.jupyter_versions import keep_no_output_history, mend_display_of_exits, set_output
+from colabguard.compat.jupyter_versions import (
+    keep_no_output_history,
+    mend_display_of_exits,
+    set_output,
+    swallows_errors,
+)
 from colabguard.log import log
 from colabguard.model.cell import Cell
 from colabguard.transfer.source.names import parse
@@ -132,6 +137,9 @@ class Shell:
 
     def _show_traceback(self, exc_tuple: Any = None, *args: Any, **kwargs: Any) -> None:
         error = sys.exc_info()[1]
+        is_swallowed = error is not None and swallows_errors(sys._getframe(1))
+        if is_swallowed and (isinstance(error, Halt) or self._is_at_last_statement()):
+            raise  # or the cell would pass for finished
         if isinstance(error, Halt):
             return
         frames.hide_ours(error)
@@ -142,6 +150,14 @@ class Shell:
             log.warning("IPython could not format a traceback", exc_info=True)
             if error is not None:
                 self._send_traceback(type(error), error, "".join(format_exception(error)).splitlines())
+
+    def _is_at_last_statement(self) -> bool:
+        """Whether the cell would do nothing more once the running magic has returned."""
+        caller = next(iter(frames.users_frames()), None)
+        last = parse(self._cell.python).body[-1:]
+        if caller is None or caller.f_code.co_filename != self._cell.filename or not last:
+            return False
+        return isinstance(last[0], ast.Expr | ast.Assign) and caller.f_lineno >= last[0].lineno
 
     def _send_traceback(self, cls: type, error: BaseException, lines: Any) -> None:
         """The traceback that ends the cell is shown by the notebook, after the report."""

@@ -54,11 +54,17 @@ def usable_snapshots(run: Run) -> tuple[list[Snapshot], list[str]]:
     return usable, []
 
 
+_NO_LOOP = (
+    "no snapshot was taken between two passes of a loop. "
+    "A loop in another library, or one that `%time` calls, is not followed"
+)
+
+
 def resumable_snapshot(run: Run) -> Snapshot:
     if not run.has_ended and run.belongs_to_another():
         raise GuardError(f"Cannot resume: run {run.name} is still running in another notebook.")
     usable = usable_snapshots(run)[0]
     if snapshot := next((snapshot for snapshot in usable if snapshot.info.resumable), None):
         return snapshot
-    obstacle = next(filter(None, (each.info.obstacle for each in usable)), "its loop cannot be re-entered")
+    obstacle = next(filter(None, (each.info.obstacle for each in usable)), _NO_LOOP)
     raise GuardError(f"Cannot resume: {obstacle}. `%guard restore` puts the snapshot into your variables.")
