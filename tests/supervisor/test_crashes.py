@@ -117,6 +117,13 @@ def test_describing_a_crash_shows_no_error_of_its_own(light, library, before):
     assert (output.stderr, light.report()["errors"]) == ("", [])
 
 
+@pytest.mark.parametrize("meanwhile", ["thread.join()", "while True: pass"])
+def test_a_thread_that_crashes_while_another_wants_the_gil_is_described(light, meanwhile):
+    light.ok("import ctypes, threading\ndef fail(marker):\n    ctypes.string_at(marker - 4242)")
+    cell = f"thread = threading.Thread(target=fail, args=(4242,))\nthread.start()\n{meanwhile}"
+    assert "marker = 4242" in light.guarded(cell).text
+
+
 def test_stop_during_a_native_call_shows_its_variables_and_no_traceback_of_ours(light):
     light.ok("""
         import ctypes, numpy as np

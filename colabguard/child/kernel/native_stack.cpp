@@ -20,6 +20,7 @@
 
 extern "C" {  // so that Python's headers are not needed
 struct PyObject;
+int PyGILState_Check();
 int PyGILState_Ensure();
 void PyOS_AfterFork_Child();
 PyObject* PyObject_CallNoArgs(PyObject* callable);
@@ -86,10 +87,11 @@ void tell_python_of_the_fork() {
 
 int in_copy(void* with_survey) {
   for (int number : kFatal) signal(number, SIG_DFL);
+  const bool had_the_gil = PyGILState_Check();
   take_the_gil_or_die();
   silence_errors();
-  // The copy of another thread must keep the main thread's frames, and handles no signals.
-  if (is_copy_of_main_thread) tell_python_of_the_fork();
+  // A native thread, such as autograd's, has no frames of its own, so the main thread's must be kept.
+  if (is_copy_of_main_thread || had_the_gil) tell_python_of_the_fork();
   describe(with_survey != nullptr);
   return 0;
 }
