@@ -26,6 +26,7 @@ from colabguard.child.steps.framework import Training
 from colabguard.child.steps.health import Health
 from colabguard.child.steps.loops import Loops
 from colabguard.child.steps.observers import StepObserver
+from colabguard.child.steps.patches import PatchCheck
 from colabguard.child.steps.snapshots import Snapshots
 from colabguard.child.variables.interface import Variables
 from colabguard.log import BestEffort
@@ -122,6 +123,7 @@ class WatchedCell:
         self._loops.seek(resumption.prepare(command.cell, self.program, sites, self._functions))
         self._steps.start_from(snapshot.extra["step"], snapshot.extra["kind"])
         if not command.replay:
+            self._steps.add_observer(PatchCheck(info.patches))
             self._check = AgreementCheck(info, self._steps, self._loops, self._training, self._send)
             self._steps.add_observer(self._check)
 

@@ -41,6 +41,7 @@ class SnapshotInfo:
     sequel: Sequel = field(default_factory=Sequel)
     obstacle: str = ""  # why it cannot be resumed
     changed_later: dict[str, str] = field(default_factory=dict)  # by a cell that raised: a hash from before
+    patches: dict[str, str] = field(default_factory=dict)  # where each replaced method was defined
     version: int = SNAPSHOT_VERSION
 
 

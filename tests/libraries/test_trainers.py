@@ -190,7 +190,11 @@ def test_a_trainer_that_is_patched_as_by_unsloth_resumes(start):
     assert "Resumed after step 9. It agrees" in output.stdout, output.text
     crashed = notebook.report()
     assert "after 18 good steps of 21" in crashed["headline"]
-    notebook.ok(PATCHED)  # the patches have died with the child
+    refused = notebook.guarded(cell, "--resume")  # the patches have died with the child
+    assert (refused.error, "had a patched `Trainer." in refused.traceback) == ("GuardError", True), (
+        refused.text
+    )
+    notebook.ok(PATCHED)
     output = notebook.guarded(cell, f"--resume {crashed['run']}")
     assert (output.error, "Resumed after step 18" in output.stdout) == (None, True), output.text
     assert notebook.value(state) == plain.value(state)
@@ -209,3 +213,17 @@ def test_a_trainer_resumes_in_the_epoch_that_it_began_from_its_own_checkpoint(nb
     output = nb.guarded(cell, "--resume")
     assert (output.error, "Resumed after step 12" in output.stdout) == (None, True), output.text
     assert nb.value(state) == plain.value(state)
+
+
+def test_a_trainer_that_drops_batches_is_not_resumed(nb):
+    nb.ok(HUGGING_FACE)
+    nb.ok("""
+        class Thinning(Trainer):
+            def get_batch_samples(self, batches, count, device):
+                next(batches)
+                return super().get_batch_samples(batches, count, device)
+        trainer.__class__ = Thinning
+        """)
+    arm(nb, 3, "raise ValueError")
+    assert nb.guarded("trainer.train()", "--snapshot-every 1").error == "ValueError"
+    assert "does not return each batch that it draws" in nb.guarded("trainer.train()", "--resume").traceback

@@ -58,3 +58,20 @@ def test_torchs_own_lazy_patches_and_the_users_are_not_refused(start):
             "adam = torch.optim.Adam(model.parameters()); print(model)"
         )
         assert (output.error, output.stdout, output.stderr) == (None, "Linear(mine)\n", ""), output.text
+
+
+def test_resume_refuses_to_go_on_without_a_patch_that_its_cell_had_made(start):
+    notebook = start(torch=True)
+    notebook.ok(f"import sys\nsys.path.insert(0, {str(INSTALLED)!r})\nimport os, speedup, torch")
+    cell = """
+        speedup.replace(torch.nn.Identity)
+        model = torch.nn.Identity()
+        for i in range(6):
+            if i == 4: {}
+            model(i)
+        """
+    notebook.guarded(cell.format("os.abort()"), "--snapshot-every 2")
+    output = notebook.guarded(cell.format("pass"), "--resume")
+    assert (output.error, "a patched `Identity.forward`" in output.traceback) == ("GuardError", True), (
+        output.text
+    )

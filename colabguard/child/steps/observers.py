@@ -34,6 +34,7 @@ class LibraryLoop(ABC):
     def __init__(self, name: str, owner: Any) -> None:
         """`name` is that of its `LoopSupport`, and `owner` the object whose method the user has called."""
         self.name, self.owner = name, owner
+        self.obstacle = ""  # why it cannot be resumed
 
     @abstractmethod
     def counters(self) -> dict[str, float]:

@@ -56,6 +56,8 @@ class Locator:
     def position(self) -> Position:
         """Call it at the end of a pass. Raises `Obstacle`."""
         position, library, stack = Position(), self._steps.library, self._stack()
+        if library and library.obstacle:
+            raise Obstacle(library.obstacle)
         scope: Scope = parse(self._cell.program)
         used: list[Named] = []
         for frame, callee in itertools.zip_longest(stack, stack[1:]):

@@ -21,6 +21,7 @@ from colabguard.child.steps.counter import StepCounter
 from colabguard.child.steps.framework import Training
 from colabguard.child.steps.health import Health
 from colabguard.child.steps.observers import StepObserver
+from colabguard.child.steps.patches import patches_in_use
 from colabguard.child.steps.position import Locator, Obstacle, Position
 from colabguard.child.variables.interface import Variables
 from colabguard.log import log
@@ -186,7 +187,8 @@ class Snapshots(StepObserver):
             extra |= {"route": position.route, "calls": position.calls, "settings": self._settings.saved()}
             extra |= what_resuming_needs(self._cell, self._variables.namespace.variables(), position.calls)
         written = self._variables.write_snapshot(partial, self._store, extra, local)
-        info = snapshots.SnapshotInfo(step, bool(position), *written, obstacle=obstacle)
+        patches = patches_in_use(self._variables.namespace.variables(), position.calls) if position else {}
+        info = snapshots.SnapshotInfo(step, bool(position), *written, obstacle=obstacle, patches=patches)
         size = snapshots.disk_use(partial) + sum(
             (self._store.folder / name).stat().st_size for name in info.stored
         )

@@ -15,6 +15,8 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import itertools
+import operator
 import os
 import sys
 import tempfile
@@ -88,7 +90,11 @@ class TrainerLoop(EpochLoop):
             self._first_step = self._step_at_start_of_epoch(progress)
         with progress.stored_in_trainer():
             self.before_draw(self.owner.state.global_step, lambda: self.owner.state.max_steps)
-        drawn = get_batches(epoch_iterator, *args, **kwargs)
+        taken = itertools.count()
+        counted = map(operator.itemgetter(0), zip(epoch_iterator, taken, strict=False))
+        drawn = get_batches(counted, *args, **kwargs)
+        if next(taken) != len(drawn[0]):
+            self.obstacle = "this trainer's `get_batch_samples` does not return each batch that it draws"
         self._draws += 1
         self.after_draw(drawn[0])
         return drawn

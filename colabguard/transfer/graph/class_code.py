@@ -45,11 +45,15 @@ def fingerprint(classes: Iterable[type]) -> ClassCode:
 def classes_in(code: ClassCode) -> Iterator[tuple[type, dict[str, str]]]:
     """This process's classes of those names, each with the fingerprints."""
     for (module, name), methods in code.items():
-        found: Any = sys.modules.get(module)
-        for part in name.split("."):
-            found = getattr(found, part, None)
-        if isinstance(found, type):
-            yield found, methods
+        if (cls := _class_named(module, name)) is not None:
+            yield cls, methods
+
+
+def _class_named(module: str, name: str) -> type | None:
+    found: Any = sys.modules.get(module)
+    for part in name.split("."):
+        found = getattr(found, part, None)
+    return found if isinstance(found, type) else None
 
 
 def first_difference(code: ClassCode, *, modules_were_edited: bool) -> Difference | None:
@@ -72,6 +76,39 @@ def first_difference(code: ClassCode, *, modules_were_edited: bool) -> Differenc
                     f"{cls.__qualname__}.{name}", here.partition("#")[0], there.partition("#")[0]
                 )
     return None
+
+
+def replaced_methods(classes: Iterable[type]) -> dict[str, str]:
+    """Return where each method was defined that another library has put into these classes or their bases.
+
+    The keys are `module:Class.method`. A wrapper is no replacement, and neither is the user's own function.
+    """
+    replaced = {}
+    for (module, name), methods in fingerprint(classes).items():
+        package = module.partition(".")[0]
+        for method, code in methods.items():
+            place = _innermost_place(code)
+            file = place.partition("` in ")[2]
+            if file and not file.startswith(("/", f"{package}/", f"{package}.py")):
+                replaced[f"{module}:{name}.{method}"] = place
+    return replaced
+
+
+def first_undone(replaced: dict[str, str]) -> Difference | None:
+    """Return the first of those methods that has other code in this process."""
+    for key, place in replaced.items():
+        module, _, qualified_method = key.partition(":")
+        name, _, method = qualified_method.rpartition(".")
+        cls = _class_named(module, name)
+        definitions = (_methods(base).get(method) for base in cls.__mro__) if cls is not None else ()
+        code = next(filter(None, definitions), None)
+        if code and _innermost_place(code) != place:
+            return Difference(qualified_method, _innermost_place(code), place)
+    return None
+
+
+def _innermost_place(code: str) -> str:
+    return code.rpartition("|")[2].partition("#")[0]
 
 
 def _is_same_code(first: str, second: str) -> bool:
