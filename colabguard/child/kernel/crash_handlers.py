@@ -25,10 +25,10 @@ from colabguard.plugins import ExtensionPoint
 from colabguard.rundir.childdir import DUMP_SIGNAL, FREEZE_SIGNAL, SURVEY_SIGNAL, ChildDir
 from colabguard.rundir.dumps import MAIN, NATIVE_HANDLER, OUR_THREAD
 
-LOADER_WORKER = "DataLoader worker"
 _PR_SET_PDEATHSIG = 1
 _enable = faulthandler.enable
 _dump = -1
+_header_size = 0  # of the dump, up to the end of this process's label
 _folder: ChildDir | None = None
 _child = 0
 _native: Any = None  # the handlers of native_stack.cpp
@@ -116,15 +116,16 @@ def _write(line: str) -> None:
 
 def label(role: Role, name: str) -> None:
     """Say what this process is, for a report to name it by."""
+    global _header_size
     _write(f"#label {role} {name}")
+    with contextlib.suppress(OSError):
+        _header_size = os.fstat(_dump).st_size
 
 
 def note_loading(indices: Sequence[int], sample: int | None = None) -> None:
     """In a loader's worker: the batch and the sample that it is at. No indices: it has got past."""
     if not indices and os.fstat(_dump).st_size > 1 << 14:  # only the end of a long file is read
-        os.ftruncate(_dump, 0)
-        _write(f"#thread {threading.get_ident()} {MAIN}")
-        label("loader", LOADER_WORKER)
+        os.ftruncate(_dump, _header_size)  # the label stays, as the worker may be frozen at any moment
     _write(
         f"#loading {len(indices)} {' '.join(map(str, indices[:64]))}"
         if sample is None

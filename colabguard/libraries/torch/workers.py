@@ -19,7 +19,7 @@ from colabguard.log import BestEffort
 
 def _prepare(process: Any) -> None:
     if getattr(target_of(process), "__name__", "") == compat.WORKER_LOOP:
-        crash_handlers.label("loader", crash_handlers.LOADER_WORKER)
+        crash_handlers.label("loader", "DataLoader worker")
         compat.wrap_worker_signal_handlers(_outranked)
         _describe_exceptions(compat.exception_wrapper_class())
         compat.wrap_fetch(_noting_samples)
