@@ -191,7 +191,7 @@ def test_a_trainer_that_is_patched_as_by_unsloth_resumes(start):
     crashed = notebook.report()
     assert "after 18 good steps of 21" in crashed["headline"]
     refused = notebook.guarded(cell, "--resume")  # the patches have died with the child
-    assert (refused.error, "had a patched `Trainer." in refused.traceback) == ("GuardError", True), (
+    assert (refused.error, "a patched `FastTrainer.train`" in refused.traceback) == ("GuardError", True), (
         refused.text
     )
     notebook.ok(PATCHED)

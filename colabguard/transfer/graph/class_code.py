@@ -96,7 +96,7 @@ def replaced_methods(classes: Iterable[type]) -> dict[str, str]:
 
 def first_undone(replaced: dict[str, str]) -> Difference | None:
     """Return the first of those methods that has other code in this process."""
-    for key, place in replaced.items():
+    for key, place in sorted(replaced.items()):
         module, _, qualified_method = key.partition(":")
         name, _, method = qualified_method.rpartition(".")
         cls = _class_named(module, name)
