@@ -14,13 +14,13 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-_KERNELS = {"shared", "start", "python_without_torch", "libraries"}  # the fixtures that start one
+_KERNELS = {"shared", "start", "python_without_torch", "server", "run_notebook"}  # fixtures that start one
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if _KERNELS.isdisjoint(item.fixturenames) and not item.get_closest_marker("browser"):
+        if not _starts_a_kernel(item):
             item.add_marker(pytest.mark.quick)
         if "device" in item.fixturenames:
             item.add_marker(pytest.mark.gpu)
@@ -35,6 +35,11 @@ def pytest_runtest_makereport(item):
     if report.skipped and devices.NO_CUDA not in str(report.longrepr):
         report.outcome = "failed"
     return report
+
+
+def _starts_a_kernel(item):
+    picks_its_notebook = "getfixturevalue" in inspect.getsource(item.function)
+    return picks_its_notebook or not _KERNELS.isdisjoint(item.fixturenames)
 
 
 def _is_heavy(item):

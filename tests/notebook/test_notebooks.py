@@ -29,17 +29,22 @@ SHOWS = {
 }
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in NOTEBOOKS.glob("*.ipynb")))
-def test_a_notebook_shows_what_it_says(name, tmp_path):
+@pytest.fixture
+def run_notebook(tmp_path):
     profile = tmp_path / "profile_default"
     profile.mkdir()
     (profile / "ipython_config.py").write_text(f"c.ColabGuard.directory = {str(tmp_path)!r}")
-    done = subprocess.run(
+    return lambda name: subprocess.run(
         [sys.executable, NOTEBOOKS / "run.py", NOTEBOOKS / f"{name}.ipynb"],
         env=os.environ | {"IPYTHONDIR": str(tmp_path)},
         capture_output=True,
         text=True,
         timeout=220,
     )
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in NOTEBOOKS.glob("*.ipynb")))
+def test_a_notebook_shows_what_it_says(name, run_notebook):
+    done = run_notebook(name)
     assert done.returncode == 0, done.stderr
     assert all(text in done.stdout for text in SHOWS[name]), done.stdout
