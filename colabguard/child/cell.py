@@ -69,10 +69,12 @@ class WatchedCell:
         self.program = parse(command.cell.program)
         sites, scope = find_loops(self.program), variables.namespace.globals
         self._line = board.words[LINE : LINE + 1]
+        replayed_step = command.replay.step if command.replay else None
         self.health = health = Health(
-            training, command.options.nan, board, send, command.replay.step if command.replay else None
+            training, command.options.nan, board, send, replayed_step, lambda: self._steps.last
         )
-        self._steps = steps = StepCounter(board, health.examine)
+        self._steps: StepCounter = StepCounter(board, health.examine)
+        steps = self._steps
         takes_snapshots = command.options.snapshots.enabled and bool(sites or is_risky(self.program))
         self._loops = loops = Loops(sites, scope, steps, self._line, remember=takes_snapshots)
         self._functions = Functions(self.program, scope, sites, loops.may_follow)

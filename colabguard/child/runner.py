@@ -75,7 +75,7 @@ class Runner:
             ResidentVariables(kernel.shell, self._board, self._secrets, sender.event) if is_resident else None
         )
         self._variables: Variables = self.resident or CopiedVariables(kernel.shell.user_ns, self._board)
-        self._signals = Signals(self._board, lambda: self._describe(True))
+        self._signals = Signals(lambda: self._describe(True))
         crash_handlers.before_dying(self._describe)
         self._held = HeldFailure(kernel.shell)
         self._own_threads: set[threading.Thread] = set()
@@ -169,13 +169,16 @@ class Runner:
             cell.finish()
 
         ending = self._ending(execution, cell)
+        if not ending.device_error:
+            cell.health.cell_ended()
         notes = self._variables.notes(command) + take_fault_notes()
         self._send(Ended(ending, self._preloader.runtime(), notes, execution.payloads))
         if ending.device_error:  # freeing a tensor of a dead context may abort
             wait_to_be_killed()
         if not (command.replay or cell.health.has_stopped_the_cell):
             self._board.phase = "return"
-            written = self._variables.commit(command, execution)
+            has_failed = execution.error is not None or cell.health.is_ruined
+            written = self._variables.commit(command, execution, has_failed=has_failed)
             if isinstance(written, ResultsWritten) and execution.error is not None and not ending.full_device:
                 with BestEffort("holding the frames"):
                     self._held.hold(execution.error)

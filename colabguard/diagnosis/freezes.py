@@ -62,11 +62,12 @@ def notice(stall: Stall, running: list[Op], line: int) -> str:
     )
 
 
-def stopping(seconds_left: float) -> str:
-    """In the place of the notice, once the user has pressed Stop."""
-    if seconds_left < 0:
+def stopping(seconds_left: float, *, is_spared: bool) -> str:
+    """Return what stands in the place of the notice, once the user has pressed Stop."""
+    if is_spared:
         return (
-            "Stopping. The cell has caught the interrupt, and is still at work. Press Stop again to end it."
+            "Stopping. The cell is still computing, and is left to finish that. "
+            "A second Stop ends it, at the cost of this cell's work."
         )
     return f"Stopping. If the cell does not obey, it is ended within {math.ceil(seconds_left)} s."
 

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 from colabguard.diagnosis.draft import Draft
+from colabguard.model.evidence import Evidence
 from colabguard.model.findings import Circumstances, NonFinite
-from colabguard.model.units import as_sentence
+from colabguard.model.units import as_sentence, listed
 
 ARRIVALS = {
     "loss": (
@@ -32,8 +35,53 @@ ARRIVALS = {
 _LARGE_INPUT = 10
 
 
-def stopped(found: NonFinite) -> Draft:
-    draft, around = Draft("nonfinite", "Stopped at a value that is not finite"), found.circumstances
+def up_to(found: NonFinite, evidence: Evidence) -> Evidence:
+    """Return the evidence without all that came after the step in which a value stopped being finite."""
+    return dataclasses.replace(
+        evidence,
+        nonfinite=found,
+        recovered=None if found is evidence.recovered else evidence.recovered,
+        phase="run",
+        ending=None,
+        returncode=None,
+        stop=None,
+        stall=None,
+        good_steps=found.good_steps,
+        last_step=found.last_good,
+        scene=found.scene,
+        threads=[],
+        subprocesses=[],
+        native_frames=[],
+        running=[],
+        recent=evidence.recent if evidence.stopped_nonfinite else [],
+        asserts={},
+    )
+
+
+def notice(found: NonFinite) -> str:
+    """Return what the live view says while the cell goes on."""
+    scene = found.scene
+    batches = [
+        f"samples {listed(list(map(str, batch.indices)), 8)} of {batch.source}" for batch in scene.batches
+    ]
+    values = [variable.nonfinite for variable in scene.variables if variable.nonfinite]
+    shapes = [str(variable) for variable in scene.variables if variable.shape]
+    batch = "; ".join([*(batches or shapes[:2]), *values[:1]])
+    parts = [
+        f"{as_sentence(str(found))}: {verdict(found).explanation}.",
+        batch and f"The batch: {batch}.",
+        "The cell goes on. Press Stop, and `%guard why` will find the cause.",
+    ]
+    return " ".join(filter(None, parts))
+
+
+def recovery(found: NonFinite) -> str:
+    """Return the one line on a value that training got over."""
+    return f"{as_sentence(str(found))}, but later on the loss and the weights were finite again."
+
+
+def verdict(found: NonFinite, what: str = "") -> Draft:
+    draft, around = Draft("nonfinite", what), found.circumstances
     draft.observations.append(f"{as_sentence(str(found))}.")
     if around.ignored_labels and found.arrived in ("loss", "forward"):
         draft.because(

@@ -86,6 +86,13 @@ def with_replay(first: Attempt, again: Attempt, start: int) -> Report:
     return report
 
 
+def with_findings(whole: Report, explained: Report) -> Report:
+    """Return the report of a whole run, with what a replay has found out about its first failure."""
+    if whole.kind == explained.kind:
+        return dataclasses.replace(explained, headline=whole.headline)
+    return dataclasses.replace(whole, replay=explained.replay, origin=explained.origin)
+
+
 def before_debugging(first: Attempt, again: Attempt, start: int) -> str:
     """Whether the replay that the debugger repeats is the failure over again."""
     return _difference(first, again, _since(start)) or f"It happened again, {_since(start)}."

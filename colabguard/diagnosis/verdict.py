@@ -8,10 +8,10 @@ from colabguard.diagnosis import causes, deaths, everyday, freezes, full_device,
 from colabguard.diagnosis.draft import Draft
 from colabguard.diagnosis.workers import dead_worker, scene_in_worker
 from colabguard.model.errors import describe
-from colabguard.model.evidence import Evidence
+from colabguard.model.evidence import Attempt, Evidence
 from colabguard.model.findings import Raised, Scene
 from colabguard.model.report import TOP_LEVEL, Frame, Op, Report, Stack, Step, innermost_own
-from colabguard.model.units import counted, duration_text
+from colabguard.model.units import as_sentence, counted, duration_text
 
 _PHASES = {
     "start": "while the child was starting, before the cell began",
@@ -22,6 +22,46 @@ _PHASES = {
 
 
 def diagnose(evidence: Evidence) -> Report:
+    """Return the report of a run. A NaN that lasted comes before whatever else went wrong."""
+    report, found = _diagnose_ending(evidence), evidence.nonfinite
+    if found is None:
+        return report
+    first = _diagnose_ending(nonfinite.up_to(found, evidence))
+    if report.kind == "nonfinite":
+        return first
+    if report.kind == "interrupted" and report.cause in (None, "time-limit") and not evidence.stop:
+        return dataclasses.replace(
+            first, headline=f"{first.headline}. Interrupted in step {evidence.good_steps}"
+        )
+    return _after_nonfinite(first, report, evidence)
+
+
+def first_failure(evidence: Evidence, report: Report) -> Attempt:
+    """Return what a replay of the run is to look at: a NaN, unless another failure came after its end."""
+    found = evidence.nonfinite or (evidence.recovered if report.kind == "ok" else None)
+    if found is None:
+        return Attempt(evidence, report)
+    early = nonfinite.up_to(found, evidence)
+    return Attempt(early, _diagnose_ending(early))
+
+
+def _after_nonfinite(first: Report, later: Report, evidence: Evidence) -> Report:
+    ending = _draft(evidence, evidence.raised, later.stack).what.rstrip(",")
+    line = innermost_own(first.stack)
+    return dataclasses.replace(
+        later,
+        headline=f"{as_sentence(str(evidence.nonfinite))}. Then, in step {evidence.good_steps}: {ending}",
+        earlier=[
+            f"a value stopped being finite: {first.explanation}",
+            *([f"{line.place}: `{line.source}`"] if line else []),
+        ],
+        good_steps=first.good_steps,
+        last_step=first.last_step,
+        replay_may_help=first.replay_may_help,
+    )
+
+
+def _diagnose_ending(evidence: Evidence) -> Report:
     raised = evidence.raised
     stack = _stack(evidence, raised)
     scene = everyday.scene_of(evidence, stack)
@@ -33,10 +73,6 @@ def diagnose(evidence: Evidence) -> Report:
     if draft.kind != "ok":
         errors += _errors(draft, evidence, raised, running)
         _add_circumstances(draft, evidence, stack, running, scene)
-    if evidence.nonfinite and draft.kind != "nonfinite":
-        draft.observations.append(
-            f"Earlier, {evidence.nonfinite}: {nonfinite.ARRIVALS[evidence.nonfinite.arrived][0]}."
-        )
     if (
         evidence.phase != "run"
         and draft.kind in ("crash", "exit", "hang", "slow")
@@ -46,7 +82,9 @@ def diagnose(evidence: Evidence) -> Report:
     healthy, notes = draft.kind == "ok", list(dict.fromkeys(evidence.notes))
     if evidence.runtime.limitation and not healthy:
         notes.append(evidence.runtime.limitation)
-    if draft.kind == "nonfinite":
+    if evidence.recovered:
+        notes.append(nonfinite.recovery(evidence.recovered))
+    if draft.kind == "nonfinite" and evidence.stopped_nonfinite:
         notes.append("If such values are expected here, `%%guarded --nan warn` lets the cell go on.")
     return Report(
         **{
@@ -107,6 +145,8 @@ def _draft(evidence: Evidence, raised: Raised | None, stack: list[Frame]) -> Dra
             "The kernel or the machine ended while the cell ran. This is what was last seen."
         )
         return draft
+    if evidence.is_still_computing:
+        return Draft("slow", "Still computing")
     if evidence.stop in ("max-memory", "machine-memory"):
         return memory.stopped_for_memory(evidence)
     if evidence.stop:
@@ -116,7 +156,9 @@ def _draft(evidence: Evidence, raised: Raised | None, stack: list[Frame]) -> Dra
     if evidence.ending and evidence.ending.device_error:
         return Draft("cuda", "A CUDA error killed the GPU context")
     if evidence.stopped_nonfinite:
-        return nonfinite.stopped(evidence.stopped_nonfinite)
+        return nonfinite.verdict(evidence.stopped_nonfinite, "Stopped at a value that is not finite")
+    if raised is None and evidence.nonfinite:
+        return nonfinite.verdict(evidence.nonfinite, "A value stopped being finite")
     if raised is None:
         return Draft("ok", "Finished")
     if raised.name != "KeyboardInterrupt" and not _left_on_interrupt(raised):
@@ -208,7 +250,7 @@ def _memory_curves(draft: Draft, evidence: Evidence) -> dict[str, list[list[floa
 
 
 def _good_steps(draft: Draft, evidence: Evidence) -> int:
-    """Without the last ones before a NaN stop, if their loss was not finite."""
+    """Without the last ones before a NaN, if their loss was not finite."""
     if draft.kind == "nonfinite":
         return evidence.last_step.count if evidence.last_step else 0
     return evidence.good_steps
@@ -226,8 +268,8 @@ def _replay_may_help(draft: Draft, evidence: Evidence, running: list[Op]) -> boo
 def _stack(evidence: Evidence, raised: Raised | None) -> list[Frame]:
     if raised:
         return raised.stack
-    if evidence.stopped_nonfinite and not evidence.threads:
-        return evidence.stopped_nonfinite.stack
+    if evidence.nonfinite and not (evidence.threads or evidence.stop or evidence.returncode is not None):
+        return evidence.nonfinite.stack
     failed = evidence.returncode is not None
     threads = sorted(
         evidence.threads, key=lambda t: (not (failed and t.current and innermost_own(t.frames)), not t.main)

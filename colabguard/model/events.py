@@ -85,6 +85,11 @@ class WentNonFinite:
 
 
 @dataclass(frozen=True)
+class FiniteAgain:
+    """The weights and the loss are healthy again, after `WentNonFinite`."""
+
+
+@dataclass(frozen=True)
 class TracebackHeld:
     """The cell has raised. In a plain cell, the figures that follow would come after its traceback."""
 
@@ -244,7 +249,8 @@ class Done:
 
 Event = (
     Preloading | Building | WarmedUp | Accepted | Running | Warned | Informed | SecretsSeen | WentNonFinite
-    | TracebackHeld | NodesTraced | Found | Described | CommandDied | Surveyed | Ended | ResultsWritten
+    | FiniteAgain | TracebackHeld | NodesTraced | Found | Described | CommandDied | Surveyed | Ended
+    | ResultsWritten
     | ResultsKept | Relocated | RuntimeChanged | Handling | Checkpointed | Loaded | MagicCalled | Refused
     | Paused | Faulted | Logged | Done
 )  # fmt: skip

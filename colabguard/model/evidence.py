@@ -103,6 +103,7 @@ class Progress:
     moved: int = 0
     to_move: int = 0
     notice: str | None = None
+    report: Report | None = None  # on a cell that is still computing after Stop
     is_urgent: bool = False  # the notice is worth showing in any cell, and at once
     awaits_input: bool = False
     replay: bool = False
@@ -122,6 +123,7 @@ class Evidence:
     returncode: int | None = None  # set if the child died by itself
     stop: Stop | None = None  # set if the supervisor killed it
     lost: bool = False
+    is_still_computing: bool = False  # after Stop
     variables_kept: bool = False
     good_steps: int = 0
     total_steps: int | None = None
@@ -142,7 +144,8 @@ class Evidence:
     output: str = ""
     asserts: dict[str, int] = field(default_factory=dict)  # one line of each kind, and its count
     scene: Scene = field(default_factory=Scene)
-    nonfinite: NonFinite | None = None
+    nonfinite: NonFinite | None = None  # that lasted to the end
+    recovered: NonFinite | None = None  # the first that training got over
     stall: Stall | None = None
     longest_step: float = 0.0
     finding: Finding | None = None  # of a replay
@@ -173,8 +176,8 @@ class Attempt:
 
     @property
     def nonfinite(self) -> NonFinite | None:
-        """Set if that is the failure. Under `--nan warn` the cell went on, and its kind is "ok"."""
-        return self.evidence.nonfinite if self.report.kind in ("nonfinite", "ok") else None
+        """The value that stopped being finite, if that is the failure."""
+        return self.evidence.nonfinite if self.report.kind == "nonfinite" else None
 
     @property
     def step(self) -> int:

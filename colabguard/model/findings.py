@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
-from colabguard.model.report import BadSample, Batch, Frame, Op, Variable
+from colabguard.model.report import BadSample, Batch, Frame, Op, Step, Variable
 
 Arrival = Literal["batch", "forward", "gradient", "update", "loss"]  # "loss": no weight is ruined
 
@@ -65,6 +65,8 @@ class NonFinite:
     stack: list[Frame] = field(default_factory=list)
     circumstances: Circumstances = field(default_factory=Circumstances)
     steps_in_a_row: int = 1
+    last_good: Step | None = None
+    scene: Scene = field(default_factory=Scene)
 
     def __str__(self) -> str:
         variables = f" ({self.step})" if self.step else ""

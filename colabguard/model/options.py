@@ -27,7 +27,7 @@ class Options:
     timeout: float | None = None
     step_timeout: float | None = None
     max_memory: int | None = None
-    nan: NanPolicy = "stop"
+    nan: NanPolicy = "warn"
     snapshots: Cadence = field(default_factory=Cadence)
     disk_limit: int = 5 * GIB
     disk_limit_is_set: bool = False  # by the user

@@ -146,6 +146,7 @@ class Report:
     curves: dict[str, list[list[float]]] = field(default_factory=dict)
     memory_curves: dict[str, list[list[float]]] = field(default_factory=dict)  # of what ran out, by second
     # Seen.
+    earlier: list[str] = field(default_factory=list)  # of a NaN that came before this failure
     errors: list[str] = field(default_factory=list)
     observations: list[str] = field(default_factory=list)
     stack: list[Frame] = field(default_factory=list)

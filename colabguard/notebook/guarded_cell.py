@@ -126,7 +126,8 @@ class GuardedCells:
             raise_as_cell(shell, stand_in(raised) if error is None else error, raised.traceback)
         if report.kind == "interrupted":
             raise_as_cell(shell, KeyboardInterrupt(), ["KeyboardInterrupt"])
-        if report.kind != "ok":
+        went_on = report.kind == "nonfinite" and report.variables_kept
+        if report.kind != "ok" and not went_on:
             raise CellFailed(report.headline)
         if outcome.unheard_interrupt:
             said = "KeyboardInterrupt: the cell had finished, and its results were kept."
@@ -137,7 +138,7 @@ def _is_ordinary(report: Report) -> bool:
     """An exception that has nothing to do with training reads best as a plain cell's would."""
     if report.kind == "worker" or not report.variables_kept:
         return False
-    if report.cause or report.running or report.replay or report.observations:
+    if report.cause or report.running or report.replay or report.observations or report.earlier:
         return False
     has_arrays = any(variable.shape is not None for variable in report.variables)
     is_about_data = has_arrays and any(_ABOUT_DATA.search(error) for error in report.errors)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import builtins
+import dataclasses
 import getpass
 import time
 from typing import Any
 
-from colabguard.model.events import Event, MagicCalled, SecretsSeen, TracebackHeld, WentNonFinite
+from colabguard.diagnosis.redaction import redact
+from colabguard.model.events import Event, MagicCalled, SecretsSeen, TracebackHeld
 from colabguard.model.evidence import Progress
 from colabguard.model.output import InputRequest, Message
 from colabguard.notebook.front_end import front_ends
@@ -65,9 +67,12 @@ class Relay(Listener):
 
     def progress(self, progress: Progress) -> None:
         """Of a cell that the user has not marked, only training and a long silence are worth showing."""
+        if progress.report:
+            progress = dataclasses.replace(progress, report=redact(progress.report, self._secrets.known()))
         is_silent = progress.notice and (
             progress.phase == "start"
             or progress.is_urgent
+            or progress.report
             or progress.seconds > self._request.options.notice_after
         )
         if self._request.is_marked or progress.trains or is_silent:
@@ -83,8 +88,6 @@ class Relay(Listener):
                 self.magics.append(event)
             case SecretsSeen(values):
                 self._secrets.given.update(values)
-            case WentNonFinite(found) if self._request.options.nan == "warn":
-                self.text("stderr", f"colabguard: {found}. Going on, as --nan is warn.\n")
 
     def warning(self, text: str) -> None:
         self.warnings.append(text)

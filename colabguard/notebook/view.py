@@ -76,7 +76,7 @@ class View:
             self.slot.dismiss()
             return
         self.was_shown |= progress.phase != "start" and not progress.is_urgent
-        is_news = bool(progress.notice) and not (self._last and self._last.notice)
+        is_news = _urgency(progress) > (_urgency(self._last) if self._last else 0)
         self._last = progress = dataclasses.replace(progress, replay=self._replay)
         if self._style != "text":
             self.slot.show_live(
@@ -150,6 +150,10 @@ class View:
             from colabguard.notebook.widget import GuardWidget
 
             self._widget = GuardWidget(key=self._key, serial=self._serial, **state)
+
+
+def _urgency(progress: Progress) -> int:
+    return bool(progress.notice) + bool(progress.report)
 
 
 def _bundle_of(widget: Any) -> Bundle:

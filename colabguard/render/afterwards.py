@@ -24,7 +24,7 @@ NOTHING_YET = Since()
 
 def can_replay(report: Report, since: Since = NOTHING_YET) -> bool:
     fails_by_itself = report.kind not in ("ok", "lost", "interrupted", "memory")
-    return fails_by_itself and report.phase == "run" and since.is_last_failure
+    return (bool(report.earlier) or (fails_by_itself and report.phase == "run")) and since.is_last_failure
 
 
 def afterwards(report: Report, since: Since) -> list[str]:

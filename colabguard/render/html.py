@@ -68,7 +68,8 @@ def progress_html(progress: Progress) -> str:
         if total
         else "",
         f'<p class="cg-figures">{escape(" · ".join(live.figures(progress)))}</p>',
-        f'<p class="cg-notice" role="status">{escape(progress.notice)}</p>' if progress.notice else "",
+        f'<p class="cg-notice" role="status">{_prose(progress.notice)}</p>' if progress.notice else "",
+        f"<dl>{''.join(map(_row, rows.while_running(progress.report)))}</dl>" if progress.report else "",
     ]
     silence = f'<p class="cg-silent">{_prose(live.SILENCE)}</p>'
     news = f'<div class="cg-news"><div>{"".join(body)}</div>{silence}</div>'

@@ -72,6 +72,7 @@ def answer(report: Report, since: Since = NOTHING_YET) -> list[Row]:
         rows = [Row("Likely cause", report.explanation)]
     else:
         rows, errors = (errors, []) if len(errors) == 1 else ([], errors)
+    rows = [*(Row("First", text) for text in report.earlier), *rows]
     if frame := innermost_own(report.stack):
         rows.append(Row(frame.place, frame.source, True))
     if report.origin:
@@ -85,6 +86,11 @@ def answer(report: Report, since: Since = NOTHING_YET) -> list[Row]:
         row._replace(label="") if at and rows[at - 1].label == row.label else row
         for at, row in enumerate(rows)
     ]
+
+
+def while_running(report: Report) -> list[Row]:
+    """Return the rows of a report on a cell that has yet to end."""
+    return [*answer(report), *(Row("Stack", line, True) for line in stack_lines(report.stack, fold=True))]
 
 
 def stack_lines(frames: list[Frame], *, fold: bool) -> list[str]:

@@ -12,10 +12,7 @@ _RECENT = 4
 
 def report_text(report: Report, since: Since = NOTHING_YET, *, stands_alone: bool = False) -> str:
     """Unless it `stands_alone`, an exception's own traceback follows it, and has the stack."""
-    answer = rows.answer(report, since)
-    width = max([18, *(len(row.label) for row in answer if len(row.label) < 40)]) + 2
-    lines = [report.headline, *(f"  {row.label + '  ':<{width}}{row.text}" for row in answer)]
-    lines += afterwards(report, since)
+    lines = [report.headline, *_table(rows.answer(report, since)), *afterwards(report, since)]
     if report.kind == "ok":
         return "\n".join(lines)
     sections = rows.stacks(report, fold=True, own=stands_alone or report.kind != "exception")
@@ -28,4 +25,10 @@ def report_text(report: Report, since: Since = NOTHING_YET, *, stands_alone: boo
 
 def progress_text(progress: Progress) -> str:
     line = " | ".join([live.title(progress), *live.figures(progress)])
-    return f"{line}\n{progress.notice}" if progress.notice else line
+    table = _table(rows.while_running(progress.report)) if progress.report else []
+    return "\n".join(filter(None, [line, progress.notice, *table]))
+
+
+def _table(answer: list[rows.Row]) -> list[str]:
+    width = max([18, *(len(row.label) for row in answer if len(row.label) < 40)]) + 2
+    return [f"  {row.label + '  ':<{width}}{row.text}" for row in answer]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from colabguard.model.errors import GuardError
 from colabguard.model.evidence import Attempt
+from colabguard.model.report import Report
 from colabguard.rundir.runs import Run
 from colabguard.supervisor.dispatch import Job
 from colabguard.supervisor.variables.interface import Inputs
@@ -18,7 +19,8 @@ class Failure:
     run: Run
     job: Job
     inputs: Inputs
-    attempt: Attempt  # its report gains what a replay finds
+    attempt: Attempt  # what a replay looks at. Its report gains what that finds.
+    report: Report  # of the whole run, which may have gone on after a NaN
     began_in_backward: bool = False  # as a replay found
     is_mended: bool = False  # the same cell has since run to its end
 

@@ -7,12 +7,12 @@ import sys
 from dataclasses import dataclass, field
 from typing import Any
 
-from colabguard.diagnosis.verdict import diagnose
+from colabguard.diagnosis.verdict import diagnose, first_failure
 from colabguard.log import log, take_fault_notes
 from colabguard.model.cell import Cell
 from colabguard.model.commands import RunCell
 from colabguard.model.errors import describe
-from colabguard.model.evidence import Attempt, Evidence
+from colabguard.model.evidence import Evidence
 from colabguard.model.findings import Raised
 from colabguard.model.options import Options
 from colabguard.model.report import Report
@@ -124,6 +124,7 @@ class Guard:
         with (interrupts := Interrupts()).held():
             evidence = collect(observed, self.sources)
             has_failed = not observed.has_finished or evidence.raised or evidence.nonfinite
+            has_failed = has_failed or evidence.recovered  # which `%guard why` can explain too
             run = pending.open() if has_failed or evidence.trains or request.is_marked else None
             evidence.notes = pending.warnings + checkout.notes + evidence.notes
             evidence.run, snapshots = (run.name, _snapshots_of(run, evidence)) if run else ("", [])
@@ -137,7 +138,8 @@ class Guard:
             else:
                 report = self.archive.file(run, diagnose(evidence))
                 if has_failed:
-                    self.last_failure.failure = Failure(run, job, checkout.inputs, Attempt(evidence, report))
+                    first = self.archive.redacted(first_failure(evidence, report))
+                    self.last_failure.failure = Failure(run, job, checkout.inputs, first, report)
                 if not observed.has_finished:
                     self.children.discard()
                 self.archive.end(run, request.options)

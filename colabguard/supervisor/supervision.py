@@ -9,15 +9,17 @@ import time
 from collections.abc import Callable
 
 from colabguard.diagnosis.deaths import command_died
+from colabguard.diagnosis.verdict import diagnose
 from colabguard.log import log, pass_on
 from colabguard.model.commands import RunCell
 from colabguard.model.events import CommandDied, Event, Informed, Logged, Warned
 from colabguard.model.evidence import Memory, Stop
 from colabguard.model.output import InputRequest, Message, Output
+from colabguard.model.report import Report
 from colabguard.rundir.childdir import SURVEY_SIGNAL
 from colabguard.rundir.scoreboard import LAST_SNAPSHOT, WANTED
 from colabguard.supervisor.evidence import stacks
-from colabguard.supervisor.evidence.collect import Inspection, Observed
+from colabguard.supervisor.evidence.collect import Inspection, Observed, collect
 from colabguard.supervisor.evidence.curves import Curves
 from colabguard.supervisor.evidence.progress import progress_of
 from colabguard.supervisor.evidence.sources import Sources
@@ -25,7 +27,16 @@ from colabguard.supervisor.evidence.transcript import Transcript
 from colabguard.supervisor.interrupts import Interrupts, handled_by
 from colabguard.supervisor.listener import Listener
 from colabguard.supervisor.monitor import time_limits
-from colabguard.supervisor.monitor.actions import Action, Inspect, Interrupt, Kill, LastSnapshot, Survey, Thaw
+from colabguard.supervisor.monitor.actions import (
+    Action,
+    Inspect,
+    Interrupt,
+    Kill,
+    LastSnapshot,
+    Spare,
+    Survey,
+    Thaw,
+)
 from colabguard.supervisor.monitor.clock import AwakeClock
 from colabguard.supervisor.monitor.memory_limits import is_running_out
 from colabguard.supervisor.monitor.monitor import Monitor
@@ -46,13 +57,19 @@ class Supervision:
     ) -> None:
         self._child, self._command, self._listener = child, command, listener
         self._sources, self._machine = sources, machine
-        self._monitor = Monitor(command.options, AwakeClock(time.monotonic), spares_child=child.is_resident)
+        self._monitor = Monitor(
+            command.options,
+            AwakeClock(time.monotonic),
+            spares_child=child.is_resident,
+            is_replay=command.replay is not None,
+        )
         self._state = self._monitor.state
         self._probe = Probe(child, machine, command.options.max_memory)
         self._monitor.memory.start_from(self._probe.memory(is_tight=False))
         self._transcript, self._curves = Transcript(listener.text), Curves(child.board)
         self._heartbeat, self._interrupts = Heartbeat(child.folder), Interrupts()
         self._inspection: Inspection | None = None
+        self._spared: Report | None = None
         self._stop: Stop | None = None
         self._started = time.monotonic()
         self._next_tick, self._next_refresh = self._started + _TIGHT_TICK, self._started + _TICK
@@ -82,10 +99,14 @@ class Supervision:
                     if_it_lasts()
                     if_it_lasts = None
             self._wind_up()
+        return self._observed()
+
+    def _observed(self) -> Observed:
+        monitor = self._monitor
         return Observed(
             self._child,
             self._command,
-            state,
+            self._state,
             self._stop,
             seconds=time.monotonic() - self._started,
             longest_step=monitor.stalls.longest,
@@ -154,7 +175,9 @@ class Supervision:
             self._next_refresh = now + _REFRESH
             self._probe.find_family()
             self._curves.update(32)
-            self._listener.progress(progress_of(self._child, self._curves, monitor, self._probe))
+            self._listener.progress(
+                progress_of(self._child, self._curves, monitor, self._probe, self._spared)
+            )
             self._heartbeat.beat_if_due()
 
     def _do(self, actions: list[Action]) -> None:
@@ -166,6 +189,11 @@ class Supervision:
                     self._child.process.send_signal(signal.SIGINT, group=True)
                 case Thaw():
                     stacks.thaw(self._probe.family)
+                case Spare():
+                    evidence = collect(self._observed(), self._sources)
+                    self._spared = diagnose(
+                        dataclasses.replace(evidence, is_still_computing=True, nonfinite=None)
+                    )
                 case LastSnapshot():
                     self._await_last_snapshot(action)
                 case Survey():

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import signal
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -11,14 +10,13 @@ from typing import NoReturn
 
 from colabguard.log import BestEffort
 from colabguard.rundir.childdir import SURVEY_SIGNAL
-from colabguard.rundir.scoreboard import INTERRUPTS, Scoreboard
 
 
 class Signals:
     """The child's handlers for the signals that the supervisor sends. An interrupt reaches only a cell."""
 
-    def __init__(self, board: Scoreboard, survey: Callable[[], None]) -> None:
-        self._board, self._survey, self._pid = board, survey, os.getpid()
+    def __init__(self, survey: Callable[[], None]) -> None:
+        self._survey = survey
         signal.signal(SURVEY_SIGNAL, self._survey_and_wait)
 
     def ignore_interrupts(self) -> None:
@@ -34,8 +32,6 @@ class Signals:
             self.ignore_interrupts()
 
     def _interrupt(self, number: int, frame: FrameType | None) -> None:
-        if os.getpid() == self._pid:
-            self._board.words[INTERRUPTS] += 1
         raise KeyboardInterrupt
 
     def _survey_and_wait(self, number: int, frame: FrameType | None) -> None:

@@ -29,6 +29,7 @@ class Hit(NamedTuple):
     arrived: Arrival
     circumstances: Circumstances = Circumstances()
     inputs: tuple[Any, ...] = ()  # of the model, in that step
+    lasts: Callable[[], bool] = bool  # looks again at weights that the framework does not watch
 
 
 class Tracer(ABC):

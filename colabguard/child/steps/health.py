@@ -7,9 +7,11 @@ import itertools
 import math
 import statistics
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
 from types import FrameType
+from typing import Any, NamedTuple
 
 from colabguard.child import frames
 from colabguard.child.kernel.shell import Halt
@@ -21,8 +23,8 @@ from colabguard.child.steps.support import Trial, step_support
 from colabguard.child.values import as_number
 from colabguard.log import BestEffort
 from colabguard.model.errors import GuardError
-from colabguard.model.events import Described, Event, Informed, Warned, WentNonFinite
-from colabguard.model.findings import NonFinite
+from colabguard.model.events import Event, FiniteAgain, Informed, Warned, WentNonFinite
+from colabguard.model.findings import NonFinite, Scene
 from colabguard.model.options import NanPolicy
 from colabguard.model.report import Step
 from colabguard.rundir.scoreboard import DEVICE_MEMORY, Scoreboard
@@ -35,7 +37,14 @@ _PAST_THE_LOSS = ("gradient", "update")
 _LOOKS = 32  # that are kept. As many steps at the start get one each.
 
 
-StepEnding = tuple[float | None, Hit | None]  # a step's loss, and the first weight that it has ruined
+LibraryStep = tuple[float | None, Callable[[], Hit | None]]  # its loss, and how to find a ruined weight
+
+
+class _Ruin(NamedTuple):
+    """What is kept of a `Hit` while training goes on. It keeps no tensor alive."""
+
+    tensor: weakref.ref[Any] | None  # None if only the loss is not finite
+    lasts: Callable[[], bool]
 
 
 class Health:
@@ -48,46 +57,78 @@ class Health:
         board: Scoreboard,
         send: Callable[[Event], None],
         replayed_step: int | None,
+        last_good: Callable[[], Step],
     ) -> None:
-        self._replayed_step = replayed_step
+        self._replayed_step, self._last_good = replayed_step, last_good
         self._bad_losses = 0  # in a row
         self._least_loss, self._last_loss = math.inf, 0.0  # in magnitude, of the finite ones
         self._training, self._policy, self._board, self._send = training, policy, board, send
-        self.hit: Hit | None = None
+        self.hit: Hit | None = None  # that has stopped the cell
+        self._ruin: _Ruin | None = None
         self._diverged_trial: Trial | None = None
         self._next_look = 0.0
         self._device_memory: deque[tuple[int, int]] = deque(maxlen=_LOOKS)  # (steps, bytes in tensors)
 
     @property
     def has_stopped_the_cell(self) -> bool:
-        return self.hit is not None and self._policy == "stop"
+        return self.hit is not None
+
+    @property
+    def is_ruined(self) -> bool:
+        """Whether the cell has gone on after a value stopped being finite, and has not got over it."""
+        return self._ruin is not None
 
     def examine(
         self,
         good_steps: int,
         counters: dict[str, float],
         stack: list[FrameType],
-        ended: StepEnding | None = None,
+        ended: LibraryStep | None = None,
     ) -> float | None:
         """Returns the loss of the step that is ending. Raises `Halt` if the cell must stop.
 
         `ended` is given by a library whose steps the framework does not see.
         """
         with self._training.unrecorded():
-            checks = self._policy != "off" and self.hit is None
-            loss, hit = ended or self._training.end_step(loop_items(stack) if checks else None)
+            checks = self._policy != "off" and not self.hit
+            loss, hit = self._end_step(stack, ended, checks=checks and not self._ruin)
+            if self._ruin and (loss is None or math.isfinite(loss)):
+                self._look_for_recovery(self._ruin)
+            checks &= not self._ruin
             if loss is not None and math.isfinite(loss):
                 self._bad_losses, self._last_loss = 0, abs(loss)
                 self._least_loss = min(self._least_loss, abs(loss))
             elif loss is not None and checks and not (hit or ended):
                 hit = self._note_bad_loss(good_steps)
             if hit and checks:
-                self._report(hit, self._finding(hit, good_steps, counters), stack)
+                self._report(hit, self._finding(hit, good_steps, counters), good_steps, stack)
             if good_steps < _LOOKS or time.monotonic() > self._next_look:
                 self._look_at_devices(good_steps)
         if self.has_stopped_the_cell:
             raise Halt
         return loss
+
+    def _end_step(
+        self, stack: list[FrameType], ended: LibraryStep | None, *, checks: bool
+    ) -> tuple[float | None, Hit | None]:
+        if ended is None:
+            return self._training.end_step(loop_items(stack) if checks else None)
+        loss, find_hit = ended
+        if checks and loss is not None and not math.isfinite(loss):
+            with BestEffort("looking for a ruined weight"):
+                return loss, find_hit()
+        return loss, None
+
+    def cell_ended(self) -> None:
+        """Look for a recovery after the last step, as by early stopping. Weights that are gone had none."""
+        if self._ruin and self._ruin.tensor and self._ruin.tensor() is not None:
+            with BestEffort("checking the weights"), self._training.unrecorded():
+                self._look_for_recovery(self._ruin)
+
+    def _look_for_recovery(self, ruin: _Ruin) -> None:
+        if self._training.weights_are_finite() and not ruin.lasts():
+            self._ruin, self._least_loss = None, math.inf
+            self._send(FiniteAgain())
 
     def _note_bad_loss(self, good_steps: int) -> Hit | None:
         """No weight is ruined, but nothing is learnt either."""
@@ -118,6 +159,7 @@ class Health:
             frames.current_stack(),
             circumstances,
             in_a_row,
+            self._last_good() if self._last_good().count else None,
         )
 
     def _look_at_devices(self, good_steps: int) -> None:
@@ -137,38 +179,26 @@ class Health:
         # The median, so that one evaluation or one long batch is not taken for growth.
         return statistics.median((b[1] - a[1]) / (b[0] - a[0]) for a, b in itertools.pairwise(looks))
 
-    def _report(self, hit: Hit, found: NonFinite, stack: list[FrameType]) -> None:
+    def _report(self, hit: Hit, found: NonFinite, good_steps: int, stack: list[FrameType]) -> None:
         if trial := _current_trial(stack):  # the sweep is there to find out which trials diverge
             self._training.give_up_on_nonfinite()
             self._least_loss = math.inf
             if trial != self._diverged_trial:
                 self._send(Warned(f"{trial.name} diverged: {found}. The sweep goes on."))
             self._diverged_trial = trial
-        else:
+            return
+        self._send(WentNonFinite(dataclasses.replace(found, scene=_scene_of(hit, stack))))
+        # On its way to the failing step, a replay passes those that the first run got over.
+        if self._policy == "stop" and good_steps >= (self._replayed_step or 0):
             self.hit = hit
-            self._send(WentNonFinite(found))
-            if self._policy == "stop":
-                self._describe(hit, stack)
-
-    def _describe(self, hit: Hit, stack: list[FrameType]) -> None:
-        """The line that ends a step says little, so its batch is added."""
-        with BestEffort("describing the step"):
-            batch = [
-                (name, value)
-                for name, value in named_loop_items(stack)
-                if as_number(value) is None and type(value) is not int
-            ]
-            batch = batch or [(name_of(value, reversed(stack)) or "input", value) for value in hit.inputs[:2]]
-            *_, scene = describe_scene(present_places(), on_devices=True, also=batch)
-            # A NaN that the loss masks does no harm.
-            self._send(
-                Described(dataclasses.replace(scene, sample=None) if hit.arrived in _PAST_THE_LOSS else scene)
-            )
+        else:
+            self._ruin = _Ruin(None if hit.arrived == "loss" else weakref.ref(hit.tensor), hit.lasts)
 
     def is_worth_a_snapshot(self) -> bool:
         """Raises instead if the user has not yet heard what is wrong."""
         if (
             self.hit
+            or self._ruin
             or self._bad_losses
             or (self._policy == "off" and not self._training.weights_are_finite())
         ):
@@ -178,6 +208,21 @@ class Health:
         if not self._training.optimizers_are_finite():
             raise GuardError("an optimizer's state is not finite")
         return True
+
+
+def _scene_of(hit: Hit, stack: list[FrameType]) -> Scene:
+    """Describe the line that ends the step. That says little, so the step's batch is added."""
+    with BestEffort("describing the step"):
+        batch = [
+            (name, value)
+            for name, value in named_loop_items(stack)
+            if as_number(value) is None and type(value) is not int
+        ]
+        batch = batch or [(name_of(value, reversed(stack)) or "input", value) for value in hit.inputs[:2]]
+        *_, scene = describe_scene(present_places(), on_devices=True, also=batch)
+        # A NaN that the loss masks does no harm.
+        return dataclasses.replace(scene, sample=None) if hit.arrived in _PAST_THE_LOSS else scene
+    return Scene()
 
 
 def _current_trial(stack: Iterable[FrameType]) -> Trial | None:

@@ -83,7 +83,7 @@ class CopiedVariables(Variables):
             )
         return notes
 
-    def commit(self, command: RunCell, execution: Execution) -> ResultsWritten:
+    def commit(self, command: RunCell, execution: Execution, *, has_failed: bool) -> ResultsWritten:
         tree = parse(command.cell.program)
         imports = [name for name in imports_in(tree) if "." in name and name in sys.modules]
         extra = {"error": execution.error, "results": execution.results or None, "imports": imports or None}

@@ -41,7 +41,9 @@ class Variables(ABC):
         """What to tell the user once the cell's code has ended."""
 
     @abstractmethod
-    def commit(self, command: RunCell, execution: Execution) -> ResultsWritten | ResultsKept:
+    def commit(
+        self, command: RunCell, execution: Execution, *, has_failed: bool
+    ) -> ResultsWritten | ResultsKept:
         """Make the cell's work last. Without this call, it is rolled back."""
 
     @abstractmethod

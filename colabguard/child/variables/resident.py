@@ -67,7 +67,7 @@ class _CellInHand:
     resuming: Transaction | None = None  # until the cell is sure to run
     snapshots: Path | None = None
     seconds: float = 0.0
-    raised: bool = False
+    has_failed: bool = False
 
 
 class ResidentVariables(Variables):
@@ -125,11 +125,11 @@ class ResidentVariables(Variables):
     def notes(self, command: RunCell) -> list[str]:
         return []
 
-    def commit(self, command: RunCell, execution: Execution) -> ResultsKept:
+    def commit(self, command: RunCell, execution: Execution, *, has_failed: bool) -> ResultsKept:
         in_hand = self._in_hand
         if self._tracker.is_current:
             return ResultsKept(None, needs_checkpoint=False)
-        in_hand.seconds, in_hand.raised = time.time() - in_hand.cell.time, execution.error is not None
+        in_hand.seconds, in_hand.has_failed = time.time() - in_hand.cell.time, has_failed
         if rebuild := in_hand.rebuild:
             in_hand.rebuild = None
             for note in rebuild.finish():
@@ -227,7 +227,7 @@ class ResidentVariables(Variables):
         finally:
             if is_alone:  # an object's own pickling may have drawn from one
                 process_settings.apply(generators, process_settings.GENERATORS, whole=True)
-        if in_hand.raised and in_hand.snapshots and in_hand.before and in_hand.snapshotter:
+        if in_hand.has_failed and in_hand.snapshots and in_hand.before and in_hand.snapshotter:
             self._undos[in_hand.snapshots] = Undo(
                 in_hand.before, in_hand.snapshotter, tracker, self.namespace
             )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import sys
+import weakref
 from types import ModuleType
 from typing import Any
 
@@ -17,17 +18,30 @@ from colabguard.log import BestEffort
 from colabguard.model.findings import Circumstances
 
 
-def _ruined_weight(model: Any) -> Hit | None:
-    """Looked for only once the loss is not finite: that is a mean over the epoch, and stays so."""
+def _ruined_weight(model: Any) -> Any:
+    """Return the first weight that is not finite, or None. The model may be gone."""
     ops = sys.modules["keras"].ops
     getattr(model, "jax_state_sync", lambda: None)()  # under JAX, the model is given its weights on request
-    for weight in model.trainable_weights:
-        if not ops.all(ops.isfinite(weight)):
-            stack = list(frames.outward())[::-1]
-            name = f"{name_of(model, stack) or 'model'}: {weight.path}"
-            value = "NaN" if ops.any(ops.isnan(weight)) else "infinite"
-            return Hit(weight, name, value, "forward", _circumstances(model, stack))
-    return None
+    weights = () if model is None else model.trainable_weights
+    return next((weight for weight in weights if not ops.all(ops.isfinite(weight))), None)
+
+
+def _hit_in(model: Any) -> Hit | None:
+    """Describe the first ruined weight, if there is one."""
+    if (weight := _ruined_weight(model)) is None:
+        return None
+    ops, stack = sys.modules["keras"].ops, list(frames.outward())[::-1]
+    name = f"{name_of(model, stack) or 'model'}: {weight.path}"
+    value = "NaN" if ops.any(ops.isnan(weight)) else "infinite"
+    reference = weakref.ref(model)
+    return Hit(
+        weight,
+        name,
+        value,
+        "forward",
+        _circumstances(model, stack),
+        lasts=lambda: _ruined_weight(reference()) is not None,
+    )
 
 
 def _circumstances(model: Any, stack: list[Any]) -> Circumstances:
@@ -67,11 +81,10 @@ class Fits(LoopSupport):
         def on_train_batch_end(self: Any, batch: int, logs: Any = None) -> Any:
             result = real_end(self, batch, logs)
             if steps := cells_steps():
-                loss = hit = None
+                loss = None
                 with BestEffort("reading the loss"):
                     loss = float(module.ops.convert_to_numpy(logs["loss"]))
-                    hit = None if math.isfinite(loss) else _ruined_weight(self.model)
-                steps.library_stepped({"epoch": epoch, "batch": batch}, (loss, hit))
+                steps.library_stepped({"epoch": epoch, "batch": batch}, (loss, lambda: _hit_in(self.model)))
             return result
 
         callbacks.on_epoch_begin, callbacks.on_train_batch_end = on_epoch_begin, on_train_batch_end

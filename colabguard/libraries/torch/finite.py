@@ -116,8 +116,9 @@ class FiniteCheck:
                 if type(value) is torch.Tensor and value.grad_fn is None:
                     self._inputs.append(value)
 
-    def forget_inputs(self) -> None:
+    def forget_step(self) -> None:
         self._inputs.clear()
+        self._gradients.clear()
         self.suspect_inputs = []
 
     def optimizers(self) -> list[Any]:
@@ -189,17 +190,26 @@ class FiniteCheck:
         self._exempt.update((id(tensor), tensor) for tensor in _nonfinite(fresh))
         self._parameters.update((id(tensor), tensor) for tensor in fresh if id(tensor) not in self._exempt)
 
-    def check(self, loss: torch.Tensor | None, batch: Iterable[Any]) -> tuple[float | None, Hit | None]:
-        """The loss's value, and the first hit. `batch` has the loop's own variables, for after a hit."""
+    def _suspects(self) -> list[torch.Tensor]:
+        """Return the watched buffers and parameters that a quick scan cannot clear."""
         buffers = [
             compat.own_buffers(module).get(name)
             for ref, name in self._buffers
             if (module := ref()) is not None
         ]
         tensors: list[Any] = [*filter(_checkable, buffers), *self._parameters.values()]
+        return list(filter(self._may_be_nonfinite, tensors))
+
+    def weights_are_finite(self) -> bool:
+        return not any(
+            id(tensor) in self._parameters or _is_ruined(tensor) for tensor in _nonfinite(self._suspects())
+        )
+
+    def check(self, loss: torch.Tensor | None, batch: Iterable[Any]) -> tuple[float | None, Hit | None]:
+        """The loss's value, and the first hit. `batch` has the loop's own variables, for after a hit."""
         inputs = list(self._inputs)
         self._inputs.clear()
-        suspects, gradients = list(filter(self._may_be_nonfinite, tensors)), list(self._gradients)
+        suspects, gradients = self._suspects(), list(self._gradients)
         if not (suspects or gradients):
             value = _read(loss)
             self.suspect_inputs = inputs if value is not None and not math.isfinite(value) else []

@@ -55,7 +55,7 @@ class TorchTraining(Training):
                 yield
             finally:
                 self._record_each_op()
-                self._finite.forget_inputs()
+                self._finite.forget_step()
                 self._loss = self._root = self._bad_loss = None
 
     def unrecorded(self) -> Unrecorded:
@@ -68,6 +68,7 @@ class TorchTraining(Training):
         elif type(loss) is not torch.Tensor or loss.is_meta or compat.is_wrapped(loss):
             loss = _readable(loss)
         if batch is None:
+            self._finite.forget_step()
             return None if loss is None else float(loss.item()), None
         value, hit = self._finite.check(loss, batch)
         self._bad_loss = (root.detach(), value) if value is not None and not math.isfinite(value) else None
@@ -87,7 +88,7 @@ class TorchTraining(Training):
         return Hit(hit.tensor, hit.name, hit.value, hit.arrived, found, tuple(inputs))
 
     def weights_are_finite(self) -> bool:
-        return self._finite.check(None, ())[1] is None
+        return self._finite.weights_are_finite()
 
     def give_up_on_nonfinite(self) -> None:
         self._finite.give_up_on_nonfinite()

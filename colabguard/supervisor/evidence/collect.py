@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from colabguard.model.commands import RunCell
 from colabguard.model.evidence import Evidence, Memory, Stall, Stop
+from colabguard.model.findings import NonFinite, Scene
 from colabguard.model.report import TOP_LEVEL, Frame, Op
 from colabguard.rundir import ring, scoreboard
 from colabguard.rundir.runs import Run
@@ -57,7 +58,7 @@ class Observed:
 
 def collect(observed: Observed, sources: Sources) -> Evidence:
     child, state, transcript = observed.child, observed.state, observed.transcript
-    has_died = not (observed.has_finished or observed.stop or state.device_is_dead)
+    has_died = child.has_died and not (observed.has_finished or observed.stop or state.device_is_dead)
     evidence = Evidence(
         options=observed.command.options,
         phase="start" if state.stage is RunStage.SUBMITTED else child.board.phase,
@@ -91,15 +92,25 @@ def _add_findings(evidence: Evidence, state: RunState, sources: Sources) -> None
         evidence.ending = replace(
             state.ending, raised=replace(raised, stack=sources.stack(raised.stack), in_worker=inner)
         )
-    if nonfinite := state.nonfinite:
-        evidence.nonfinite = replace(nonfinite, stack=sources.stack(nonfinite.stack))
+    evidence.nonfinite = state.nonfinite and _nonfinite_in_cells(state.nonfinite, sources)
+    evidence.recovered = state.recovered and _nonfinite_in_cells(state.recovered, sources)
     if finding := state.finding:
         evidence.finding = replace(finding, origin=finding.origin and sources.frame(finding.origin))
-    evidence.scene = replace(state.scene, line=state.scene.line and sources.frame(state.scene.line))
+    evidence.scene = _scene_in_cells(state.scene, sources)
     in_cells = functools.cache(sources.frame)  # a loop makes many ranges on one line
     evidence.node_ranges = [
         replace(nodes, line=nodes.line and in_cells(nodes.line)) for nodes in state.node_ranges
     ]
+
+
+def _nonfinite_in_cells(found: NonFinite, sources: Sources) -> NonFinite:
+    return dataclasses.replace(
+        found, stack=sources.stack(found.stack), scene=_scene_in_cells(found.scene, sources)
+    )
+
+
+def _scene_in_cells(scene: Scene, sources: Sources) -> Scene:
+    return dataclasses.replace(scene, line=scene.line and sources.frame(scene.line))
 
 
 def _add_last_moments(evidence: Evidence, observed: Observed, sources: Sources) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 from colabguard.diagnosis.redaction import redact
 from colabguard.diagnosis.verdict import abandoned, diagnose, with_note, with_text
 from colabguard.model.errors import GuardError, describe
+from colabguard.model.evidence import Attempt
 from colabguard.model.options import Options
 from colabguard.model.process import this_process
 from colabguard.model.report import Report
@@ -89,6 +90,9 @@ class Archive:
             report = with_note(report, f"This report could not be stored ({describe(error)}).")
         this_process.last_report = shown = _as_shown(report)
         return shown
+
+    def redacted(self, attempt: Attempt) -> Attempt:
+        return Attempt(attempt.evidence, redact(attempt.report, self._secrets.known()))
 
     def pass_over(self, run: Run | None, report: Report) -> Report:
         """In place of `file`, for a healthy cell that has not trained. Its run, if it got one, is removed."""

@@ -26,6 +26,11 @@ class Thaw:
 
 
 @dataclass(frozen=True)
+class Spare:
+    """Show the user what the child is still computing, from the last `Inspect`. Its cell goes on."""
+
+
+@dataclass(frozen=True)
 class LastSnapshot:
     """Have the child take a snapshot at the end of its step. Its cell does not go on afterwards."""
 
@@ -45,4 +50,4 @@ class Kill:
     reason: Stop
 
 
-Action = Inspect | Interrupt | Thaw | LastSnapshot | Survey | Kill
+Action = Inspect | Interrupt | Thaw | Spare | LastSnapshot | Survey | Kill

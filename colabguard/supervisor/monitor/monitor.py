@@ -8,7 +8,16 @@ from colabguard.model.events import Event
 from colabguard.model.evidence import Stall, Stop
 from colabguard.model.options import Options
 from colabguard.supervisor.monitor import time_limits
-from colabguard.supervisor.monitor.actions import Action, Inspect, Interrupt, Kill, LastSnapshot, Survey, Thaw
+from colabguard.supervisor.monitor.actions import (
+    Action,
+    Inspect,
+    Interrupt,
+    Kill,
+    LastSnapshot,
+    Spare,
+    Survey,
+    Thaw,
+)
 from colabguard.supervisor.monitor.clock import AwakeClock
 from colabguard.supervisor.monitor.memory_limits import MemoryLimits
 from colabguard.supervisor.monitor.samples import Sample
@@ -21,8 +30,11 @@ _STUCK_AFTER = 2.0  # seconds without a step, after which an interrupt is worth 
 class Monitor:
     """Follows one cell. Its `on_` methods take what has happened, and return what to do about it."""
 
-    def __init__(self, options: Options, clock: AwakeClock, *, spares_child: bool = False) -> None:
+    def __init__(
+        self, options: Options, clock: AwakeClock, *, spares_child: bool = False, is_replay: bool = False
+    ) -> None:
         """With `spares_child`, an interrupt that comes before the cell waits for it, rather than kill."""
+        self._is_replay = is_replay  # so it has no work to lose
         self._spares_child, self.owes_interrupt = spares_child, False
         self._options, self._clock = options, clock
         self.state = RunState()
@@ -30,9 +42,9 @@ class Monitor:
         self.stalls = StallTracker(self._stage_began)
         self.memory = MemoryLimits(options.max_memory)
         self.is_suspended = False
-        self.interrupts = 0
+        self.interrupts = self._obeyed = 0
         self.interrupted_late = False  # when the cell's code had ended
-        self._kill_at, self._steps_at_interrupt = math.inf, 0
+        self._kill_at = self._report_at = math.inf
         self._inspected: float | None = None  # the start of the stall whose stacks have been read
 
     @property
@@ -42,8 +54,19 @@ class Monitor:
 
     @property
     def seconds_until_kill(self) -> float:
-        """After an interrupt. Below 0 while a cell that has caught it is spared."""
-        return min(self._kill_at - self._clock.now(), time_limits.GRACE)
+        """How long a child has to obey an interrupt, unless it `is_spared`."""
+        return max(0.0, min(self._kill_at - self._clock.now(), time_limits.GRACE))
+
+    @property
+    def is_spared(self) -> bool:
+        """Whether the child is still at work after one interrupt, so that only a second one ends it."""
+        is_working = self._clock.now() - self.stalls.last_work < time_limits.IDLE_AFTER
+        is_first = self.interrupts - self._obeyed == 1
+        return is_first and is_working and not (self._is_replay or self.owes_interrupt)
+
+    @property
+    def goes_on_after_nan(self) -> bool:
+        return self._options.nan == "warn"
 
     @property
     def wants_ops(self) -> bool:
@@ -65,7 +88,9 @@ class Monitor:
         if self.state.stage is not stage:
             self._stage_began = self._clock.now()
             self.stalls.restart(self._stage_began)
-            self._kill_at = math.inf  # it has obeyed any interrupt, and what it did is worth waiting for
+            # It has obeyed any interrupt, and what it did is worth waiting for.
+            self._kill_at = self._report_at = math.inf
+            self._obeyed = self.interrupts if self.state.stage is RunStage.ENDED else 0
 
     def on_output(self) -> None:
         self.stalls.last_output = self._clock.now()
@@ -95,7 +120,7 @@ class Monitor:
                 Survey(),
                 Kill(stop),
             ]
-        if now > self._kill_at and not self._is_winding_up(sample, now):
+        if now > self._kill_at and not self.is_spared:
             # With no step since the interrupt, the stacks that were read then still hold.
             is_known = self._inspected == self.stalls.since
             return [Kill("interrupt")] if is_known else [self._inspect(now), Kill("interrupt")]
@@ -103,6 +128,10 @@ class Monitor:
             self._options, self.state.stage, self._stage_began, self.stalls, now
         ):
             return [self._inspect(now), *self._last_snapshot(stop, sample, now), Kill(stop)]
+        if now > self._report_at and self.is_spared and self.state.stage is RunStage.RUNNING:
+            self._report_at = math.inf
+            is_known = self._inspected == self.stalls.since
+            return [Spare()] if is_known else [self._inspect(now, is_stuck=False), Thaw(), Spare()]
         return [Thaw()] if self.interrupts else []  # one that was deep in Linux froze only after the first
 
     def on_interrupt(self, sample: Sample, count: int) -> list[Action]:
@@ -116,7 +145,7 @@ class Monitor:
         self.owes_interrupt = self.state.stage < RunStage.RUNNING
         if self.owes_interrupt:
             return []
-        self._steps_at_interrupt = sample.steps
+        self._report_at = now + time_limits.REPORT_AFTER
         stall = self.stalls.summary(now)
         if stall.seconds > _STUCK_AFTER and not stall.stepping:
             return [self._inspect(now), Interrupt(), Thaw()]
@@ -136,12 +165,6 @@ class Monitor:
         patience = min(1 + 3 * self.stalls.longest, time_limits.LONGEST_LAST_STEP)
         most = self._options.max_memory
         return [Thaw(), LastSnapshot(patience, most and most + most // 4)]
-
-    def _is_winding_up(self, sample: Sample, now: float) -> bool:
-        """A cell that caught its one interrupt and left its loop may be saving or evaluating."""
-        left_its_loop = sample.interrupts > 0 and sample.steps <= self._steps_at_interrupt + 1
-        is_active = now - max(self.stalls.last_op, self.stalls.last_output) < time_limits.WINDING_UP
-        return self.interrupts == 1 and left_its_loop and is_active
 
     def _inspect(self, now: float, *, is_stuck: bool = True) -> Inspect:
         stall, self._inspected = self.stalls.summary(now), self.stalls.since

@@ -41,8 +41,8 @@ class Sample:
     ops: int = 0  # started
     nodes: int = 0  # of backward, finished
     moved: int = 0  # bytes of variables, in the present transfer
-    interrupts: int = 0  # that were raised in the cell
     cpu_seconds: float = 0.0
+    subprocess_cpu_seconds: float = 0.0  # read only after an interrupt
     is_suspended: bool = False
     trains: bool = False  # its steps are more than the passes of some loop
     waits_on: Wait | None = None

@@ -21,6 +21,7 @@ class StallTracker:
         self._usual: float | None = None
         self._latest = Sample()
         self._cpu: deque[tuple[float, float]] = deque(maxlen=_CPU_READINGS)  # (time, CPU seconds)
+        self._subprocess_cpu, self._subprocess_busy = 0.0, now
         self.restart(now)
 
     def restart(self, now: float) -> None:
@@ -28,6 +29,11 @@ class StallTracker:
         self._first: Sample | None = None
         self._hits: Counter[tuple[str, str] | None] = Counter()  # samples, by the names of node and op
         self._examples: dict[tuple[str, str], tuple[Op, Op | None]] = {}
+
+    @property
+    def last_work(self) -> float:
+        """When the child last showed any sign of getting on."""
+        return max(self.last_busy, self.last_op, self.last_output, self._subprocess_busy)
 
     def wants_ops(self, now: float) -> bool:
         """Has the stall lasted long enough for the next sample to say what is running?"""
@@ -39,6 +45,8 @@ class StallTracker:
             self._cpu.append((now, sample.cpu_seconds))
             if sample.cpu_seconds - self._cpu[0][1] > 0.1:
                 self.last_busy = now
+        if abs(sample.subprocess_cpu_seconds - self._subprocess_cpu) > 0.2:
+            self._subprocess_cpu, self._subprocess_busy = sample.subprocess_cpu_seconds, now
         if sample.steps != before.steps:
             gap = (now - self.since) / max(1, sample.steps - before.steps)
             self._usual = gap if self._usual is None else 0.8 * self._usual + 0.2 * gap

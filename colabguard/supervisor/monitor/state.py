@@ -13,6 +13,7 @@ from colabguard.model.events import (
     Ended,
     Event,
     Faulted,
+    FiniteAgain,
     Found,
     NodesTraced,
     Refused,
@@ -47,6 +48,7 @@ class RunState:
     problem: Refused | Faulted | None = None
     is_done: bool = False
     nonfinite: NonFinite | None = None
+    recovered: NonFinite | None = None  # the first that training got over
     finding: Finding | None = None
     scene: Scene = field(default_factory=Scene)
     is_scene_final: bool = False
@@ -86,6 +88,9 @@ class RunState:
                 self.warnings.append(text)
             case WentNonFinite(found):
                 self.nonfinite = found
+            case FiniteAgain():
+                self.recovered = self.recovered or self.nonfinite
+                self.nonfinite = None
             case Found(finding):
                 self.finding = finding
             case NodesTraced(ranges):

@@ -12,8 +12,9 @@ from colabguard.model.options import Options
 from colabguard.supervisor.monitor.stalls import StallTracker
 from colabguard.supervisor.monitor.state import RunStage
 
-GRACE = 7.0  # from an interrupt to the kill
-WINDING_UP = 2.0  # without an op or output, for a cell that has caught an interrupt and is past its grace
+GRACE = 7.0  # from an interrupt to the kill of a child that is blocked
+REPORT_AFTER = 2.0  # from an interrupt to the report on a child that is still computing
+IDLE_AFTER = 3.0  # without work, after which a child counts as blocked
 LONGEST_START = 300.0  # the first builds the recorder
 LONGEST_TIDYING = 60.0  # between two cells
 LONGEST_SAVING = 60.0  # of one variable into a checkpoint, with no byte moved

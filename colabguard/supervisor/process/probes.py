@@ -75,9 +75,12 @@ class Probe:
             ops=ops,
             nodes=nodes,
             moved=words[scoreboard.MOVED],
-            interrupts=words[scoreboard.INTERRUPTS],
+            subprocess_cpu_seconds=self._subprocess_cpu_seconds() if monitor.interrupts else 0.0,
             running=self.running_ops() if monitor.wants_ops else None,
         )
+
+    def _subprocess_cpu_seconds(self) -> float:
+        return sum(cpu_seconds(process.pid) for process in self.family if process.pid != self.pid)
 
     def memory(self, is_tight: bool) -> MemorySample | None:
         """Return None if the child has died. Unless memory `is_tight`, the free room may be a second old."""

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 from contextlib import AbstractContextManager
 
-from colabguard.diagnosis.replays import replay_for, surfaced_late, with_replay
+from colabguard.diagnosis.replays import replay_for, surfaced_late, with_findings, with_replay
 from colabguard.diagnosis.verdict import diagnose
 from colabguard.model.commands import Replay
 from colabguard.model.errors import GuardError
@@ -37,12 +37,11 @@ class Replayer:
                 "A replay adds nothing to that report: the cell was stopped, and did not fail by itself."
             )
         evidence, start = self.rerun(failure, replay, listener)
-        report = self._archive.file(
-            failure.run, with_replay(first, Attempt(evidence, diagnose(evidence)), start)
-        )
-        failure.attempt = Attempt(first.evidence, report)
+        explained = with_replay(first, Attempt(evidence, diagnose(evidence)), start)
+        failure.attempt = self._archive.redacted(Attempt(first.evidence, explained))
+        failure.report = self._archive.file(failure.run, with_findings(failure.report, explained))
         failure.began_in_backward = evidence.finding is not None and evidence.finding.in_backward
-        return report
+        return failure.report
 
     def locate(self, failure: Failure, listener: Listener) -> None:
         """Make sure that the failure's report has the line that caused it, and not a later one."""

@@ -67,7 +67,8 @@ class Reproducer:
         nonfinite, report = failure.attempt.nonfinite, failure.attempt.report
         backward = any(op.role == "node" for op in report.running)
         if (nonfinite or backward) and not report.replay:  # the origin line is needed
-            report = self._replayer.explain(failure, listener)
+            self._replayer.explain(failure, listener)
+            report = failure.attempt.report
         backward |= failure.began_in_backward
         if report.origin and (backward or nonfinite):
             lines = [report.origin]

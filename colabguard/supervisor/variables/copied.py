@@ -62,7 +62,7 @@ _MOST_UNDOS = 4
 
 @dataclass
 class Undo:
-    """What takes back a cell that raised. A snapshot holds only what had changed when it was taken."""
+    """What takes back a cell that failed and kept its work. A snapshot holds only what had changed when it was taken."""
 
     changes: Changes
     roots: dict[str, Any]
@@ -251,7 +251,8 @@ class _Copy(Checkout):
     ) -> Committed:
         namespace, sent = self._namespace, self._sent
         changes = self._read(folder)
-        inverse = self._inverse(changes, snapshots) if evidence.raised and snapshots else None
+        has_failed = evidence.raised or evidence.nonfinite
+        inverse = self._inverse(changes, snapshots) if has_failed and snapshots else None
         changes.apply(namespace)
         if inverse and run:
             names = sent.names & (namespace.globals.keys() - changes.bound.keys())
