@@ -79,7 +79,9 @@ class WatchedCell:
         self._loops = loops = Loops(sites, scope, steps, self._line, remember=takes_snapshots)
         self._functions = Functions(self.program, scope, sites, loops.may_follow)
         self._check: AgreementCheck | None = None
-        settings = CellSettings() if takes_snapshots or command.resume else None
+        settings = (
+            CellSettings(variables.namespace.secrets.vault) if takes_snapshots or command.resume else None
+        )
 
         steps.add_observer(_Freeing(variables))
         if takes_snapshots and settings:

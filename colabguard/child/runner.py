@@ -70,11 +70,9 @@ class Runner:
         self._ring, self._board = map_file(folder.ring), Scoreboard(map_file(folder.board))
         self._shell = Shell(kernel, lambda: sender.event(TracebackHeld()), is_resident=is_resident)
         self._preloader = Preloader(self._ring, folder.path, sender.event)
-        self._secrets = SecretSpotter(sender, kernel.shell.user_ns)
-        self.resident = (
-            ResidentVariables(kernel.shell, self._board, self._secrets, sender.event) if is_resident else None
-        )
+        self.resident = ResidentVariables(kernel.shell, self._board, sender.event) if is_resident else None
         self._variables: Variables = self.resident or CopiedVariables(kernel.shell.user_ns, self._board)
+        self._secrets = SecretSpotter(kernel, self._variables.namespace, sender.event)
         self._signals = Signals(lambda: self._describe(True))
         crash_handlers.before_dying(self._describe)
         self._held = HeldFailure(kernel.shell)
@@ -177,6 +175,7 @@ class Runner:
             wait_to_be_killed()
         if not (command.replay or cell.health.has_stopped_the_cell):
             self._board.phase = "return"
+            self._secrets.look_at_variables(command)
             has_failed = execution.error is not None or cell.health.is_ruined
             written = self._variables.commit(command, execution, has_failed=has_failed)
             if isinstance(written, ResultsWritten) and execution.error is not None and not ending.full_device:
@@ -187,7 +186,7 @@ class Runner:
 
     def _accept(self, command: RunCell) -> None:
         """Forget the last cell's evidence, and catch up with what the notebook has run since."""
-        self._secrets.start_cell()
+        self._secrets.start_cell(command)
         self._board.clear()
         batches.forget()
         ring.forget_history(self._ring)

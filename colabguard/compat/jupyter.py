@@ -21,6 +21,30 @@ def allows_stdin(kernel: Any) -> bool:
     return bool(getattr(kernel, "_allow_stdin", True))
 
 
+def watch_secret_answers(kernel: Any, note: Callable[[str], None]) -> Callable[[], None]:
+    """Pass each answer to `getpass`, and each of Colab's secrets, to `note`. Returns what ends that."""
+    real_request, real_receive = kernel._input_request, kernel.session.recv
+
+    def request(*args: Any, password: bool = False, **kwargs: Any) -> Any:
+        answer = real_request(*args, password=password, **kwargs)
+        if password:
+            note(answer)
+        return answer
+
+    def receive(*args: Any, **kwargs: Any) -> Any:
+        received = real_receive(*args, **kwargs)
+        match received[1]:
+            case {"content": {"value": {"data": {"access": True, "payload": str(secret)}}}}:
+                note(secret)
+        return received
+
+    def stop() -> None:
+        kernel._input_request, kernel.session.recv = real_request, real_receive
+
+    kernel._input_request, kernel.session.recv = request, receive
+    return stop
+
+
 def disable_pipe_for_forks(iopub_thread_class: Any) -> None:
     iopub_thread_class._setup_pipe_in = lambda thread: None
 

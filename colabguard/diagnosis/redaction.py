@@ -6,8 +6,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from colabguard.diagnosis.secrets import in_text
 from colabguard.model.report import Report
+from colabguard.secrets.recognise import in_text
 
 HIDDEN = "[hidden]"
 _SHORTEST_CUT = 200
@@ -25,7 +25,7 @@ def redact_text(text: str, secrets: Sequence[str]) -> str:
             and secret.startswith(text[at:])
         ):
             text = text[:at] + HIDDEN
-    for secret in sorted(set(in_text(text)), key=len, reverse=True):
+    for secret in sorted({found.value for found in in_text(text)}, key=len, reverse=True):
         text = text.replace(secret, HIDDEN)
     return text
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+from colabguard.model.secret import Places
 from colabguard.model.units import listed
 
 CHECKPOINT_VERSION = 1
@@ -55,6 +56,7 @@ class Manifest:
     groups: list[Group]  # in the order in which to load them
     variables: list[str]
     left_out: dict[str, Lost] = field(default_factory=dict)  # whole variables, by name
+    secrets: Places = field(default_factory=dict)
     version: int = CHECKPOINT_VERSION
 
     @property

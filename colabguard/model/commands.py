@@ -12,6 +12,7 @@ from typing import ClassVar, Literal
 from colabguard.model.cell import Cell, Source
 from colabguard.model.options import Options
 from colabguard.model.report import Frame, Report
+from colabguard.model.secret import CertainSecrets
 
 Goal = Literal["nonfinite", "nodes", "writes", "cpu", "capture", "debug"]
 
@@ -67,8 +68,7 @@ class Checkpointing:
 
     folder: str
     disk_limit: int
-    salt: str  # for the keys that stand for secrets
-    secrets: list[str]
+    secrets: CertainSecrets
     inherited: dict[str, str]  # the environment that the notebook's kernel began with
     skip: dict[str, str] = field(default_factory=dict)  # what has killed or hung a child, and how
     keep: list[int] = field(default_factory=list)  # older checkpoints that a replay may need
@@ -101,6 +101,7 @@ class RunCell:
     imports: list[str] = field(default_factory=list)
     module_versions: dict[str, int] = field(default_factory=dict)  # of the user's files, in the notebook
     allow_stdin: bool = False
+    secrets: CertainSecrets = field(default_factory=CertainSecrets)
     logs: bool = False
 
 

@@ -18,6 +18,7 @@ from colabguard.model.checkpoint import Lost
 from colabguard.model.codec import decode
 from colabguard.model.errors import CannotCross, GuardError, NotApplied
 from colabguard.model.findings import Ending, Finding, Holder, NodeRange, NonFinite, Runtime, Scene
+from colabguard.model.secret import Secret
 
 Refusal = Literal["refused", "cannot cross", "not applied"]
 _ERRORS: dict[Refusal, type[GuardError]] = {"cannot cross": CannotCross, "not applied": NotApplied}
@@ -74,7 +75,7 @@ class Informed:
 class SecretsSeen:
     """The cell has loaded strings that must not reach a report."""
 
-    values: list[str]
+    secrets: list[Secret]
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from colabguard.notebook.relay import Relay
 from colabguard.notebook.view import View, Views
 from colabguard.supervisor.failure import Failure, LastFailure
 from colabguard.supervisor.guard import CellRequest
-from colabguard.supervisor.history.secrets import Secrets
+from colabguard.supervisor.history.secrets import NotebookSecrets
 from colabguard.supervisor.replay.debugging import Debugging
 
 _NO_FRAMES = (
@@ -62,7 +62,7 @@ class DebugCommands:
     shell: Any
     debugging: Debugging
     last_failure: LastFailure
-    secrets: Secrets
+    secrets: NotebookSecrets
     views: Views
     turn: AbstractContextManager[Any]
     _plain: Any = field(default=None, init=False)

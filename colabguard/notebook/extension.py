@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from colabguard.compat.jupyter import watch_secret_answers
 from colabguard.log import log_to
 from colabguard.model.errors import GuardError, describe
 from colabguard.model.options import Options
@@ -32,7 +33,7 @@ from colabguard.supervisor.guard import Guard
 from colabguard.supervisor.history.archive import Archive
 from colabguard.supervisor.history.checkpoint_store import CheckpointStore
 from colabguard.supervisor.history.identity import NotebookIdentity
-from colabguard.supervisor.history.secrets import Secrets
+from colabguard.supervisor.history.secrets import NotebookSecrets
 from colabguard.supervisor.listener import WarningsOnly
 from colabguard.supervisor.process.machine import MachineMemory
 from colabguard.supervisor.process.pool import ChildPool
@@ -55,7 +56,7 @@ class Extension:
         namespace = Namespace(shell.user_ns, shell.user_ns_hidden)
         self._scratch = scratch = Scratch()
         self._children = children = ChildPool(scratch)
-        self._secrets = secrets = Secrets(namespace)
+        self._secrets = secrets = NotebookSecrets(namespace)
         sources, machine, last_failure = Sources(), MachineMemory(), LastFailure()
         identity = NotebookIdentity(namespace, is_hosted=is_hosted(shell))
         self._archive = archive = Archive(
@@ -73,7 +74,7 @@ class Extension:
         )
         identity.names = lambda: variables.current.names()
         dispatcher = Dispatcher(children, sources, machine)
-        self._guard = guard = Guard(variables, dispatcher, children, archive, sources, last_failure)
+        self._guard = guard = Guard(variables, dispatcher, children, archive, sources, secrets, last_failure)
         replayer = Replayer(dispatcher, archive, variables)
         reproducer = Reproducer(replayer, scratch, secrets)
         self._observer = CellObserver(variables, children, secrets, identity, archive)
@@ -111,6 +112,7 @@ class Extension:
             ("post_run_cell", self._after_cell),
         ]
         self._blocking = config.blocking  # of the last guarded cell: the next is likely to want the same
+        self._on_detach = contextlib.ExitStack()
         self._noted = 0  # cells of the history
 
     def attach(self) -> None:
@@ -125,6 +127,9 @@ class Extension:
         for event in self._events:
             shell.events.register(*event)
         self._debug.install()
+        self._secrets.note_earlier_answers(shell.history_manager.input_hist_parsed)
+        if kernel := getattr(shell, "kernel", None):
+            self._on_detach.callback(watch_secret_answers(kernel, self._secrets.collection.add_answer))
         atexit.register(self._close)
         self._after_cell()
 
@@ -140,6 +145,7 @@ class Extension:
         for event in self._events:
             shell.events.unregister(*event)
         self._debug.remove()
+        self._on_detach.close()
         atexit.unregister(self._close)
         self._close()
 

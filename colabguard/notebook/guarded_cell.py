@@ -24,7 +24,7 @@ from colabguard.rundir.runs import Run
 from colabguard.supervisor.cell_observer import CellObserver
 from colabguard.supervisor.evidence.sources import Sources
 from colabguard.supervisor.guard import CellRequest, Guard, Outcome
-from colabguard.supervisor.history.secrets import Secrets
+from colabguard.supervisor.history.secrets import NotebookSecrets
 
 _ABOUT_DATA = re.compile(
     r"^(Value|Index|Runtime|LinAlg|\w*Memory)Error: \S"
@@ -39,7 +39,7 @@ class GuardedCells:
     guard: Guard
     observer: CellObserver
     sources: Sources
-    secrets: Secrets
+    secrets: NotebookSecrets
     commands: RunCommands
     views: Views
     _relay: Relay | None = field(default=None, init=False)

@@ -17,7 +17,7 @@ from colabguard.notebook.side_relay import send_as_ours
 from colabguard.notebook.streams import Streams
 from colabguard.notebook.view import View
 from colabguard.supervisor.guard import CellRequest
-from colabguard.supervisor.history.secrets import Secrets
+from colabguard.supervisor.history.secrets import NotebookSecrets
 from colabguard.supervisor.listener import Answer, Listener
 
 _LINE_PATIENCE, _MOST_UNSENT = 0.15, 1000  # seconds and writes
@@ -26,13 +26,15 @@ _LINE_PATIENCE, _MOST_UNSENT = 0.15, 1000  # seconds and writes
 class Relay(Listener):
     """Shows a guarded cell's run as a plain cell's would be shown."""
 
-    def __init__(self, shell: Any, view: View, request: CellRequest, secrets: Secrets) -> None:
+    def __init__(self, shell: Any, view: View, request: CellRequest, secrets: NotebookSecrets) -> None:
         self._shell = shell
         self._kernel: Any = getattr(shell, "kernel", None)
         self._view, self._request, self._secrets = view, request, secrets
         self._held: list[Message] | None = None
         ends = front_ends() if self._kernel else []
-        self._requests = [front_end.requests(self._kernel, secrets.given.add) for front_end in ends]
+        self._requests = [
+            front_end.requests(self._kernel, secrets.collection.add_answer) for front_end in ends
+        ]
         self._streams = Streams()
         self._unsent: list[tuple[str, str]] = []  # the start of a line, whose end is likely to follow at once
         self._unsent_since = 0.0
@@ -86,8 +88,8 @@ class Relay(Listener):
                 self._held = []
             case MagicCalled():
                 self.magics.append(event)
-            case SecretsSeen(values):
-                self._secrets.given.update(values)
+            case SecretsSeen(secrets):
+                self._secrets.collection.add(secrets)
 
     def warning(self, text: str) -> None:
         self.warnings.append(text)
@@ -138,7 +140,7 @@ class Relay(Listener):
         except EOFError:
             return super().ask(request)
         if request.password:
-            self._secrets.given.add(answer)
+            self._secrets.collection.add_answer(answer)
         return answer
 
     def tick(self, answer: Answer) -> None:

@@ -16,7 +16,7 @@ from colabguard.model.errors import GuardError
 from colabguard.model.output import Message
 from colabguard.notebook.cells import Magic, is_marked, split
 from colabguard.notebook.side_relay import SideRelay
-from colabguard.supervisor.history.secrets import Secrets
+from colabguard.supervisor.history.secrets import NotebookSecrets
 from colabguard.supervisor.variables.resident_child import ResidentChild
 
 _ROUTED = (
@@ -35,7 +35,9 @@ _STUB = "get_ipython().magics_manager.registry['GuardMagics'].run_routed_cell()\
 class Routing:
     """Takes the place of the kernel's handlers, from `install` to `remove`."""
 
-    def __init__(self, shell: Any, host: ResidentChild, secrets: Secrets, turn: threading.RLock) -> None:
+    def __init__(
+        self, shell: Any, host: ResidentChild, secrets: NotebookSecrets, turn: threading.RLock
+    ) -> None:
         """`turn` is held by whoever talks to the child. ipykernel 7 handles widgets on other threads."""
         self._shell, self._kernel, self._host, self._secrets, self._turn = (
             shell,

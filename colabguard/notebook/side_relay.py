@@ -9,7 +9,7 @@ from typing import Any
 from colabguard.model.output import Message
 from colabguard.notebook.front_end import front_ends
 from colabguard.notebook.streams import Streams
-from colabguard.supervisor.history.secrets import Secrets
+from colabguard.supervisor.history.secrets import NotebookSecrets
 from colabguard.supervisor.listener import Answer, Listener
 
 
@@ -29,9 +29,11 @@ class _Stream:
 class SideRelay(Listener):
     """Shows it all as the output of one request of the front end's."""
 
-    def __init__(self, kernel: Any, parent: dict[str, Any], secrets: Secrets) -> None:
+    def __init__(self, kernel: Any, parent: dict[str, Any], secrets: NotebookSecrets) -> None:
         self._kernel, self._parent = kernel, parent
-        self._requests = [front_end.requests(kernel, secrets.given.add) for front_end in front_ends()]
+        self._requests = [
+            front_end.requests(kernel, secrets.collection.add_answer) for front_end in front_ends()
+        ]
         self.streams = Streams(
             types.SimpleNamespace(**{name: _Stream(name, self._send) for name in ("stdout", "stderr")})
         )

@@ -21,18 +21,18 @@ from colabguard.notebook.config import ColabGuard
 from colabguard.notebook.guarded_cell import GuardedCells
 from colabguard.notebook.routing import Routing
 from colabguard.notebook.view import Views
+from colabguard.secrets.vault import unmask
 from colabguard.supervisor.evidence.sources import Sources
 from colabguard.supervisor.history.archive import Archive
 from colabguard.supervisor.history.earlier_kernels import candidates, commands_for, to_recover
 from colabguard.supervisor.history.identity import NotebookIdentity
-from colabguard.supervisor.history.secrets import Secrets
+from colabguard.supervisor.history.secrets import NotebookSecrets
 from colabguard.supervisor.listener import Listener, ProgressOnly
 from colabguard.supervisor.slow_disks import unless_stalled
 from colabguard.supervisor.variables.resident import ResidentVariables
 from colabguard.supervisor.variables.switch import VariablesSwitch
 from colabguard.transfer.source.magics import is_our_magic, line_magic_in
 from colabguard.transfer.source.names import has_code, parse
-from colabguard.transfer.vault import Vault
 
 
 @dataclass
@@ -45,7 +45,7 @@ class WholeNotebook:
     config: ColabGuard
     archive: Archive
     identity: NotebookIdentity
-    secrets: Secrets
+    secrets: NotebookSecrets
     sources: Sources
     views: Views
     turn: threading.RLock
@@ -151,12 +151,10 @@ class WholeNotebook:
         if not (missing := self._missing(resident)):
             print("Nothing is missing, so no cell was run.")
             return
-        vault = Vault()
-        vault.add(self.secrets.recognised(), resident.salt)
         code = []
         for cell in sorted({cell for lost in missing for cell in lost.made_in}, key=lambda cell: cell.time):
             purpose = listed([lost.what for lost in missing if cell in lost.made_in])
-            if (python := vault.unmask(cell.python)) is None:
+            if (python := unmask(cell.python, self.secrets.collection.vault.values)) is None:
                 print(
                     f"Cell [{cell.number}] held a secret, which was not stored. Run it yourself, "
                     f"for {purpose}."

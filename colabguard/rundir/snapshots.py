@@ -9,6 +9,7 @@ from pathlib import Path
 import xxhash
 
 from colabguard.model.report import Step
+from colabguard.model.secret import Places
 from colabguard.rundir.documents import read_document, write_document
 from colabguard.rundir.drive import delete, listing
 
@@ -42,6 +43,7 @@ class SnapshotInfo:
     obstacle: str = ""  # why it cannot be resumed
     changed_later: dict[str, str] = field(default_factory=dict)  # by a cell that raised: a hash from before
     patches: dict[str, str] = field(default_factory=dict)  # where each replaced method was defined
+    secrets: Places = field(default_factory=dict)
     version: int = SNAPSHOT_VERSION
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from colabguard.supervisor.history.archive import Archive
 from colabguard.supervisor.history.identity import NotebookIdentity
-from colabguard.supervisor.history.secrets import Secrets
+from colabguard.supervisor.history.secrets import NotebookSecrets
 from colabguard.supervisor.process.pool import ChildPool
 from colabguard.supervisor.variables.switch import VariablesSwitch
 from colabguard.transfer.source.names import imports_in, parse
@@ -21,7 +21,7 @@ class CellObserver:
 
     variables: VariablesSwitch
     children: ChildPool
-    secrets: Secrets
+    secrets: NotebookSecrets
     identity: NotebookIdentity
     archive: Archive
 

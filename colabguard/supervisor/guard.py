@@ -27,6 +27,7 @@ from colabguard.supervisor.history import choosing, recovery
 from colabguard.supervisor.history.archive import Archive
 from colabguard.supervisor.history.pending import PendingRun
 from colabguard.supervisor.history.recovery import Resumed
+from colabguard.supervisor.history.secrets import NotebookSecrets
 from colabguard.supervisor.interrupts import Interrupts
 from colabguard.supervisor.listener import Listener
 from colabguard.supervisor.process.child import early_settings
@@ -71,6 +72,7 @@ class Guard:
     children: ChildPool
     archive: Archive
     sources: Sources
+    secrets: NotebookSecrets
     last_failure: LastFailure
     _warned: set[str] = field(default_factory=set, init=False)  # of the folder of runs, under `%guard all`
 
@@ -172,6 +174,7 @@ class Guard:
             imports=[*self.children.imports, *imported],
             module_versions=inputs.module_versions,
             allow_stdin=request.allow_stdin,
+            secrets=self.secrets.certain(),
         )
         return Job(command, (early_settings(), inputs.data))
 

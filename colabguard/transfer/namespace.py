@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from colabguard.transfer.vault import Vault
+from colabguard.secrets.collection import Secrets
 
 # Made by IPython, Python or Dynamo in each process for itself.
 _OWN = re.compile(
@@ -31,7 +31,7 @@ class Namespace:
     kept: dict[str, object] = field(
         default_factory=dict
     )  # what could not move to the other process, by token
-    secrets: Vault = field(default_factory=Vault)
+    secrets: Secrets = field(default_factory=Secrets)
 
     def is_own(self, name: object) -> bool:
         """Does this name belong to the process, so that it never crosses?"""

@@ -22,6 +22,7 @@ from colabguard.model.events import (
     Ended,
     Event,
     Faulted,
+    FiniteAgain,
     Found,
     Handling,
     Informed,
@@ -49,6 +50,7 @@ from colabguard.model.events import (
 from colabguard.model.findings import Ending, Finding, Holder, NodeRange, NonFinite, Raised, Runtime, Scene
 from colabguard.model.options import Cadence, Options
 from colabguard.model.report import Batch, Frame, Op, Variable
+from colabguard.model.secret import CertainSecrets, Secret
 
 FRAME = Frame("cell", 3, "<module>", "f(x)")
 RAISED = Raised(
@@ -57,7 +59,8 @@ RAISED = Raised(
 RUNTIME = Runtime({"torch": "2"}, "python", "no compiler", 2, False)
 EVENTS = [
     Preloading("torch"), Preloading(None), WarmedUp(RUNTIME), Accepted(), Running(RUNTIME), Warned("w"),
-    SecretsSeen(["s"]), WentNonFinite(NonFinite("w", "NaN", "update", "i = 1", 1, [FRAME])), TracebackHeld(),
+    FiniteAgain(), SecretsSeen([Secret("s", True)]),
+    WentNonFinite(NonFinite("w", "NaN", "update", "i = 1", 1, [FRAME])), TracebackHeld(),
     NodesTraced([NodeRange(0, None), NodeRange(4, FRAME)]), Found(Finding("f", FRAME)), Found(None),
     Surveyed([Holder("losses", 9, 3, "graphs")]), Ended(Ending(RAISED), RUNTIME, ["n"], [{"source": "page"}]),
     ResultsWritten("out", True), Refused("r", "cannot cross"), Faulted("s", "t"), Logged("l"), Done(),
@@ -82,7 +85,7 @@ def test_any_text_survives(text):
 
 
 @pytest.mark.parametrize(
-    "variables", [Copies("in", "out", "ram"), Resident(Checkpointing("folder", 9, "salt", [], {}), 4)]
+    "variables", [Copies("in", "out", "ram"), Resident(Checkpointing("folder", 9, CertainSecrets("salt", ["s"]), {}), 4)]
 )
 def test_a_command_survives(variables):
     command = RunCell(

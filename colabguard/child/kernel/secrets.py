@@ -1,50 +1,61 @@
-"""Child process: tell the notebook of the secrets that a cell loads, before a crash can print them."""
+"""Child process: collect the secrets that a cell loads, and tell the notebook before a crash prints them."""
 
 from __future__ import annotations
 
 import builtins
-import contextlib
 import functools
 import os
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 from colabguard.child import frames
 from colabguard.child.program.instrument import BOUND
-from colabguard.diagnosis import secrets
-from colabguard.model.events import SecretsSeen
-from colabguard.rundir.channel import Sender
+from colabguard.compat.jupyter import watch_secret_answers
+from colabguard.model.commands import RunCell
+from colabguard.model.events import Event, SecretsSeen
+from colabguard.transfer.namespace import Namespace
+from colabguard.transfer.source.names import needs_of, parse
+
+_MOST_LOOKS = 8  # at one variable in one cell. A name that a loop binds more often goes through data.
 
 
 class SecretSpotter:
-    """Looks at the cell's variables as they are bound, and at each change of the environment."""
+    """Looks at the cell's variables as they are bound, at the user's answers, and at the environment."""
 
-    def __init__(self, sender: Sender, scope: dict[str, Any]) -> None:
-        # The instrumented cell calls this with the names that it has just bound.
-        vars(builtins)[BOUND] = lambda *names: self.look_at((name, scope.get(name)) for name in names)
-        self._sender, self._told = sender, set[str]()
-        self.seen: set[str] = set()  # in all cells
+    def __init__(self, kernel: Any, namespace: Namespace, send: Callable[[Event], None]) -> None:
+        self._scope, self._secrets = namespace.globals, namespace.secrets
+        self._secrets.on_fresh = lambda fresh: send(SecretsSeen(fresh))
+        self._looks = Counter[str]()
+        vars(builtins)[BOUND] = self._look_at_bound  # which the instrumented cell calls
+        watch_secret_answers(kernel, self._secrets.add_answer)
         real = os.putenv
 
         @functools.wraps(real)
         def putenv(name: Any, value: Any) -> None:
             real(name, value)
-            self.look_at([(os.fsdecode(name), os.fsdecode(value))])
+            self._secrets.look_at([(os.fsdecode(name), os.fsdecode(value))])
 
         putenv.__module__ = "os"
         os.putenv = putenv  # which `os.environ` calls
 
-    def start_cell(self) -> None:
-        self._told.clear()  # nobody may have listened to the last one
+    def start_cell(self, command: RunCell) -> None:
+        self._looks.clear()
+        self._secrets.vault.follow(command.secrets)
+        self._secrets.note_code(command.cell.program, parse(command.cell.program))
 
-    def look_at(self, variables: Iterable[tuple[str, object]]) -> None:
-        with contextlib.suppress(RuntimeError, AttributeError):  # a thread changed a dict, or it is a proxy
-            if fresh := set(secrets.in_variables(variables)) - self._told:
-                self._told |= fresh
-                self.seen |= fresh
-                self._sender.event(SecretsSeen(sorted(fresh)))
+    def _look_at_bound(self, *names: str) -> None:
+        self._looks.update(names)
+        self._secrets.look_at(
+            (name, self._scope.get(name)) for name in names if self._looks[name] <= _MOST_LOOKS
+        )
+
+    def look_at_variables(self, command: RunCell) -> None:
+        """Look at those that the cell names, before they are stored."""
+        uses = needs_of(command.cell.program).uses
+        self._secrets.look_at((name, self._scope.get(name)) for name in sorted(uses.read | uses.written))
 
     def look_at_traceback(self, error: BaseException) -> None:
         for entry in list(frames.walk(error.__traceback__))[-100:]:
             if frames.is_users(entry.tb_frame):
-                self.look_at(frames.variables_of(entry.tb_frame).items())
+                self._secrets.look_at(frames.variables_of(entry.tb_frame).items())

@@ -23,7 +23,7 @@ from colabguard.child.program.sites import (
     is_risky,
     wraps,
 )
-from colabguard.diagnosis.secrets import is_secret_name
+from colabguard.secrets.recognise import is_secret_name
 from colabguard.transfer.source.names import changed_by
 
 GUARD, LINE, BOUND, DEFINED = "__guard__", "__guard_line__", "__guard_bound__", "__guard_defined__"

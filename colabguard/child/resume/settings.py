@@ -7,9 +7,9 @@ from typing import Any
 
 import cloudpickle
 
-from colabguard.diagnosis import secrets
 from colabguard.log import BestEffort, OptionalFeature
 from colabguard.model.units import listed
+from colabguard.secrets.vault import Vault
 from colabguard.transfer import process_settings
 from colabguard.transfer.process_settings import Stage
 from colabguard.transfer.services import services
@@ -20,7 +20,8 @@ _STAGES = (Stage.EARLY, Stage.LATE)
 class CellSettings:
     """Made before the cell, and before a snapshot is applied."""
 
-    def __init__(self) -> None:
+    def __init__(self, vault: Vault) -> None:
+        self._vault = vault
         self._before = process_settings.capture(_STAGES)
         self._resumed: process_settings.Values = {}
 
@@ -34,7 +35,7 @@ class CellSettings:
             if name == "environment":
                 addresses = {service.address for service in services()}
                 values = {
-                    key: None if any(secrets.named(key, value)) else value
+                    key: value if self._vault.mask(value) == value else None
                     for key, value in values.items()
                     if key not in addresses
                 }

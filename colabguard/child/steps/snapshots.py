@@ -30,6 +30,7 @@ from colabguard.model.errors import describe
 from colabguard.model.events import Event, Warned
 from colabguard.model.options import Options
 from colabguard.model.report import Step
+from colabguard.model.secret import Places
 from colabguard.model.units import size_text
 from colabguard.rundir import snapshots
 from colabguard.rundir.drive import has_local_room
@@ -181,6 +182,7 @@ class Snapshots(StepObserver):
         for folder in (self._folder, partial):  # never their parents, as Drive may have been unmounted
             folder.mkdir(exist_ok=True, mode=0o700)
         last, count, local = self._steps.last, self._steps.count, self._local_models()
+        places = self._places_of_secrets()
         step = last if last.count == count else Step(count)
         extra: dict[str, Any] = {"route": None, "step": step, "kind": self._steps.kind, "locals": list(local)}
         if position:
@@ -188,7 +190,9 @@ class Snapshots(StepObserver):
             extra |= what_resuming_needs(self._cell, self._variables.namespace.variables(), position.calls)
         written = self._variables.write_snapshot(partial, self._store, extra, local)
         patches = patches_in_use(self._variables.namespace.variables(), position.calls) if position else {}
-        info = snapshots.SnapshotInfo(step, bool(position), *written, obstacle=obstacle, patches=patches)
+        info = snapshots.SnapshotInfo(
+            step, bool(position), *written, obstacle=obstacle, patches=patches, secrets=places
+        )
         size = snapshots.disk_use(partial) + sum(
             (self._store.folder / name).stat().st_size for name in info.stored
         )
@@ -200,6 +204,13 @@ class Snapshots(StepObserver):
         self._board.words[SNAPSHOT_TIME], self._board.words[FAILED_SNAPSHOTS] = int(time.time() * 1000), 0
         if position:
             self._sequel.follow(newest)
+
+    def _places_of_secrets(self) -> Places:
+        """Collect the secrets that the snapshot may meet, and return where the variables hold them."""
+        namespace = self._variables.namespace
+        variables = namespace.variables()
+        namespace.secrets.look_at([*variables.items(), *frames.users_locals().items()])
+        return namespace.secrets.vault.places_in(variables)
 
     def _check_size(self, size: int) -> None:
         """It has been written. The limit that nobody has set gives way where the disk has room."""

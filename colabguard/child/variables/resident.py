@@ -14,13 +14,11 @@ from typing import Any
 
 from colabguard.child import frames
 from colabguard.child.kernel import output
-from colabguard.child.kernel.secrets import SecretSpotter
 from colabguard.child.kernel.shell import Execution, add_to_history
 from colabguard.child.variables.background import BackgroundWork
 from colabguard.child.variables.interface import Variables, meter_on
 from colabguard.child.variables.rebuild import Rebuild
 from colabguard.child.variables.undo import Undo, notes_on_later_changes
-from colabguard.diagnosis.secrets import asked_for_in
 from colabguard.log import log, take_fault_notes
 from colabguard.model.checkpoint import Manifest, PastCell, size_of
 from colabguard.model.commands import (
@@ -73,11 +71,9 @@ class _CellInHand:
 class ResidentVariables(Variables):
     """The variables of `%guard all`. They are the child's own, as a plain kernel's are."""
 
-    def __init__(
-        self, shell: Any, board: Scoreboard, secrets: SecretSpotter, send: Callable[[Event], None]
-    ) -> None:
+    def __init__(self, shell: Any, board: Scoreboard, send: Callable[[Event], None]) -> None:
         self.namespace = Namespace(shell.user_ns, shell.user_ns_hidden)
-        self._shell, self._board, self._secrets, self._send = shell, board, secrets, send
+        self._shell, self._board, self._send = shell, board, send
         self._checkpointer = Checkpointer(self.namespace, frames.sources, self._announce)
         self._tracker = self._checkpointer.tracker
         self._checkpoints: Checkpoints | None = None  # until the first has been loaded
@@ -85,7 +81,7 @@ class ResidentVariables(Variables):
         self._undos: dict[Path, Undo] = {}  # by the folder of a run's snapshots
         self._background = BackgroundWork()
         self._names: list[str] = []
-        self._salt = ""
+        self._masked = 0  # how many secrets the last checkpoint knew
         self._offload = Offload(self.namespace)
         self._place = _place()
 
@@ -97,7 +93,6 @@ class ResidentVariables(Variables):
     def prepare(self, command: RunCell, data: bytes) -> list[str]:
         resident, cell, tracker = command.variables, command.cell, self._tracker
         assert isinstance(resident, Resident)
-        self._learn_secrets(resident.checkpointing)
         os.environ.update(resident.environment)
         self._checkpoints = checkpoints = Checkpoints(Path(resident.checkpointing.folder))
         if command.replay:
@@ -137,9 +132,6 @@ class ResidentVariables(Variables):
             self._tracker.suspect_all()
         else:
             self._tracker.note_cell(in_hand.cell)
-        uses, scope = needs_of(command.cell.program).uses, self.namespace.globals
-        self._secrets.look_at((name, scope.get(name)) for name in uses.read | uses.written)
-        self._secrets.look_at(("secret", scope.get(name)) for name in asked_for_in(command.cell.program))
         self._tell_place()
         known, self._names = self._names, list(self.namespace.variables())
         return ResultsKept(None if known == self._names else self._names, needs_checkpoint=True)
@@ -153,7 +145,6 @@ class ResidentVariables(Variables):
     def write_snapshot(self, folder: Path, store: Store, extra: Any, local: dict[str, Any]) -> Written:
         assert self._in_hand.snapshotter is not None
         self._in_hand.snapshots = folder.parent
-        self.namespace.secrets.add(self._secrets.seen, self._salt)
         return self._in_hand.snapshotter.write(folder, store, extra, local, meter_on(self._board))
 
     def load_snapshot(self, folder: Path, *, after_undo: bool) -> SnapshotChanges:
@@ -301,8 +292,10 @@ class ResidentVariables(Variables):
         return changes, notes_on_later_changes(snapshot, changes, self._tracker, self.namespace)
 
     def _learn_secrets(self, settings: Checkpointing) -> None:
-        self._salt = settings.salt
-        if self.namespace.secrets.add([*settings.secrets, *self._secrets.seen], settings.salt):
+        vault = self.namespace.secrets.vault
+        vault.follow(settings.secrets)
+        if len(vault) > self._masked:
+            self._masked = len(vault)
             self._tracker.suspect_all()  # it may be in what has been written already
 
     def _announce(self, names: list[str]) -> None:

@@ -19,7 +19,7 @@ from colabguard.rundir.drive import mount_advice, unmounted_drive
 from colabguard.rundir.runs import Run, RunInfo, Runs, this_notebook
 from colabguard.supervisor.evidence.collect import collect_lost
 from colabguard.supervisor.history.identity import NotebookIdentity
-from colabguard.supervisor.history.secrets import Secrets
+from colabguard.supervisor.history.secrets import NotebookSecrets
 from colabguard.supervisor.slow_disks import in_background, unless_stalled
 
 _PRUNE_EVERY = 25  # runs without a snapshot; pruning reads every run, which is slow on Drive
@@ -28,7 +28,9 @@ _PRUNE_EVERY = 25  # runs without a snapshot; pruning reads every run, which is 
 class Archive:
     """Stores this notebook's runs, and finds them again."""
 
-    def __init__(self, runs: Runs, fallback: Path, secrets: Secrets, identity: NotebookIdentity) -> None:
+    def __init__(
+        self, runs: Runs, fallback: Path, secrets: NotebookSecrets, identity: NotebookIdentity
+    ) -> None:
         self.runs, self._fallback = runs, Runs(fallback)
         self._secrets, self._identity = secrets, identity
         self._made: list[Path] = []  # by this kernel, in whichever folder was set and writable at the time

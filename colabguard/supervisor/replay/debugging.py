@@ -15,7 +15,7 @@ from colabguard.model.evidence import Attempt
 from colabguard.model.report import Frame, innermost_own
 from colabguard.supervisor.dispatch import Dispatcher
 from colabguard.supervisor.failure import Failure
-from colabguard.supervisor.history.secrets import Secrets
+from colabguard.supervisor.history.secrets import NotebookSecrets
 from colabguard.supervisor.listener import Listener
 from colabguard.supervisor.process.child import Child
 from colabguard.supervisor.process.pool import ChildPool
@@ -31,7 +31,7 @@ class Debugging:
     dispatcher: Dispatcher
     children: ChildPool
     replayer: Replayer
-    secrets: Secrets
+    secrets: NotebookSecrets
 
     def _holder(self) -> Child | None:
         child = self.children.current

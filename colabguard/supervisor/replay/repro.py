@@ -18,7 +18,7 @@ from colabguard.model.units import size_text
 from colabguard.render.markdown import report_markdown
 from colabguard.rundir.drive import mount_advice, unmounted_drive
 from colabguard.supervisor.failure import Failure
-from colabguard.supervisor.history.secrets import Secrets
+from colabguard.supervisor.history.secrets import NotebookSecrets
 from colabguard.supervisor.listener import Listener
 from colabguard.supervisor.process.scratch import Scratch
 from colabguard.supervisor.replay.replayer import Replayer
@@ -30,7 +30,7 @@ _FILES = ("repro.py", "inputs.pt", "report.md")
 class Reproducer:
     """Has a replay capture candidate scripts, tries them, and writes out the smallest that fails alike."""
 
-    def __init__(self, replayer: Replayer, scratch: Scratch, secrets: Secrets) -> None:
+    def __init__(self, replayer: Replayer, scratch: Scratch, secrets: NotebookSecrets) -> None:
         self._replayer, self._scratch, self._secrets = replayer, scratch, secrets
 
     def export(self, failure: Failure, folder: Path | None, python: str | None, listener: Listener) -> str:

@@ -62,7 +62,7 @@ _MOST_UNDOS = 4
 
 @dataclass
 class Undo:
-    """What takes back a cell that failed and kept its work. A snapshot holds only what had changed when it was taken."""
+    """What takes back a cell that failed and kept its work. A snapshot lacks what changed after it."""
 
     changes: Changes
     roots: dict[str, Any]

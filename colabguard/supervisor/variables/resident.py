@@ -41,7 +41,7 @@ from colabguard.rundir.runs import Run
 from colabguard.rundir.snapshots import Snapshot
 from colabguard.supervisor.evidence.sources import Sources
 from colabguard.supervisor.history.checkpoint_store import CheckpointStore
-from colabguard.supervisor.history.secrets import Secrets
+from colabguard.supervisor.history.secrets import NotebookSecrets
 from colabguard.supervisor.listener import Listener
 from colabguard.supervisor.monitor import time_limits
 from colabguard.supervisor.process.child import Child
@@ -56,7 +56,12 @@ class ResidentVariables(Variables):
     """The variables of `%guard all`. This process knows only their names."""
 
     def __init__(
-        self, children: ChildPool, store: CheckpointStore, secrets: Secrets, sources: Sources, history: Any
+        self,
+        children: ChildPool,
+        store: CheckpointStore,
+        secrets: NotebookSecrets,
+        sources: Sources,
+        history: Any,
     ) -> None:
         """`history` is the shell's history manager."""
         self._children, self.store, self._secrets, self._sources = children, store, secrets, sources
@@ -64,7 +69,6 @@ class ResidentVariables(Variables):
         self._history_sent: tuple[Child | None, int] = None, 1  # to which child, and up to which cell
         self.host = ResidentChild(children, sources, self.checkpointing, self._note)
         self.disk_limit = Options().disk_limit
-        self.salt = os.urandom(16).hex()
         self.serial = 0  # of the newest checkpoint
         self._inherited = psutil.Process().environ()  # as it was when this process began
         self._names: set[str] = set()
@@ -79,12 +83,10 @@ class ResidentVariables(Variables):
         self._last_problem: list[str] = []
 
     def checkpointing(self) -> Checkpointing:
-        secrets = sorted(self._secrets.recognised())
         return Checkpointing(
             str(self.store.local.folder),
             self.disk_limit,
-            self.salt,
-            secrets,
+            self._secrets.certain(),
             self._inherited,
             self.host.skip,
             self._keep,
@@ -253,8 +255,8 @@ class ResidentVariables(Variables):
                 self._notes.append(text)
             case Relocated():
                 _follow(event)
-            case SecretsSeen(values):
-                self._secrets.given.update(values)
+            case SecretsSeen(secrets):
+                self._secrets.collection.add(secrets)
 
 
 class _InChild(Checkout):

@@ -18,7 +18,7 @@ from colabguard.model.errors import GuardError, describe
 from colabguard.model.options import Options
 from colabguard.model.units import listed
 from colabguard.supervisor.evidence.sources import Sources
-from colabguard.supervisor.history.secrets import Secrets
+from colabguard.supervisor.history.secrets import NotebookSecrets
 from colabguard.supervisor.interrupts import Interrupts
 from colabguard.supervisor.listener import Listener
 from colabguard.supervisor.process.pool import ChildPool
@@ -45,7 +45,7 @@ class VariablesSwitch:
         children: ChildPool,
         copied: CopiedVariables,
         new_resident: Callable[[], ResidentVariables],
-        secrets: Secrets,
+        secrets: NotebookSecrets,
         sources: Sources,
     ) -> None:
         self._namespace, self._children, self._secrets, self._sources = namespace, children, secrets, sources
@@ -70,7 +70,6 @@ class VariablesSwitch:
         self, options: Options, history: Sequence[str], listener: Listener, offload: Offload
     ) -> list[str]:
         namespace = self._namespace
-        self._secrets.given |= self._secrets.recognised()  # they are about to leave this process
         try:
             resident = self._new_resident()
             resident.host.blocking, resident.disk_limit = options.blocking, options.disk_limit
@@ -119,7 +118,6 @@ class VariablesSwitch:
 
     def _save(self, resident: ResidentVariables, history: Sequence[str], listener: Listener) -> Saved:
         settings = dataclasses.replace(resident.checkpointing(), disk_limit=sys.maxsize)
-        self._namespace.secrets.add(settings.secrets, settings.salt)
         checkpointer = Checkpointer(self._namespace, self._sources.by_name, lambda names: None)
         checkpointer.lost = {lost.token: lost for lost in self._copied.lost}
         cell = PastCell(time.time(), 0, "")
@@ -140,7 +138,6 @@ class VariablesSwitch:
             notes.append("No child could be started, so these are the variables of the last checkpoint.")
         else:
             resident.save_whole(listener)
-        self._namespace.secrets.add(self._secrets.recognised(), resident.salt)
         self._children.discard()  # first, as its memory may be needed
         loaded = self._copied.recover(resident.store.local, listener)
         self.resident, self._children.are_resident, self._namespace.kept = None, False, {}

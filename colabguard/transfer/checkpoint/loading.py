@@ -17,6 +17,7 @@ from colabguard.model.errors import GuardError, describe
 from colabguard.model.units import listed
 from colabguard.rundir.checkpoints import Checkpoints
 from colabguard.rundir.snapshots import checksums_of
+from colabguard.secrets.vault import Values
 from colabguard.transfer.buffers.mailboxes import Inbox
 from colabguard.transfer.buffers.store import digest
 from colabguard.transfer.checkpoint.pickles import CLASS_CODE, Entry
@@ -54,6 +55,9 @@ def load_checkpoint(
     """That of `serial`, or else the newest that is sound. If it raises GuardError, nothing has changed."""
     manifest, damaged, notes = _choose(checkpoints, serial)
     loader = GroupLoader(namespace, checkpoints)
+    loader.secrets = namespace.secrets.vault.live_values(
+        manifest.secrets, namespace.variables(), renews=False
+    )
     saved = loader.read(manifest.process)[PROCESS][1]
     loader.lacking_secrets.clear()
     notes += preamble.begin(saved)
@@ -143,6 +147,7 @@ class GroupLoader:
     def __init__(self, namespace: Namespace, checkpoints: Checkpoints) -> None:
         self._namespace, self._checkpoints = namespace, checkpoints
         self.placeholders: list[Placeholder] = []
+        self.secrets: Values = namespace.secrets.vault.values
         self.lacking_secrets: list[str] = []
         self._notes: list[str] = []
         self.edited: set[str] = set()  # modules whose old data must not meet their new code
@@ -153,6 +158,7 @@ class GroupLoader:
         folder, entries = self._checkpoints.group_folder(group.key), {}
         with bulk_work(), (folder / OBJECTS).open("rb") as file:
             reader = Reader(file, self._namespace, Inbox(folder, lazy=False))
+            reader.secrets = self.secrets
             for name in group.names:
                 location, value = reader.read()
                 entries[name] = location or name, value

@@ -59,7 +59,7 @@ class Losses:
             path = paths.spell("", links) if links else None
             if path is None or paths.is_worth_naming(path):
                 kind = f" ({kind_of(writer.blocked[key][0])})" if key in writer.blocked else ""
-                what = self._namespace.secrets.mask(
+                what = self._namespace.secrets.vault.mask(
                     f"`{path}`{kind}" if path else f"a part of `{name}`{kind}"
                 )
                 makers = self._makers(tokens[key], name, is_whole=id(roots[name]) == key)
@@ -84,14 +84,17 @@ class Losses:
         cells = sorted(
             {cell for name in tied for cell in self._made_in.get(name, ())}, key=lambda cell: cell.time
         )
-        why = self._namespace.secrets.mask(why)
+        why = self._namespace.secrets.vault.mask(why)
         self._left_out.setdefault(why, []).extend(missing)
         return {
             name: Lost(f"variable {name}", f"`{name}` ({why})", self._masked(cells), tied) for name in missing
         }
 
     def _masked(self, cells: list[PastCell]) -> list[PastCell]:
-        return [dataclasses.replace(cell, python=self._namespace.secrets.mask(cell.python)) for cell in cells]
+        return [
+            dataclasses.replace(cell, python=self._namespace.secrets.vault.mask(cell.python))
+            for cell in cells
+        ]
 
     def notes_on_all_but(self, told: set[str]) -> list[str]:
         """What to say now of the variables that are left out. Smaller losses are named only after a death."""

@@ -6,7 +6,6 @@ import itertools
 import logging
 import marshal
 import os
-import pickle
 import shutil
 import tempfile
 import time
@@ -19,6 +18,7 @@ from typing import Any
 import xxhash
 
 from colabguard.model.units import MIB
+from colabguard.secrets.vault import as_bytes
 from colabguard.transfer.adapters.code import load_module, lookup
 from colabguard.transfer.adapters.registry import AdapterCache
 from colabguard.transfer.buffers.mailboxes import Meter
@@ -33,7 +33,6 @@ from colabguard.transfer.pickling.writer import Writer
 from colabguard.transfer.send import OBJECTS
 from colabguard.transfer.source.names import Uses
 from colabguard.transfer.source.origins import is_importable
-from colabguard.transfer.vault import as_bytes
 
 Entry = tuple[Location, Any]  # where a value is kept, and the value
 
@@ -48,7 +47,6 @@ _WITHOUT_IDENTITY = {
     types.BuiltinFunctionType,
     types.MethodType,
 }
-_BYTES = (bytes, bytearray, pickle.PickleBuffer)
 _FINDERS = (lookup, load_module, logging.getLogger)  # these give the loading process's own object
 
 
@@ -80,13 +78,7 @@ class MaskingWriter(CheckpointWriter):
     """The same, without the secrets. It looks at every object, so it is used only where one was seen."""
 
     def persistent_id(self, obj: object) -> object:
-        if type(obj) is str and (masked := self.namespace.secrets.mask(obj)) != obj:
-            return [masked]
-        if not isinstance(obj, bytes | bytearray | pickle.PickleBuffer) or type(obj) not in _BYTES:
-            return None
-        view = memoryview(obj)
-        pieces = self.namespace.secrets.mask_bytes(obj if isinstance(obj, bytes) else view.tobytes())
-        return pieces and [view.readonly, *pieces]
+        return self.namespace.secrets.vault.masked(obj)
 
 
 class _Sink:
@@ -117,7 +109,7 @@ class GroupPickle:
     ) -> None:
         """Without a `folder` for large pickles to spill into, it can be examined but not written."""
         self._namespace, self._adapters, self._folder = namespace, adapters, folder
-        self._sink = _Sink(() if masks else namespace.secrets, folder)
+        self._sink = _Sink(() if masks else namespace.secrets.vault, folder)
         self.writer = (MaskingWriter if masks else CheckpointWriter)(self._sink, namespace, adapters)
         self.entries: dict[str, Entry] = {}
         self.seconds = 0.0

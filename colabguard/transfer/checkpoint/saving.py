@@ -181,8 +181,11 @@ class Checkpointer:
         if last and (last.process, last.groups, last.left_out) == (process, stored, left_out):
             return last
         serial = 1 + max(checkpoints.serials(), default=0)
-        variables = list(self._namespace.variables())
-        return Manifest(serial, time.time(), cell.number, PYTHON, process, stored, variables, left_out)
+        variables = self._namespace.variables()
+        places = self._namespace.secrets.vault.places_in(variables)
+        return Manifest(
+            serial, time.time(), cell.number, PYTHON, process, stored, list(variables), left_out, places
+        )
 
     def _prune(self, checkpoints: Checkpoints, settings: Checkpointing) -> None:
         """The newest stays. So do the one before it and one that a replay needs, while all fit the limit."""

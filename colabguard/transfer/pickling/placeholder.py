@@ -12,7 +12,7 @@ _EXPLANATIONS = {  # by where the object was left
     "until one crashes; to use it here, make it in a plain cell, or use `%guard all`.",
     "notebook": "{} cannot cross into a guarded cell. Make it inside the cell instead, or use `%guard all`.",
     "checkpoint": "{} could not be held in a checkpoint. `%guard rebuild` reruns the cells that made it.",
-    "vault": "{} is never stored in a checkpoint. Run the cell that loads it again.",
+    "vault": "{} is never stored. Run the cell that loads it again.",
 }
 _GONE = "{} could not be kept. Make it again."
 

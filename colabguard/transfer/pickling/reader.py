@@ -10,6 +10,7 @@ from typing import IO, Any
 
 from colabguard.model.errors import describe
 from colabguard.model.units import as_sentence
+from colabguard.secrets.vault import Values, unmask, unmask_bytes
 from colabguard.transfer.buffers.mailboxes import Inbox
 from colabguard.transfer.namespace import Namespace
 from colabguard.transfer.pickling.old_names import present_name
@@ -45,6 +46,7 @@ class Reader:
         self.unwatched: set[int] = set()  # objects that were looked up here, not copied
         self.placeholders: list[Placeholder] = []
         self.failures: list[str] = []
+        self.secrets: Values = namespace.secrets.vault.values
         self.lacks_a_secret = False
         self.keep_alive: list[object] = []
         self.bound: dict[str, Any] = {}  # names that loading has bound, with their earlier values
@@ -97,13 +99,13 @@ def load_placeholder(what: str, token: str | None, left_in: str) -> Any:
 
 
 def _unmasked(pieces: list[Any]) -> Any:
-    """A string or bytes that a checkpoint holds without their secrets."""
+    """A string or bytes that were stored without their secrets."""
     reader = current_reader()
     if isinstance(pieces[0], str):
-        text = reader.namespace.secrets.unmask(pieces[0])
+        text = unmask(pieces[0], reader.secrets)
         reader.lacks_a_secret |= text is None
         return Placeholder("A secret", left_in="vault") if text is None else text
-    data, is_whole = reader.namespace.secrets.unmask_bytes(pieces[1:])
+    data, is_whole = unmask_bytes(pieces[1:], reader.secrets)
     reader.lacks_a_secret |= not is_whole
     is_read_only = pieces[0]
     return data if is_read_only else bytearray(data)

@@ -84,6 +84,8 @@ def read_snapshot(
     _make_room(namespace, folder, inbox, objects, offload)
     with bulk_work(), (folder / OBJECTS).open("rb") as file:
         reader = Reader(file, namespace, inbox, at)
+        places = read_info(folder).secrets
+        reader.secrets = namespace.secrets.vault.live_values(places, namespace.variables(), renews=True)
         try:
             for index, (function, args) in reader.read():
                 if objects[index] is None:
@@ -125,6 +127,8 @@ def read_snapshot(
     if replaced := extra.get("rebinds"):
         LiveParts(namespace, replaced).keep_finalizers()
     notes = [*reader.failures, *(f"A snapshot cannot hold `{path}`." for path in extra.get("unsaved", ()))]
+    if reader.lacks_a_secret:
+        notes.append("Secrets are never stored, and one that the snapshot needs is missing. Load it again.")
     extra = {**extra, "lost": lost}
     return SnapshotChanges(bound, deleted, needed, extra, generators, notes, {}, anchors, objects, functions)
 

@@ -111,8 +111,11 @@ class _SnapshotWriter(Writer):
     graph: _Graph
     anchors: dict[int, tuple[int, Anchor]]
 
-    def persistent_id(self, obj: object) -> int | None:
-        return self._anchor(id(obj)) if id(obj) in self.graph.paths and type(obj) is not tuple else None
+    def persistent_id(self, obj: object) -> object:
+        if id(obj) in self.graph.paths and type(obj) is not tuple:
+            return self._anchor(id(obj))
+        vault = self.namespace.secrets.vault
+        return vault.masked(obj) if vault.values else None
 
     def _anchor(self, key: int) -> int:
         if key not in self.anchors:

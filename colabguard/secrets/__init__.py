@@ -1,0 +1,1 @@
+"""Recognise secrets, collect them, and mask them in what is stored."""
