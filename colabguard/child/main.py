@@ -14,6 +14,7 @@ from colabguard.child.kernel.magics import register_stand_ins
 from colabguard.child.kernel.output import unbuffer_c_streams
 from colabguard.child.runner import Runner
 from colabguard.child.variables.resident import ResidentVariables
+from colabguard.files import interposer
 from colabguard.model.codec import decode
 from colabguard.model.commands import (
     LoadCheckpoint,
@@ -33,7 +34,8 @@ from colabguard.rundir.childdir import RESIDENT_FLAG, ChildDir
 def main() -> None:
     folder, channel = ChildDir(Path(sys.argv[1])), int(sys.argv[2])
     os.set_inheritable(channel, False)
-    this_process.is_child = True
+    this_process.is_child, this_process.folder = True, str(folder.path)
+    interposer.adopt()
     os.environ.setdefault("PYTHONFAULTHANDLER", "1")  # so that a `!python train.py` dies with a stack
     unbuffer_c_streams()
     crash_handlers.protect(folder)

@@ -10,10 +10,10 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from colabguard.child.kernel import native
-from colabguard.child.kernel.import_hook import after_import
+from colabguard import native
 from colabguard.child.resume.support import loop_support
 from colabguard.child.steps.framework import Framework, LateTraining, Training, frameworks
+from colabguard.compat.import_hook import after_import
 from colabguard.log import OptionalFeature, log
 from colabguard.model.errors import describe
 from colabguard.model.events import Building, Event, Preloading, RuntimeChanged

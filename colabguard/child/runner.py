@@ -16,6 +16,7 @@ from colabguard.child import frames
 from colabguard.child.cell import WatchedCell
 from colabguard.child.debugging.post_mortem import HeldFailure
 from colabguard.child.kernel import crash_handlers, output
+from colabguard.child.kernel.commands import commands_refused
 from colabguard.child.kernel.secrets import SecretSpotter
 from colabguard.child.kernel.shell import Execution, Halt, Shell
 from colabguard.child.kernel.signals import Signals, wait_to_be_killed
@@ -28,6 +29,7 @@ from colabguard.child.steps.loop_variables import forget_sources
 from colabguard.child.variables.copied import CopiedVariables
 from colabguard.child.variables.interface import Variables
 from colabguard.child.variables.resident import ResidentVariables
+from colabguard.files.hiding import hide_all_changes
 from colabguard.log import BestEffort, OptionalFeature, log, log_to, take_fault_notes
 from colabguard.model.commands import Command, PostMortem, RunCell, WarmUp
 from colabguard.model.errors import GuardError, describe
@@ -148,6 +150,8 @@ class Runner:
                 import_quietly(command.imports)
             self._held.before_cell()
         self._board.phase = "send"
+        if command.replay:
+            hide_all_changes(str(self._folder.path))
         for problem in self._variables.prepare(command, data):
             self._send(Warned(problem))
         if command.replay:  # its tracer is needed before the cell begins
@@ -158,7 +162,8 @@ class Runner:
         self._variables.begin()
 
         self._send(Running(self._preloader.runtime()))
-        with cell.watching(), self._signals.interruptible():
+        commands = contextlib.nullcontext() if command.allows_commands else commands_refused()
+        with commands, cell.watching(), self._signals.interruptible():
             self._board.phase = "run"
             execution = await self._shell.execute(command.cell, cell.program, command.allow_stdin)
         if os.getpid() != self._pid:  # a bare os.fork() in the cell ran on to here
@@ -218,7 +223,7 @@ class Runner:
         """The process is about to end."""
         gc.disable()
         places = present_places()
-        scenes = describe_scene(places if self._board.phase == "run" else [], on_devices=False)
+        scenes = describe_scene(places if self._board.phase in ("run", "idle") else [], on_devices=False)
         with BestEffort("describing the failing line"):
             self._send(Described(first := next(scenes)))
         if with_survey:

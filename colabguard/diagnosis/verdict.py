@@ -18,6 +18,7 @@ _PHASES = {
     "send": "while the variables were being sent, before the cell began",
     "snapshot": "while a snapshot was being written,",
     "return": "while the changes were being sent back,",
+    "idle": "between cells, in a callback or a thread",
 }
 
 
@@ -289,7 +290,7 @@ def _stack(evidence: Evidence, raised: Raised | None) -> list[Frame]:
 
 def _headline(draft: Draft, evidence: Evidence) -> str:
     phase = "" if evidence.variables_kept else _PHASES.get(evidence.phase, "")
-    if evidence.phase in ("start", "send") and phase:
+    if evidence.phase in ("start", "send", "idle") and phase:
         return f"{draft.what} {phase}"
     count, took = _good_steps(draft, evidence), f"in {duration_text(evidence.seconds)}"
     if draft.kind == "ok":

@@ -45,6 +45,16 @@ class Group:
 
 
 @dataclass(frozen=True)
+class Input:
+    """A group from which a cell read some variables, as it was before that cell."""
+
+    read: list[str]
+    names: list[str]  # all of the group's
+    key: str  # see transfer/checkpoint/inputs.py for those that are no group's
+    kept: Group | None = None  # if it is small
+
+
+@dataclass(frozen=True)
 class Manifest:
     """One checkpoint. It names its groups, most of which it shares with the checkpoint before it."""
 
@@ -56,12 +66,22 @@ class Manifest:
     groups: list[Group]  # in the order in which to load them
     variables: list[str]
     left_out: dict[str, Lost] = field(default_factory=dict)  # whole variables, by name
+    inputs: dict[str, list[Input]] = field(default_factory=dict)  # of the cells in `made_in`, by their times
     secrets: Places = field(default_factory=dict)
     version: int = CHECKPOINT_VERSION
 
     @property
     def parts(self) -> list[Group]:
         return [self.process, *self.groups]
+
+    @property
+    def kept(self) -> list[Group]:
+        """The earlier groups that it keeps for `%guard rebuild`."""
+        return [each.kept for inputs in self.inputs.values() for each in inputs if each.kept]
+
+    @property
+    def all_groups(self) -> list[Group]:
+        return [*self.parts, *self.kept]
 
     @property
     def lost(self) -> list[Lost]:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
 from colabguard.model.cell import Cell, Source
+from colabguard.model.checkpoint import PastCell
 from colabguard.model.options import Options
 from colabguard.model.report import Frame, Report
 from colabguard.model.secret import CertainSecrets
@@ -75,6 +76,18 @@ class Checkpointing:
 
 
 @dataclass(frozen=True)
+class Rebuilding:
+    """The cell is made of earlier ones, which run again only to make what a checkpoint could not hold."""
+
+    tokens: list[str]  # of the placeholders to replace
+    cells: list[PastCell]
+    titles: list[str]  # the line that announces each
+
+
+REBUILD_HOOK = "__guard_rebuild__"  # the cell calls it before each of its parts, with that part's index
+
+
+@dataclass(frozen=True)
 class Resident:
     """The variables live in the child."""
 
@@ -83,7 +96,7 @@ class Resident:
     history_from: int = 0
     history: list[list[str]] = field(default_factory=list)  # the [Python, text] of cells that it lacks
     environment: dict[str, str] = field(default_factory=dict)  # that the notebook has set since
-    rebuilds: bool = False  # the cell is run only to make again what a checkpoint could not hold
+    rebuild: Rebuilding | None = None
 
 
 @dataclass(frozen=True)
@@ -101,6 +114,7 @@ class RunCell:
     imports: list[str] = field(default_factory=list)
     module_versions: dict[str, int] = field(default_factory=dict)  # of the user's files, in the notebook
     allow_stdin: bool = False
+    allows_commands: bool = True  # such as `!rm`. Code that is run again needs the user's word for them.
     secrets: CertainSecrets = field(default_factory=CertainSecrets)
     logs: bool = False
 
@@ -135,6 +149,7 @@ class SaveCheckpoint:
 
     checkpointing: Checkpointing
     whole: bool = False  # look at every variable, whatever its size: this child is about to be ended
+    if_outdated: bool = False  # only if a callback or a thread may have changed something since the last
     logs: bool = False
 
 

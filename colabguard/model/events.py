@@ -199,6 +199,7 @@ class Checkpointed:
     serial: int | None  # of the one that has the variables as they are now; None if there is none
     notes: list[str] = field(default_factory=list)
     size: int = 0
+    has_background_work: bool = False  # a thread or a task goes on changing the variables
 
 
 @dataclass(frozen=True)
@@ -210,6 +211,7 @@ class Loaded:
     serial: int | None = None  # of the checkpoint that could be read
     lost: list[Lost] = field(default_factory=list)
     sources: dict[str, Source] = field(default_factory=dict)  # of its functions
+    failures: list[str] = field(default_factory=list)  # the notes on objects that could not be made
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What the public functions need to know of the process that they are called in."""
+"""What code anywhere in the package may need to know of the process that it runs in."""
 
 from __future__ import annotations
 
@@ -10,9 +10,11 @@ from colabguard.model.report import Report
 
 @dataclass
 class Process:
-    """The state behind `colabguard.last_report` and `colabguard.step`."""
+    """The state behind `colabguard.last_report` and `colabguard.step`, and behind the guarding of files."""
 
     is_child: bool = False
+    folder: str = ""  # a child's own
+    guards_files: bool = False  # a journal or an overlay is on
     last_report: Report | None = None
     on_step: Callable[[dict[str, object]], None] | None = None
 

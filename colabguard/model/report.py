@@ -16,7 +16,7 @@ Kind = Literal[
     "ok", "exception", "interrupted", "crash", "exit", "cuda",
     "memory", "hang", "slow", "worker", "nonfinite", "lost",
 ]  # fmt: skip
-Phase = Literal["start", "send", "run", "snapshot", "return"]
+Phase = Literal["start", "send", "run", "snapshot", "return", "idle"]  # "idle": between cells
 
 
 @dataclass(frozen=True)

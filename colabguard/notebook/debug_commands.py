@@ -78,8 +78,8 @@ class DebugCommands:
             with self.turn:
                 self.debugging.free_the_device()
 
-    def debug(self) -> None:
-        failure = self.last_failure.get()
+    def debug(self, rerun_commands: bool = False) -> None:
+        failure = self.last_failure.get(rerun_commands=rerun_commands)
         has_frames = self.debugging.has_frames
         modules = {
             name: each.__name__ for name, each in self.shell.user_ns.items() if type(each) is ModuleType

@@ -21,6 +21,7 @@ from colabguard.notebook.debug_commands import DebugCommands
 from colabguard.notebook.front_end import is_hosted
 from colabguard.notebook.guarded_cell import GuardedCells
 from colabguard.notebook.magics import GuardMagics
+from colabguard.notebook.rebuilder import Rebuilder
 from colabguard.notebook.run_commands import RunCommands
 from colabguard.notebook.view import Views
 from colabguard.notebook.whole_notebook import WholeNotebook
@@ -67,7 +68,12 @@ class Extension:
             children,
             CopiedVariables(namespace, scratch, machine, children),
             lambda: ResidentVariables(
-                children, CheckpointStore(archive, scratch, identity), secrets, sources, shell.history_manager
+                children,
+                CheckpointStore(archive, scratch, identity),
+                archive,
+                secrets,
+                sources,
+                shell.history_manager,
             ),
             secrets,
             sources,
@@ -90,11 +96,12 @@ class Extension:
         self._whole = whole = WholeNotebook(
             shell, variables, self._cells, config, archive, identity, secrets, sources, views, self._turn
         )
+        rebuilder = Rebuilder(variables, self._cells, secrets, views, whole.defaults)
         self._commands: dict[str, Callable[..., None]] = {
             "all": whole.all,
             "off": whole.off,
             "recover": whole.recover,
-            "rebuild": whole.rebuild,
+            "rebuild": rebuilder.rebuild,
             "report": on_runs.report,
             "runs": on_runs.runs,
             "restore": on_runs.restore,
@@ -136,7 +143,7 @@ class Extension:
     def detach(self) -> None:
         shell = self._shell
         if self._variables.resident:
-            self._run_command("off", {})
+            self._run_command("off", {"force": False})
         shell.magics_manager.registry.pop(GuardMagics.__name__, None)
         for kind, name in (("line", "guard"), ("line", "%guarded"), ("cell", "guarded")):
             shell.magics_manager.magics[kind].pop(name, None)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from colabguard.compat.jupyter import allows_stdin
+from colabguard.model.commands import Rebuilding
 from colabguard.model.errors import CellFailed, GuardError
 from colabguard.model.events import MagicCalled
 from colabguard.model.options import Options
@@ -45,7 +46,13 @@ class GuardedCells:
     _relay: Relay | None = field(default=None, init=False)
 
     def run(
-        self, body: str, options: Options, *, is_marked: bool = True, rebuilds: bool = False
+        self,
+        body: str,
+        options: Options,
+        *,
+        is_marked: bool = True,
+        rebuild: Rebuilding | None = None,
+        allows_commands: bool = True,
     ) -> list[MagicCalled]:
         """Returns the magics of ours that it called. Raises what the cell raised, or CellFailed."""
         shell, kernel = self.shell, getattr(self.shell, "kernel", None)
@@ -57,7 +64,9 @@ class GuardedCells:
             self.views.new(),
             shell.parent_header.get("header", {}).get("msg_id") if kernel else None,
         )
-        request = CellRequest(cell, options, allows_stdin(kernel), message_id, is_marked, rebuilds)
+        request = CellRequest(
+            cell, options, allows_stdin(kernel), message_id, is_marked, rebuild, allows_commands
+        )
         self._relay = relay = Relay(shell, view, request, self.secrets)
         try:
             with contextlib.closing(relay):
@@ -73,7 +82,7 @@ class GuardedCells:
                 )
             raise
         self.observer.note_code(cell.program)
-        if outcome.report.kind == "ok" and not rebuilds:
+        if outcome.report.kind == "ok" and not rebuild:
             self.observer.note_cell(cell.program, guarded=is_copied or outcome.trains)
 
         self._hand_results_to_shell(outcome)

@@ -103,17 +103,17 @@ class RunCommands:
             ]
         print("\n".join(filter(None, [self.archive.introduce(run), written, *notes])))
 
-    def why(self) -> None:
-        failure, view = self.last_failure.get(), self.views.new(replay=True)
+    def why(self, rerun_commands: bool) -> None:
+        failure, view = self.last_failure.get(rerun_commands=rerun_commands), self.views.new(replay=True)
         try:
-            report = self.explain(view)
+            report = self.replayer.explain(failure, ProgressOnly(view.progress))
         except BaseException:
             view.dismiss()
             raise
         self.show(report, view, failure.run, self._since(failure.run))
 
-    def repro(self, folder: str | None, python: str | None) -> None:
-        failure, view = self.last_failure.get(), self.views.new(replay=True)
+    def repro(self, folder: str | None, python: str | None, rerun_commands: bool) -> None:
+        failure, view = self.last_failure.get(rerun_commands=rerun_commands), self.views.new(replay=True)
         try:
             target = Path(folder).expanduser() if folder else None
             said = self.reproducer.export(failure, target, python, ProgressOnly(view.progress))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import importlib.util
@@ -10,7 +11,7 @@ import sys
 import time
 import uuid
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Literal
 
 import psutil
@@ -25,6 +26,7 @@ from colabguard.notebook.slot import Bundle, Slot
 from colabguard.render.afterwards import NOTHING_YET, Since
 from colabguard.render.html import progress_html, report_html
 from colabguard.render.text import progress_text, report_text
+from colabguard.supervisor.listener import Listener, ProgressOnly
 
 if TYPE_CHECKING:
     from colabguard.notebook.widget import GuardWidget
@@ -177,3 +179,12 @@ class Views:
             oldest = self._retired.popleft()
             oldest.close()
             oldest.layout.close()
+
+    @contextlib.contextmanager
+    def progress(self) -> Iterator[Listener]:
+        """Show the progress of some work in a view that goes away afterwards."""
+        view = self.new()
+        try:
+            yield ProgressOnly(view.progress)
+        finally:
+            view.dismiss()

@@ -3,41 +3,36 @@
 from __future__ import annotations
 
 import ast
-import contextlib
 import dataclasses
 import itertools
 import sys
 import threading
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from colabguard.model.checkpoint import Lost, notes_on
+from colabguard.model.checkpoint import notes_on
 from colabguard.model.errors import GuardError
 from colabguard.model.options import Options
-from colabguard.model.units import counted, listed
+from colabguard.model.units import counted
 from colabguard.notebook.cells import Magic, split, transformed
 from colabguard.notebook.config import ColabGuard
 from colabguard.notebook.guarded_cell import GuardedCells
 from colabguard.notebook.routing import Routing
 from colabguard.notebook.view import Views
-from colabguard.secrets.vault import unmask
 from colabguard.supervisor.evidence.sources import Sources
 from colabguard.supervisor.history.archive import Archive
 from colabguard.supervisor.history.earlier_kernels import candidates, commands_for, to_recover
 from colabguard.supervisor.history.identity import NotebookIdentity
 from colabguard.supervisor.history.secrets import NotebookSecrets
-from colabguard.supervisor.listener import Listener, ProgressOnly
 from colabguard.supervisor.slow_disks import unless_stalled
-from colabguard.supervisor.variables.resident import ResidentVariables
 from colabguard.supervisor.variables.switch import VariablesSwitch
 from colabguard.transfer.source.magics import is_our_magic, line_magic_in
-from colabguard.transfer.source.names import has_code, parse
+from colabguard.transfer.source.names import parse
 
 
 @dataclass
 class WholeNotebook:
-    """`all`, `off`, `recover` and `rebuild`, and the running of cells while the variables are resident."""
+    """`all`, `off` and `recover`, and the running of cells while the variables are resident."""
 
     shell: Any
     variables: VariablesSwitch
@@ -66,7 +61,7 @@ class WholeNotebook:
         self._flags = flags
         if resident := self.variables.resident:
             if (blocking := flags.get("blocking", self.config.blocking)) != resident.host.blocking:
-                with self._progress() as listener:
+                with self.views.progress() as listener:
                     print(*resident.reset(blocking, listener), sep="\n")
             return
         # Code below it in this cell still runs here, and needs the variables.
@@ -87,7 +82,7 @@ class WholeNotebook:
         history = self.shell.history_manager.input_hist_parsed
         self.sources.update(history)
         try:
-            with self._progress() as listener:
+            with self.views.progress() as listener:
                 notes = self.variables.move_to_child(
                     self.defaults(), list(map(_as_python, history)), listener
                 )
@@ -110,14 +105,14 @@ class WholeNotebook:
             return [f"`%guard recover` brings back an earlier kernel's checkpoint, from {own[0]}"]
         return ["An earlier kernel has left a checkpoint. `%guard recover` lists it."] if unsure else []
 
-    def off(self) -> None:
+    def off(self, force: bool) -> None:
         self._is_pending = False
         if self._routing is None:
             self._flags = {}
             print("`%guard all` is not on. Your variables are in the notebook's process.")
             return
-        with self._progress() as listener:
-            notes = self.variables.move_to_notebook(listener)
+        with self.views.progress() as listener:
+            notes = self.variables.move_to_notebook(listener, force=force)
         self._routing.remove()
         self._routing, self._flags = None, {}
         print("Your variables are back in the notebook's process. Only cells with %%guarded are guarded.")
@@ -132,7 +127,7 @@ class WholeNotebook:
                 "and the checkpoint would overwrite its results. "
                 f"Nothing was changed. To go back all the same:{commands_for([earlier])}"
             )
-        with self._progress() as listener:
+        with self.views.progress() as listener:
             loaded = self.variables.current.recover(earlier.checkpoints, listener)
         self.identity.cells.update(dict.fromkeys(earlier.origin.cells))
         self.sources.by_name = loaded.sources | self.sources.by_name
@@ -144,39 +139,6 @@ class WholeNotebook:
         )
         for note in loaded.notes + notes_on(loaded.lost):
             print(self.secrets.hide(note))
-
-    def rebuild(self) -> None:
-        if (resident := self.variables.resident) is None:
-            raise GuardError("`%guard rebuild` works under `%guard all`. Run that first.")
-        if not (missing := self._missing(resident)):
-            print("Nothing is missing, so no cell was run.")
-            return
-        code = []
-        for cell in sorted({cell for lost in missing for cell in lost.made_in}, key=lambda cell: cell.time):
-            purpose = listed([lost.what for lost in missing if cell in lost.made_in])
-            if (python := unmask(cell.python, self.secrets.collection.vault.values)) is None:
-                print(
-                    f"Cell [{cell.number}] held a secret, which was not stored. Run it yourself, "
-                    f"for {purpose}."
-                )
-                continue
-            first = next(filter(has_code, python.splitlines()), "").strip()[:80]
-            print(self.secrets.hide(f"Rerunning cell [{cell.number}], for {purpose}: {first}"), flush=True)
-            code.append(python)
-        if code:
-            self.cells.run("\n".join([*code, "pass"]), self.defaults(), is_marked=False, rebuilds=True)
-            print(
-                "What later cells had done to those things is not repeated. "
-                "Other variables keep their values."
-            )
-        if still := self._missing(resident):
-            print(f"Still missing: {listed([lost.what for lost in still])}. Assign that again yourself.")
-
-    def _missing(self, resident: ResidentVariables) -> list[Lost]:
-        with self._progress() as listener:
-            resident.ready(listener)
-        manifest = resident.store.local.newest()
-        return [lost for lost in manifest.lost if lost.is_missing] if manifest else []
 
     def run_routed_cell(self) -> None:
         assert self._routing is not None
@@ -197,21 +159,13 @@ class WholeNotebook:
                 self._run_magic(magic.name, magic.line)
 
     def _run_magic(self, name: str, line: str) -> None:
+        if name == "reload_ext":  # a top cell is often run again, and unloading would end the guard
+            return
         self.shell.find_line_magic(name)(line.partition("#")[0].strip() if name.endswith("_ext") else line)
-
-    @contextlib.contextmanager
-    def _progress(self) -> Iterator[Listener]:
-        view = self.views.new()
-        try:
-            yield ProgressOnly(view.progress)
-        finally:
-            view.dismiss()
 
 
 def _leaves(part: str | Magic) -> bool:
-    return isinstance(part, Magic) and (
-        part.name in ("unload_ext", "reload_ext") or part.line.lower().split()[:1] == ["off"]
-    )
+    return isinstance(part, Magic) and (part.name == "unload_ext" or part.line.lower().split()[:1] == ["off"])
 
 
 def _ends_with_all(python: str) -> bool:

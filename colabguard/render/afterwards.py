@@ -52,6 +52,8 @@ def _variables(report: Report, since: Since) -> str | None:
         return None
     if since.kernel_has_ended:
         return "This ran in another kernel, so your variables have nothing of it."
+    if report.phase == "idle":
+        return "Your variables went back to the last checkpoint, which is from just before."
     if since.cells_have_run:
         left = "with the work done so far" if report.variables_kept else "as they were before it"
         return f"That cell left your variables {left}."

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Collection, Iterator
+import shutil
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -94,11 +95,33 @@ class Checkpoints:
             *(self.store / name for name in group.stored),
         ]
 
+    def seems_whole(self, group: Group) -> bool:
+        """Whether its folder is there, and its large buffers have their sizes. It reads no file."""
+        try:
+            sizes = {name: (self.store / name).stat().st_size for name in group.stored}
+        except OSError:
+            return False
+        return sizes == group.stored and self.group_folder(group.key).is_dir()
+
+    def copy_groups(self, source: Checkpoints, groups: Iterable[Group]) -> None:
+        """Copy the files of another folder's groups, where they are missing here."""
+        for group in groups:
+            self.group_folder(group.key).mkdir(exist_ok=True, mode=0o700)
+            for original, copy in zip(source.files_of(group), self.files_of(group), strict=True):
+                if not copy.exists():
+                    shutil.copyfile(original, partial := self.store / "partial")
+                    partial.rename(copy)
+
+    def discard(self, group: Group) -> None:
+        """Delete the files of a damaged group, so that they are written again."""
+        for path in (self.group_folder(group.key), *(self.store / name for name in group.stored)):
+            delete(path)
+
     def keep_only(self, keep: Collection[Manifest]) -> None:
         """Also clears away what a killed writer left. The manifests go first, so none outlives its files."""
         for serial in set(self.serials()) - {manifest.serial for manifest in keep}:
             delete(self.manifest_file(serial))
-        groups = [group for manifest in keep for group in manifest.parts]
+        groups = [group for manifest in keep for group in manifest.all_groups]
         needed = {group.key for group in groups}.union(*(group.stored for group in groups))
         for folder in (self.folder / "groups", self.store):
             for name in set(os.listdir(folder)) - needed:

@@ -14,6 +14,7 @@ from colabguard.model.commands import PostMortem, Resident, RunCell
 from colabguard.model.errors import GuardError
 from colabguard.model.events import Faulted, Refused, as_error
 from colabguard.model.evidence import Evidence
+from colabguard.model.units import as_sentence
 from colabguard.supervisor.evidence.collect import Observed, collect
 from colabguard.supervisor.evidence.sources import Sources
 from colabguard.supervisor.history.pending import PendingRun
@@ -86,7 +87,7 @@ class Dispatcher:
             raise KeyboardInterrupt
         match observed.state.problem:
             case Refused(why) | Faulted(why):
-                raise GuardError(f"The cell could not be replayed: {why}")
+                raise GuardError(f"The cell could not be replayed. {as_sentence(why)}")
         return evidence
 
     def post_mortem(self, child: Child, job: Job, modules: dict[str, str], listener: Listener) -> None:

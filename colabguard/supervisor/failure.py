@@ -22,7 +22,7 @@ class Failure:
     attempt: Attempt  # what a replay looks at. Its report gains what that finds.
     report: Report  # of the whole run, which may have gone on after a NaN
     began_in_backward: bool = False  # as a replay found
-    is_mended: bool = False  # the same cell has since run to its end
+    allows_commands: bool = False  # in its replays
 
 
 class LastFailure:
@@ -34,16 +34,13 @@ class LastFailure:
     def is_of(self, run: Run) -> bool:
         return self.failure is not None and self.failure.run == run
 
-    def note_success(self, job: Job) -> None:
-        if self.failure and self.failure.job.command.cell.program == job.command.cell.program:
-            self.failure.is_mended = True
-
-    def get(self, run: Run | None = None) -> Failure:
-        """Raises GuardError if there is none, or if it is not this run's."""
+    def get(self, run: Run | None = None, *, rerun_commands: bool = False) -> Failure:
+        """Return it for a replay. Raises GuardError if there is none, or if it is not this run's."""
         if self.failure is None:
             raise GuardError(
                 "No guarded cell has failed since this kernel started, so there is nothing to replay."
             )
         if run and self.failure.run != run:
             raise GuardError("Only the latest failure can be replayed, and another has come since.")
+        self.failure.allows_commands = rerun_commands
         return self.failure

@@ -10,7 +10,7 @@ from typing import Any
 from colabguard.diagnosis.verdict import diagnose, first_failure
 from colabguard.log import log, take_fault_notes
 from colabguard.model.cell import Cell
-from colabguard.model.commands import RunCell
+from colabguard.model.commands import Rebuilding, RunCell
 from colabguard.model.errors import describe
 from colabguard.model.evidence import Evidence
 from colabguard.model.findings import Raised
@@ -47,7 +47,8 @@ class CellRequest:
     allow_stdin: bool
     message_id: str | None  # of the front end's request
     is_marked: bool = True  # with `%%guarded`, as opposed to one of all the cells under `%guard all`
-    rebuilds: bool = False
+    rebuild: Rebuilding | None = None
+    allows_commands: bool = True
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,7 @@ class Guard:
         if request.is_marked or options.snapshots.steps or options.snapshots.seconds:
             run.open()
         try:
-            checkout = variables.prepare(Task(cell, options, resumed, request.rebuilds), listener)
+            checkout = variables.prepare(Task(cell, options, resumed, request.rebuild), listener)
             return self._run(request, run, resumed, checkout, listener)
         except BaseException as error:
             log.warning("cell %s is abandoned", cell.number, exc_info=True)
@@ -133,13 +134,11 @@ class Guard:
             add_snapshot(evidence, snapshots or ([resumed.snapshot] if resumed else []))
             committed = self._settle(checkout, observed, evidence, run, snapshots)
             evidence.notes += committed.notes + take_fault_notes()
-            if not has_failed:
-                self.last_failure.note_success(job)
             if run is None:
                 report = self.archive.pass_over(pending.opened, diagnose(evidence))
             else:
                 report = self.archive.file(run, diagnose(evidence))
-                if has_failed:
+                if has_failed and not request.rebuild:
                     first = self.archive.redacted(first_failure(evidence, report))
                     self.last_failure.failure = Failure(run, job, checkout.inputs, first, report)
                 if not observed.has_finished:
@@ -174,6 +173,7 @@ class Guard:
             imports=[*self.children.imports, *imported],
             module_versions=inputs.module_versions,
             allow_stdin=request.allow_stdin,
+            allows_commands=request.allows_commands,
             secrets=self.secrets.certain(),
         )
         return Job(command, (early_settings(), inputs.data))

@@ -23,6 +23,7 @@ from colabguard.transfer.pickling.placeholder import kind_of
 from colabguard.transfer.pickling.reader import Reader
 from colabguard.transfer.send import OBJECTS, Sent
 from colabguard.transfer.source.origins import import_quietly
+from colabguard.transfer.source.second_imports import second_imports
 
 
 @dataclass
@@ -110,6 +111,7 @@ def _silenced() -> Iterator[None]:
             vars(stream).pop("write", None)
 
 
+@second_imports()
 def read_changes(namespace: Namespace, sent: Sent, folder: Path, meter: Meter) -> Changes:
     """If this raises, the notebook is as it was."""
     early, late, left, notes, code = pickle.loads((folder / "summary").read_bytes())

@@ -62,7 +62,7 @@ def test_an_incremental_checkpoint_is_a_whole_one(tmp_path_factory, cells):
         checkpointer.tracker.note_code(code)
         with contextlib.suppress(Exception):
             exec(code, live.globals)
-        manifest = checkpointer.save(where, PastCell(number, number, code), Meter()).manifest
+        manifest = checkpointer.save(where, number, [PastCell(number, number, code)], Meter()).manifest
     loaded = Namespace({"__name__": "__main__"})
     loader = GroupLoader(loaded, Checkpoints(folder))
     for group in manifest.groups:

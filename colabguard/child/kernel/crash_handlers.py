@@ -17,7 +17,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from colabguard.child.kernel import native
+from colabguard import native
 from colabguard.compat.python import acquire_import_lock, before_each_process, is_import_lock_held
 from colabguard.log import BestEffort
 from colabguard.model.evidence import Role

@@ -33,6 +33,7 @@ from colabguard.transfer.receive import Received
 from colabguard.transfer.snapshots.reading import SnapshotChanges, read_snapshot
 from colabguard.transfer.snapshots.writing import Snapshotter, Written
 from colabguard.transfer.source.names import assigned_attributes, imports_in, parse
+from colabguard.transfer.source.second_imports import watch_imports
 
 _LARGE_RESULTS = 64 * MIB
 
@@ -44,6 +45,8 @@ class CopiedVariables(Variables):
         self._empty, self._board = dict(user_ns), board
         self._freshness = ImportFreshness()
         self._problems: list[str] = []
+        self._notebooks_modules: set[str] = set()  # their paths
+        watch_imports(self._notebooks_modules.__contains__)
         self._threads: set[threading.Thread] = set()  # those from before the cell
         # Not the shell's own list of hidden names, which lacks `_` until there is a result.
         self.namespace = Namespace(user_ns, hidden=self._empty)
@@ -56,6 +59,7 @@ class CopiedVariables(Variables):
 
     def catch_up(self, command: RunCell, early: bytes, *, has_failed_imports: bool) -> bool:
         self._problems = process_settings.apply(pickle.loads(early), process_settings.EARLY, whole=True)
+        self._notebooks_modules.update(command.module_versions)
         # After a failed import, a package that has been installed since may be the repair.
         return not self._freshness.is_stale(command.module_versions, any_install=has_failed_imports)
 

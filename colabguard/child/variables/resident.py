@@ -8,7 +8,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from colabguard.child.variables.background import BackgroundWork
 from colabguard.child.variables.interface import Variables, meter_on
 from colabguard.child.variables.rebuild import Rebuild
 from colabguard.child.variables.undo import Undo, notes_on_later_changes
-from colabguard.log import log, take_fault_notes
+from colabguard.log import BestEffort, log, take_fault_notes
 from colabguard.model.checkpoint import Manifest, PastCell, size_of
 from colabguard.model.commands import (
     Checkpointing,
@@ -43,6 +43,7 @@ from colabguard.transfer.checkpoint.saving import Checkpointer
 from colabguard.transfer.checkpoint.snapshots import GroupSnapshotter
 from colabguard.transfer.namespace import Namespace
 from colabguard.transfer.offload import Offload, device_regions, is_worth_offloading
+from colabguard.transfer.pickling.type_adapter import type_support
 from colabguard.transfer.receive import CODE
 from colabguard.transfer.snapshots.anchors import buffers_needed, read_anchors, variables_needed
 from colabguard.transfer.snapshots.export import export_snapshot
@@ -58,10 +59,12 @@ _MOST_UNDOS = 2
 class _CellInHand:
     """What is kept from the start of a cell to the checkpoint after it."""
 
-    cell: PastCell
-    before: Manifest | None
-    snapshotter: GroupSnapshotter | None
-    rebuild: Rebuild | None
+    number: int
+    cells: list[PastCell] = field(default_factory=list)  # itself, or those that it runs again
+    before: Manifest | None = None
+    snapshotter: GroupSnapshotter | None = None
+    rebuild: Rebuild | None = None
+    began: float = field(default_factory=time.time)
     resuming: Transaction | None = None  # until the cell is sure to run
     snapshots: Path | None = None
     seconds: float = 0.0
@@ -77,7 +80,7 @@ class ResidentVariables(Variables):
         self._checkpointer = Checkpointer(self.namespace, frames.sources, self._announce)
         self._tracker = self._checkpointer.tracker
         self._checkpoints: Checkpoints | None = None  # until the first has been loaded
-        self._in_hand = _CellInHand(PastCell(0, 0, ""), None, None, None)
+        self._in_hand = _CellInHand(0)
         self._undos: dict[Path, Undo] = {}  # by the folder of a run's snapshots
         self._background = BackgroundWork()
         self._names: list[str] = []
@@ -101,21 +104,26 @@ class ResidentVariables(Variables):
                     self.namespace, self._checkpoints, tracker.preamble, serial=resident.checkpoint
                 )
         add_to_history(self._shell, resident.history_from, resident.history)
+        past, newest = PastCell(time.time(), cell.number, cell.program), self._checkpointer.newest
+        if newest and not resident.rebuild:
+            self._checkpointer.inputs.note_cell(past, newest, is_current=tracker.is_current)
         if self._background.may_have_run():
             tracker.suspect_all()
         for python in {cell.python, cell.program}:
             tracker.note_code(python)
-        self._in_hand = _CellInHand(
-            PastCell(time.time(), cell.number, cell.program),
-            self._checkpointer.newest,
-            None if tracker.is_current else GroupSnapshotter(self.namespace, tracker),
-            Rebuild(self.namespace, self._checkpointer, checkpoints) if resident.rebuilds else None,
-        )
+        if order := resident.rebuild:
+            rebuild = Rebuild(self.namespace, self._checkpointer, checkpoints, order, self._send)
+            self._in_hand = _CellInHand(cell.number, order.cells, newest, rebuild=rebuild)
+        else:
+            snapshotter = None if tracker.is_current else GroupSnapshotter(self.namespace, tracker)
+            self._in_hand = _CellInHand(cell.number, [past], newest, snapshotter)
         return []
 
     def begin(self) -> None:
         self._in_hand.resuming = None
         self.refill()
+        if self._in_hand.rebuild:
+            self._in_hand.rebuild.begin()
 
     def notes(self, command: RunCell) -> list[str]:
         return []
@@ -124,14 +132,12 @@ class ResidentVariables(Variables):
         in_hand = self._in_hand
         if self._tracker.is_current:
             return ResultsKept(None, needs_checkpoint=False)
-        in_hand.seconds, in_hand.has_failed = time.time() - in_hand.cell.time, has_failed
+        in_hand.seconds, in_hand.has_failed = time.time() - in_hand.began, has_failed
         if rebuild := in_hand.rebuild:
             in_hand.rebuild = None
-            for note in rebuild.finish():
-                self._send(Warned(note))
-            self._tracker.suspect_all()
+            rebuild.finish(execution.error)
         else:
-            self._tracker.note_cell(in_hand.cell)
+            self._tracker.note_cell(*in_hand.cells)
         self._tell_place()
         known, self._names = self._names, list(self.namespace.variables())
         return ResultsKept(None if known == self._names else self._names, needs_checkpoint=True)
@@ -140,7 +146,11 @@ class ResidentVariables(Variables):
         if resuming := self._in_hand.resuming:  # the cell was refused
             self._in_hand.resuming = None
             resuming.take_back()
+        if rebuild := self._in_hand.rebuild:  # it was refused halfway
+            self._in_hand.rebuild = None
+            rebuild.finish(None, has_run=False)
         self.refill()
+        self._board.phase = "idle"
 
     def write_snapshot(self, folder: Path, store: Store, extra: Any, local: dict[str, Any]) -> Written:
         assert self._in_hand.snapshotter is not None
@@ -195,19 +205,22 @@ class ResidentVariables(Variables):
     def save(self, command: SaveCheckpoint) -> None:
         in_hand, tracker, settings = self._in_hand, self._tracker, command.checkpointing
         self._learn_secrets(settings)
+        if self._background.may_have_run():
+            tracker.suspect_all()
+        if command.if_outdated and tracker.is_current:
+            return
         tracker.sweep(in_hand.seconds)
         if command.whole:
             settings = dataclasses.replace(settings, disk_limit=sys.maxsize)
         is_alone = not self._background.is_going_on()
-        if not is_alone:
-            tracker.suspect_all()
         generators = process_settings.capture(process_settings.GENERATORS)
         serials = [*settings.keep, *(undo.serial for undo in self._undos.values())]
         try:
             with output.muted():
                 saved = self._checkpointer.save(
                     dataclasses.replace(settings, keep=serials),
-                    in_hand.cell,
+                    in_hand.number,
+                    in_hand.cells,
                     meter_on(self._board),
                     moving=command.whole,
                 )
@@ -224,12 +237,9 @@ class ResidentVariables(Variables):
             )
             self._undos[in_hand.snapshots].record_in(in_hand.snapshots)
             self._undos = dict(list(self._undos.items())[-_MOST_UNDOS:])
-        self._in_hand = _CellInHand(in_hand.cell, None, None, None)
-        self._send(
-            Checkpointed(
-                saved.manifest.serial, saved.notes + take_fault_notes(), size_of(saved.manifest.parts)
-            )
-        )
+        self._in_hand = _CellInHand(in_hand.number)
+        notes, size = saved.notes + take_fault_notes(), size_of(saved.manifest.parts)
+        self._send(Checkpointed(saved.manifest.serial, notes, size, has_background_work=not is_alone))
 
     def load(self, command: LoadCheckpoint) -> None:
         settings = command.checkpointing
@@ -248,10 +258,26 @@ class ResidentVariables(Variables):
             {file: text for file, text in restored.sources.items() if file not in frames.sources}, self._shell
         )
         self._checkpointer.lost |= {lost.token: lost for lost in restored.lost}
+        self._checkpointer.inputs.carry_over(restored.manifest)
+        if command.folder != settings.folder:
+            with BestEffort("copying what `%guard rebuild` needs"):
+                self._checkpoints.copy_groups(Checkpoints(Path(command.folder)), restored.manifest.kept)
         if is_first:
-            self._in_hand.cell = PastCell(time.time(), restored.manifest.cell, "")
+            self._in_hand.number = restored.manifest.cell
+        if command.folder == settings.folder:  # the page has none of another kernel's widgets
+            for support in type_support():
+                with BestEffort("showing restored values"):
+                    support.show_restored()
+        self._board.phase = "idle"
         self._tell_loaded(
-            Loaded([], restored.notes, restored.manifest.serial, restored.lost, restored.sources)
+            Loaded(
+                [],
+                restored.notes,
+                restored.manifest.serial,
+                restored.lost,
+                restored.sources,
+                restored.failures,
+            )
         )
 
     def restore(self, command: RestoreSnapshot) -> None:

@@ -61,6 +61,11 @@ class WidgetAttributes(Attributes):
             widget_registry().setdefault(comm.comm_id, obj)
 
 
+def _send_widget_states() -> None:
+    for widget in list(widget_registry().values()):
+        widget.send_state()
+
+
 def _part(*names: str) -> TypeAdapter:
     return TypeAdapter(lambda writer, obj: (of_shell, names))
 
@@ -78,5 +83,6 @@ ADAPTERS = TypeSupport(
         # Their own __getstate__ drops the observers.
         "ipywidgets.widgets.widget.Widget": lambda cls: raw(cls, WidgetAttributes(), new),
         "traitlets.traitlets.HasTraits": lambda cls: raw(cls, make=new),
-    }
+    },
+    show_restored=_send_widget_states,
 )

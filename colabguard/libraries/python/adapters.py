@@ -15,6 +15,7 @@ from typing import Any
 
 from colabguard.libraries.python.files import FILE_ADAPTERS
 from colabguard.libraries.python.getstate import GETSTATE_ADAPTERS
+from colabguard.libraries.python.spent import SPENT_ADAPTERS
 from colabguard.libraries.python.typing_objects import TYPING_ADAPTERS
 from colabguard.transfer.adapters.code import lookup
 from colabguard.transfer.adapters.instances import Summary, fill, native_base, raw, shared_or_copied
@@ -169,8 +170,7 @@ def new_csv_writer(file: Any, dialect: dict[str, Any]) -> Any:
 
 # Written in Python, so they would pickle, but a copy is cut off from what it controls.
 _BOUND = (
-    "threading.Thread", "subprocess.Popen", "socket.socket", "asyncio.events.AbstractEventLoop",
-    "concurrent.futures._base.Executor", "concurrent.futures._base.Future",
+    "subprocess.Popen", "socket.socket", "asyncio.events.AbstractEventLoop",
     "multiprocessing.process.BaseProcess", "multiprocessing.connection._ConnectionBase",
     "multiprocessing.managers.BaseManager", "multiprocessing.managers.BaseProxy",
     "builtins.traceback", "builtins.frame",
@@ -185,6 +185,7 @@ _OVER_LOCKS = (
 _BY_TYPE: dict[str, Any] = {
     **FILE_ADAPTERS,
     **GETSTATE_ADAPTERS,
+    **SPENT_ADAPTERS,
     **TYPING_ADAPTERS,
     **dict.fromkeys(_BOUND, PROCESS_BOUND),
     **dict.fromkeys(_OVER_LOCKS, only_when_stored(lambda writer, obj: NotImplemented)),

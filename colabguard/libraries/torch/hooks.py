@@ -20,11 +20,11 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from colabguard.child.kernel import crash_handlers
-from colabguard.child.kernel.native import Unavailable
 from colabguard.libraries.torch import compat, draws
 from colabguard.libraries.torch.recorder.native import NativeRecorder, build_recorder
 from colabguard.libraries.torch.recorder.python import PythonRecorder
 from colabguard.log import OptionalFeature
+from colabguard.native import Unavailable
 
 Recorder = NativeRecorder | PythonRecorder
 

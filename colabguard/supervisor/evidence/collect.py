@@ -155,6 +155,22 @@ def add_snapshot(evidence: Evidence, snapshots: list[Snapshot]) -> None:
         evidence.resumable = any(snapshot.info.resumable for snapshot in snapshots)
 
 
+def collect_between_cells(child: Child, transcript: Transcript, scene: Scene, sources: Sources) -> Evidence:
+    """Gather what a resident child has left by dying in a callback or a thread."""
+    found = stacks.of_the_dead(child.folder, child.process.pid or 0, sources)
+    return Evidence(
+        phase="idle",
+        returncode=child.process.returncode,
+        native_output=transcript.native,
+        asserts=transcript.asserts.counts(),
+        runtime=child.runtime,
+        scene=_scene_in_cells(scene, sources),
+        threads=found.threads,
+        native_frames=found.native_frames,
+        running=_running_at_death(ring.read_lanes(child.ring), found),
+    )
+
+
 def collect_lost(run: Run) -> Evidence:
     """From what the keeper or the last heartbeat saved."""
     memory, posted = run.last_seen()

@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import queue
-import shutil
 import threading
 import time
 from pathlib import Path
@@ -99,14 +98,8 @@ def _copy(source: Checkpoints, target: Checkpoints, manifest: Manifest, disk_lim
     """The checkpoint before it stays whole until this one is."""
     target.create()
     previous = [older for older in itertools.islice(target.manifests(), 1) if older.serial != manifest.serial]
-    has = {group.key for older in previous for group in older.parts}
-    for group in manifest.parts:
-        if group.key not in has:
-            target.group_folder(group.key).mkdir(exist_ok=True, mode=0o700)
-            for original, copy in zip(source.files_of(group), target.files_of(group), strict=True):
-                if not copy.exists():
-                    shutil.copyfile(original, partial := target.store / "partial")
-                    partial.rename(copy)
+    has = {group.key for older in previous for group in older.all_groups}
+    target.copy_groups(source, (group for group in manifest.all_groups if group.key not in has))
     target.write_origin(source.origin())
     target.commit(manifest)
     both_fit = size_of(part for kept in (manifest, *previous) for part in kept.parts) <= disk_limit

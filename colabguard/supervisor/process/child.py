@@ -20,6 +20,7 @@ import zmq
 from jupyter_client.connect import write_connection_file
 from jupyter_client.session import Session
 
+from colabguard.files import interposer
 from colabguard.model.commands import Command, PostMortem, RunCell, WarmUp
 from colabguard.model.events import (
     Accepted,
@@ -38,6 +39,7 @@ from colabguard.model.findings import Runtime
 from colabguard.model.output import InputRequest, Message, Output
 from colabguard.rundir.channel import EVENT, MESSAGE, STDOUT, Decoder, split_message
 from colabguard.rundir.childdir import RESIDENT_FLAG, ChildDir, map_file
+from colabguard.rundir.journal import undo_left_over
 from colabguard.rundir.scoreboard import Scoreboard
 from colabguard.supervisor.process.scratch import Scratch
 from colabguard.supervisor.process.supervised import SupervisedProcess, open_pipe, read_pipe
@@ -69,6 +71,7 @@ class Child:
         self.folder = ChildDir(scratch.folder("child"))
         with contextlib.ExitStack() as undo:
             undo.callback(shutil.rmtree, self.folder.path, ignore_errors=True)
+            undo.callback(undo_left_over, str(self.folder.path))
             self.folder.create()
             self.ring, self.board = map_file(self.folder.ring), Scoreboard(map_file(self.folder.board))
             self._session = Session(key=secrets.token_hex(16).encode())
@@ -83,6 +86,8 @@ class Child:
             command = [sys.executable, "-c", _LAUNCH, str(self.folder.path), str(theirs)]
             environment = os.environ | {"CUDA_LAUNCH_BLOCKING": str(int(self.runtime.blocks_launches))}
             environment |= {RESIDENT_FLAG: "1"} if is_resident else {}
+            if library := interposer.build(scratch.path):
+                environment |= interposer.preloading(library, environment)
             try:
                 self.process = SupervisedProcess(command, environment, scratch.path, pass_fds=[theirs])
             finally:

@@ -76,8 +76,9 @@ def main() -> None:
                 os.kill(pid, signal.SIGKILL)
             os.waitpid(pid, 0)
     if orphaned or os.getppid() != notebook:
-        folders = os.path.join(os.path.dirname(__file__), os.pardir, os.pardir, "rundir", "folders.py")
-        runpy.run_path(folders)["clear_scratch"](scratch)
+        rundir = os.path.join(os.path.dirname(__file__), os.pardir, os.pardir, "rundir")
+        runpy.run_path(os.path.join(rundir, "journal.py"))["undo_all_left_over"](scratch)
+        runpy.run_path(os.path.join(rundir, "folders.py"))["clear_scratch"](scratch)
 
 
 if __name__ == "__main__":

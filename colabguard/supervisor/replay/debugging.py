@@ -53,18 +53,13 @@ class Debugging:
 
     def replay(self, failure: Failure, modules: dict[str, str], listener: Listener) -> None:
         """`modules` are the notebook's, by its names for them."""
-        if failure.is_mended:
-            raise GuardError(
-                "That cell has since run without failing. A replay of its failure could overwrite the files "
-                "that it wrote then."
-            )
         if edited := _edited_file(failure.attempt.report.stack):
             raise GuardError(f"{edited} has changed since the failure. Run the cell again first.")
         try:
             ending = self._replay(failure, modules, listener)
         except KeyboardInterrupt:
             ending = "The replay was stopped"
-        listener.warning(f"{ending}. Your variables are unchanged, but files that it wrote stay written.")
+        listener.warning(f"{ending}. Your variables and your files are unchanged.")
 
     def _replay(self, failure: Failure, modules: dict[str, str], listener: Listener) -> str:
         self.replayer.locate(failure, listener)

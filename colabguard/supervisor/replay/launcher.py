@@ -1,6 +1,6 @@
 """Runs a script of `%guard repro`, and writes down how it ended: `launcher SCRIPT OUTCOME PACKAGE...`.
 
-It may run under another interpreter, so it imports only the standard library. OUTCOME is made, empty,
+It may run under another interpreter, so it needs only the standard library. OUTCOME is made, empty,
 once the packages are imported. If Python gets to see the end, it then holds a `ScriptEnding`.
 """
 
@@ -8,8 +8,18 @@ from __future__ import annotations
 
 import importlib
 import json
+import os
 import runpy
 import sys
+
+
+def _protect_files() -> None:
+    """Keep a journal from Python, on a machine that has no preloaded library for that."""
+    sys.path.append(os.environ.pop("COLABGUARD_HOME"))
+    from colabguard.files import hiding
+
+    sys.path.pop()  # the other interpreter must not find our packages
+    hiding.hide_all_changes(os.environ.pop("COLABGUARD_TRIAL"))
 
 
 def main() -> None:
@@ -17,6 +27,8 @@ def main() -> None:
     del sys.argv[1:]
     for package in packages:
         importlib.import_module(package)
+    if "COLABGUARD_TRIAL" in os.environ:
+        _protect_files()
     errors: list[dict[str, str]] = []
     with open(outcome, "w") as file:
         try:

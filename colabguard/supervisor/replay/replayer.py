@@ -24,7 +24,7 @@ from colabguard.supervisor.variables.switch import VariablesSwitch
 
 
 class Replayer:
-    """Replays a failure from the nearest snapshot. The notebook's variables are never changed."""
+    """Replays a failure from the nearest snapshot. It changes no variable and no file."""
 
     def __init__(self, dispatcher: Dispatcher, archive: Archive, variables: VariablesSwitch) -> None:
         self._dispatcher, self._archive, self._variables = dispatcher, archive, variables
@@ -73,6 +73,7 @@ class Replayer:
             resume=str(nearest.folder) if nearest else command.resume,
             replay=dataclasses.replace(replay, own_snapshot=nearest is not None),
             allow_stdin=is_interactive,
+            allows_commands=failure.allows_commands,
         )
         with self.making_room(failure, listener):
             evidence = self._dispatcher.run_in_fresh_child(Job(command, failure.job.buffers), listener)

@@ -7,14 +7,18 @@ import dataclasses
 import json
 import os
 import select
+import shutil
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from colabguard.diagnosis.trials import reproduces
+from colabguard.files import interposer
 from colabguard.model.codec import decode
 from colabguard.model.evidence import Attempt, Progress
 from colabguard.model.script_trial import ScriptEnding, ScriptTrial
 from colabguard.plugins import preloaded_packages
+from colabguard.rundir.journal import undo_left_over
 from colabguard.supervisor.listener import Listener
 from colabguard.supervisor.monitor import time_limits
 from colabguard.supervisor.monitor.clock import AwakeClock
@@ -50,7 +54,12 @@ def _run(
 
     clock, output = AwakeClock(time.monotonic), b""
     deadline = time_limits.LONGEST_SCRIPT_START + patience
-    with contextlib.closing(SupervisedProcess(command, environment, scratch.path, cwd=cwd)) as process:
+    with (
+        _changes_hidden(scratch) as protection,
+        contextlib.closing(
+            SupervisedProcess(command, environment | protection, scratch.path, cwd=cwd)
+        ) as process,
+    ):
         poller = select.poll()
         for fd in process.fds:
             poller.register(fd, select.POLLIN)
@@ -63,6 +72,20 @@ def _run(
             if outcome.exists():  # its imports are done
                 deadline = min(deadline, clock.now() + patience)
             listener.progress(Progress(clock.now(), "run", notice="Trying the script in a fresh process."))
+
+
+@contextlib.contextmanager
+def _changes_hidden(scratch: Scratch) -> Iterator[dict[str, str]]:
+    """Yield the environment that keeps the script's changes to files from lasting."""
+    folder, library = scratch.folder("trial"), interposer.build(scratch.path)
+    try:
+        if library:
+            yield interposer.overlaying(library, folder)
+        else:
+            yield {"COLABGUARD_TRIAL": str(folder), "COLABGUARD_HOME": str(Path(__file__).parents[3])}
+    finally:
+        undo_left_over(str(folder))
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _read_ending(outcome: Path) -> ScriptEnding | None:

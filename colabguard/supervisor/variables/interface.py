@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from colabguard.model.cell import Cell
-from colabguard.model.commands import Copies, Resident
+from colabguard.model.commands import Copies, Rebuilding, Resident
 from colabguard.model.events import Loaded, ResultsKept, ResultsWritten
 from colabguard.model.evidence import Evidence
 from colabguard.model.options import Options
@@ -31,7 +31,7 @@ class Task:
     cell: Cell
     options: Options
     resumed: Resumed | None
-    rebuilds: bool  # it is run only to make again what a checkpoint could not hold
+    rebuild: Rebuilding | None
 
 
 @dataclass(frozen=True)

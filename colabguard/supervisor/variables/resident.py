@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import dataclasses
 import os
 from collections.abc import Container, Iterator
 from pathlib import Path
@@ -11,8 +12,9 @@ from typing import Any
 
 import psutil
 
+from colabguard.diagnosis.verdict import diagnose
 from colabguard.model.cell import Cell
-from colabguard.model.checkpoint import Manifest, notes_on
+from colabguard.model.checkpoint import Manifest, notes_on, size_of
 from colabguard.model.commands import (
     Checkpointing,
     Command,
@@ -35,19 +37,23 @@ from colabguard.model.events import (
 )
 from colabguard.model.evidence import Evidence
 from colabguard.model.options import Options
+from colabguard.model.report import Report
 from colabguard.model.units import listed
 from colabguard.rundir.checkpoints import Checkpoints
 from colabguard.rundir.runs import Run
 from colabguard.rundir.snapshots import Snapshot
 from colabguard.supervisor.evidence.sources import Sources
+from colabguard.supervisor.history.archive import Archive
 from colabguard.supervisor.history.checkpoint_store import CheckpointStore
 from colabguard.supervisor.history.secrets import NotebookSecrets
 from colabguard.supervisor.listener import Listener
 from colabguard.supervisor.monitor import time_limits
 from colabguard.supervisor.process.child import Child
+from colabguard.supervisor.process.machine import MachineMemory
 from colabguard.supervisor.process.pool import ChildPool
 from colabguard.supervisor.variables.interface import Checkout, Committed, Inputs, Task, Variables
 from colabguard.supervisor.variables.resident_child import ResidentChild
+from colabguard.supervisor.variables.trial_load import lost_in_loading
 from colabguard.transfer.services import services, start_services
 from colabguard.transfer.source.names import parse, variables_used
 
@@ -59,15 +65,16 @@ class ResidentVariables(Variables):
         self,
         children: ChildPool,
         store: CheckpointStore,
+        archive: Archive,
         secrets: NotebookSecrets,
         sources: Sources,
         history: Any,
     ) -> None:
         """`history` is the shell's history manager."""
         self._children, self.store, self._secrets, self._sources = children, store, secrets, sources
-        self._history = history
+        self._archive, self._history = archive, history
         self._history_sent: tuple[Child | None, int] = None, 1  # to which child, and up to which cell
-        self.host = ResidentChild(children, sources, self.checkpointing, self._note)
+        self.host = ResidentChild(children, sources, self.checkpointing, self._note, self._report_crash)
         self.disk_limit = Options().disk_limit
         self.serial = 0  # of the newest checkpoint
         self._inherited = psutil.Process().environ()  # as it was when this process began
@@ -134,11 +141,12 @@ class ResidentVariables(Variables):
         cells = [[python, text] for python, text in zip(parsed, raw, strict=False)]
         self._history_sent = child, start + len(cells)
         environment = start_services(task.cell.python)
-        resident = Resident(self.checkpointing(), self.serial, start, cells, environment, task.rebuilds)
+        resident = Resident(self.checkpointing(), self.serial, start, cells, environment, task.rebuild)
         return _InChild(Inputs(resident), self, task.cell)
 
     def ready(self, listener: Listener) -> Child:
         """Tells the user what has happened since the last cell. Raises if that has cost a cell's work."""
+        self.host.save_if_outdated()
         child = self.host.ready(listener)
         notes = self.take_notes()
         if self._unsaved is not None and child is not self._unsaved_in:
@@ -188,19 +196,28 @@ class ResidentVariables(Variables):
         return next(event for event in events if isinstance(event, Loaded))
 
     def save_whole(self, listener: Listener) -> Manifest:
-        """Before the child is ended on purpose. Raises if that would cost a whole variable."""
+        """Take a checkpoint before the child is ended on purpose. Raises if none can be taken."""
         self.store.note_origin()
         self.host.call(SaveCheckpoint(self.checkpointing(), whole=True), listener)
         manifest = self.store.local.newest()
         if self._last_problem or manifest is None:
             raise GuardError(" ".join([*self._last_problem, "Nothing was changed."]))
-        if manifest.left_out:
-            whole = listed([lost.what for lost in manifest.left_out.values()])
-            raise GuardError(f"That would cost {whole}. Delete it or make room first. Nothing was changed.")
         return manifest
+
+    def only_here(self, manifest: Manifest, listener: Listener) -> list[str]:
+        """Return what the child alone has: that which its checkpoint lacks, or which cannot be loaded."""
+        if unsaved := [lost.what for lost in manifest.lost if not lost.is_missing]:
+            return unsaved
+        if 2 * size_of(manifest.parts) > MachineMemory().room().free:  # a trial might cost the child itself
+            return []
+        with self.making_room(listener):
+            return lost_in_loading(self._children, self.host.blocking, self.checkpointing(), listener)
 
     def reset(self, blocking: bool | None, listener: Listener) -> list[str]:
         manifest = self.save_whole(listener)
+        if manifest.left_out:
+            whole = listed([lost.what for lost in manifest.left_out.values()])
+            raise GuardError(f"That would cost {whole}. Delete it or make room first. Nothing was changed.")
         self.host.blocking, self.has_told_losses = blocking, True
         self._children.reset(blocking)
         self.host.ready(listener)
@@ -225,6 +242,11 @@ class ResidentVariables(Variables):
         if self._wants_checkpoint and self.host.child is self._children.current:
             self.host.send(SaveCheckpoint(self.checkpointing()))
         self._wants_checkpoint = False
+
+    def _report_crash(self, evidence: Evidence) -> Report:
+        """Store the report of a crash between cells, and return it."""
+        run, _ = self._archive.begin(self._cell, "", set(), None)
+        return self._archive.file(run, diagnose(dataclasses.replace(evidence, run=run.name)))
 
     def _note(self, event: Event) -> None:
         match event:

@@ -19,14 +19,26 @@ from colabguard.model.commands import (
     SaveCheckpoint,
 )
 from colabguard.model.errors import GuardError
-from colabguard.model.events import Checkpointed, Event, Faulted, Handling, Loaded, Logged, Refused, as_error
-from colabguard.model.evidence import Progress
+from colabguard.model.events import (
+    Checkpointed,
+    Described,
+    Done,
+    Event,
+    Faulted,
+    Handling,
+    Loaded,
+    Logged,
+    Refused,
+    as_error,
+)
+from colabguard.model.evidence import Evidence, Progress
+from colabguard.model.findings import Scene
 from colabguard.model.output import InputRequest, Message, Output
 from colabguard.model.process import this_process
 from colabguard.model.report import Report, innermost_own
 from colabguard.model.units import listed
 from colabguard.rundir.scoreboard import MOVED
-from colabguard.supervisor.evidence import stacks
+from colabguard.supervisor.evidence.collect import collect_between_cells
 from colabguard.supervisor.evidence.sources import Sources
 from colabguard.supervisor.evidence.transcript import Transcript
 from colabguard.supervisor.interrupts import Interrupts
@@ -35,8 +47,12 @@ from colabguard.supervisor.monitor import time_limits
 from colabguard.supervisor.monitor.clock import AwakeClock
 from colabguard.supervisor.process.child import Child, News
 from colabguard.supervisor.process.pool import ChildPool
+from colabguard.supervisor.process.probes import cpu_seconds
+from colabguard.supervisor.variables.idle_checkpoints import IdleCheckpoints
 
 _TICK, _SAY_AFTER = 0.05, 5.0
+_BUSY = 0.2  # CPU seconds
+_RUN_CODE = ("execute_request", "comm_msg")
 
 
 class ResidentChild:
@@ -48,7 +64,11 @@ class ResidentChild:
         sources: Sources,
         settings: Callable[[], Checkpointing],
         on_event: Callable[[Event], None],
+        report: Callable[[Evidence], Report],
     ) -> None:
+        """`report` stores the report of a crash between cells, and returns it."""
+        self._report, self._scene = report, Scene()
+        self._idle = IdleCheckpoints(time.monotonic)
         self._children, self._sources, self._settings, self._pass_event = (
             children,
             sources,
@@ -65,8 +85,11 @@ class ResidentChild:
         self._is_loading = self._is_new = False
         self._events: list[Event] = []  # since the last `call`
         self._reported: Report | None = None
-        self._transcript = Transcript(lambda stream, text: self._listener.text(stream, text))
+        self._transcript = self._new_transcript()
         self._listener = Listener()
+
+    def _new_transcript(self) -> Transcript:
+        return Transcript(lambda stream, text: self._listener.text(stream, text))
 
     def start(self) -> Child:
         """The child. If it is a new one, it has been told to load the last checkpoint. This does not wait."""
@@ -87,7 +110,15 @@ class ResidentChild:
 
     def send(self, command: Command) -> None:
         assert self.child is not None
+        if isinstance(command, SaveCheckpoint):
+            self._idle.on_begin()
         self.child.send(dataclasses.replace(command, logs=is_logging()))
+
+    def save_if_outdated(self) -> None:
+        """Have a checkpoint taken of what callbacks and threads have changed. This does not wait."""
+        child = self.child
+        if self._idle.is_outdated and child and child is self._children.current and not child.has_died:
+            self.send(SaveCheckpoint(self._settings(), if_outdated=True))
 
     def ready(self, listener: Listener) -> Child:
         """A loaded, idle child. It gives up when two in a row die with nothing for the next one to skip."""
@@ -123,21 +154,34 @@ class ResidentChild:
 
     def forward(self, request: Message, message_id: str, listener: Listener) -> Message | None:
         """A front end's request, such as a completion or a widget's message. Returns the reply, if any."""
-        child, clock = self.ready(listener), AwakeClock(time.monotonic)
+        runs_code = request.type in _RUN_CODE
+        if runs_code and self._idle.is_cheap:
+            self.save_if_outdated()
+        child = self.ready(listener)
         child.forward(request, message_id)
-        kill_at, is_over = math.inf, False
-        with (interrupts := Interrupts()).held():
-            while not (is_over or child.has_died):
-                is_over = any(_is_idle_after(news, message_id) for news in self._read(child, listener, _TICK))
-                if interrupts.count and kill_at == math.inf:
-                    kill_at = clock.now() + time_limits.GRACE
-                    child.process.send_signal(signal.SIGINT, group=True)
-                if clock.now() > kill_at:
-                    child.process.kill()
+        self._await_request(child, message_id, listener)
         if child.has_died:
             self.poll(listener)
             return None
+        if runs_code:
+            self._idle.on_callback()
         return child.reply_to(message_id, 1.0) if request.type.endswith("_request") else None
+
+    def _await_request(self, child: Child, message_id: str, listener: Listener) -> None:
+        """After Stop, end a child that is blocked. It takes a second one to end one that is computing."""
+        clock, kill_at, used, presses = AwakeClock(time.monotonic), math.inf, 0.0, 0
+        with (interrupts := Interrupts()).held():
+            while not child.has_died:
+                if any(_is_idle_after(news, message_id) for news in self._read(child, listener, _TICK)):
+                    return
+                if interrupts.count > presses:
+                    presses = interrupts.count
+                    kill_at = clock.now() + (time_limits.GRACE if presses == 1 else 0)
+                    child.process.send_signal(signal.SIGINT, group=True)
+                if presses == 1 and (now_used := cpu_seconds(child.process.pid or 0)) > used + _BUSY:
+                    used, kill_at = now_used, max(kill_at, clock.now() + time_limits.IDLE_AFTER)
+                if clock.now() > kill_at:
+                    child.process.kill()
 
     def poll(self, listener: Listener) -> None:
         """Pass on what background threads have written, and notice a death."""
@@ -147,7 +191,9 @@ class ResidentChild:
             self._read(child, listener, 0)
             if has_died:
                 self._bury(child)
-                listener.text("stderr", f"colabguard: {self.deaths[-1]} The next cell gets a new one.\n")
+                listener.text("stderr", f"colabguard: {self.deaths[-1]}\nThe next cell gets a new child.\n")
+            elif self._idle.is_due and child.is_idle:
+                self.save_if_outdated()
 
     def _wait(self, child: Child, listener: Listener) -> bool:
         """Until it is idle.
@@ -194,8 +240,12 @@ class ResidentChild:
         return all_news
 
     def _note(self, event: Event) -> None:
+        if isinstance(event, Checkpointed):
+            self._idle.on_end(has_background_work=event.has_background_work)
         if isinstance(event, Handling):
             self._handling = event.names
+        elif isinstance(event, Described | Done):
+            self._scene = event.scene if isinstance(event, Described) else Scene()
         elif isinstance(event, Loaded | Checkpointed | Refused | Faulted):
             self._events = [*self._events[-5:], event]
             if self._is_new and isinstance(event, Refused | Faulted):
@@ -212,7 +262,7 @@ class ResidentChild:
 
     def _bury(self, child: Child) -> None:
         """Learn what can be learnt from a child that has died between cells."""
-        child.read(0)
+        self._read(child, Listener(), 0)
         ending, doing = how_it_ended(child.process.returncode), "between cells"
         if self._handling:
             doing = (
@@ -222,10 +272,12 @@ class ResidentChild:
             if child.process.returncode != -signal.SIGKILL or self._is_loading:
                 self.skip |= dict.fromkeys(self._handling, f"the child {ending} over it")
                 self._unloadable.update(self._handling if self._is_loading else ())
-        threads = stacks.of_the_dead(child.folder, child.process.pid or 0, self._sources).threads
-        frame = next((innermost_own(thread.frames) for thread in threads if thread.current), None)
+        evidence = collect_between_cells(child, self._transcript, self._scene, self._sources)
+        frame = next((innermost_own(thread.frames) for thread in evidence.threads if thread.current), None)
         where = f", at {frame.place}: `{frame.source}`" if frame else ""
-        self.deaths.append(f"The child {ending} {doing}{where}.")
+        report = f"\n{self._report(evidence)}" if frame and not self._handling else ""
+        self.deaths.append(f"The child {ending} {doing}{where}.{report}")
+        self._transcript = self._new_transcript()
         self._children.discard()
 
 

@@ -120,16 +120,21 @@ class VariablesSwitch:
         settings = dataclasses.replace(resident.checkpointing(), disk_limit=sys.maxsize)
         checkpointer = Checkpointer(self._namespace, self._sources.by_name, lambda names: None)
         checkpointer.lost = {lost.token: lost for lost in self._copied.lost}
-        cell = PastCell(time.time(), 0, "")
-        for number, python in enumerate(history):
-            checkpointer.tracker.note_cell(cell := PastCell(time.time(), number, python))
-            resident.note_code(python)
+        began = time.time()
+        cells = [PastCell(began + number * 1e-5, number, python) for number, python in enumerate(history)]
+        for cell in cells:
+            checkpointer.tracker.note_cell(cell)
+            resident.note_code(cell.python)
+        checkpointer.inputs.note_history(cells)
         resident.store.note_origin()
         with in_transit(listener, "send") as meter:
-            return checkpointer.save(settings, cell, meter, moving=True)
+            return checkpointer.save(settings, len(history) - 1, cells[-1:], meter, moving=True)
 
-    def move_to_notebook(self, listener: Listener) -> list[str]:
-        """Returns what to tell the user. If it raises, the variables are still in the child."""
+    def move_to_notebook(self, listener: Listener, *, force: bool) -> list[str]:
+        """Returns what to tell the user. If it raises, the variables are still in the child.
+
+        Without `force`, it refuses if the child has anything that cannot come along.
+        """
         resident, notes = self.resident, []
         assert resident is not None
         try:
@@ -137,7 +142,12 @@ class VariablesSwitch:
         except GuardError:
             notes.append("No child could be started, so these are the variables of the last checkpoint.")
         else:
-            resident.save_whole(listener)
+            manifest = resident.save_whole(listener)
+            if not force and (lost := resident.only_here(manifest, listener)):
+                raise GuardError(
+                    f"That would lose {listed(lost)}, which only the child has. Nothing was changed. "
+                    "Save what you need of it, then run `%guard off --force`."
+                )
         self._children.discard()  # first, as its memory may be needed
         loaded = self._copied.recover(resident.store.local, listener)
         self.resident, self._children.are_resident, self._namespace.kept = None, False, {}

@@ -16,13 +16,12 @@ from colabguard.model.checkpoint import Group, Lost, Manifest
 from colabguard.model.errors import GuardError, describe
 from colabguard.model.units import listed
 from colabguard.rundir.checkpoints import Checkpoints
-from colabguard.rundir.snapshots import checksums_of
 from colabguard.secrets.vault import Values
 from colabguard.transfer.buffers.mailboxes import Inbox
-from colabguard.transfer.buffers.store import digest
+from colabguard.transfer.checkpoint.inputs import PROCESS
 from colabguard.transfer.checkpoint.pickles import CLASS_CODE, Entry
 from colabguard.transfer.checkpoint.preamble import Preamble, edited_modules
-from colabguard.transfer.checkpoint.saving import PROCESS
+from colabguard.transfer.checkpoint.shelf import is_intact
 from colabguard.transfer.graph import locations
 from colabguard.transfer.graph.class_code import ClassCode, first_difference
 from colabguard.transfer.namespace import Namespace, bulk_work
@@ -31,6 +30,7 @@ from colabguard.transfer.pickling.reader import Reader
 from colabguard.transfer.send import OBJECTS
 from colabguard.transfer.snapshots.writing import PYTHON
 from colabguard.transfer.source.origins import import_quietly
+from colabguard.transfer.source.second_imports import second_imports
 
 
 @dataclass
@@ -41,8 +41,10 @@ class Restored:
     notes: list[str]
     lost: list[Lost]
     sources: dict[str, Source]
+    failures: list[str]  # of parts of variables. They are among the notes too.
 
 
+@second_imports()
 def load_checkpoint(
     namespace: Namespace,
     checkpoints: Checkpoints,
@@ -100,9 +102,8 @@ def load_checkpoint(
             file, (len(source.text), None, source.text.splitlines(keepends=True), file)
         )
     notes += preamble.end(saved) + loader.all_notes()
-    return Restored(
-        manifest, notes + (loader.notes_on_code() if manifest.python == PYTHON else []), lost, sources
-    )
+    notes += loader.notes_on_code() if manifest.python == PYTHON else []
+    return Restored(manifest, notes, lost, sources, loader.failures)
 
 
 def _choose(checkpoints: Checkpoints, serial: int | None) -> tuple[Manifest, set[str], list[str]]:
@@ -118,7 +119,7 @@ def _choose(checkpoints: Checkpoints, serial: int | None) -> tuple[Manifest, set
         except ValueError as error:
             problem = problem or str(error)
             continue
-        damaged = {group.key for group in manifest.parts if not _is_intact(checkpoints, group)}
+        damaged = {group.key for group in manifest.parts if not is_intact(checkpoints, group)}
         if not damaged:
             said = f"The newest checkpoint {problem}, so this is the one from after cell [{manifest.cell}]."
             return manifest, damaged, [said] if problem else []
@@ -132,15 +133,6 @@ def _choose(checkpoints: Checkpoints, serial: int | None) -> tuple[Manifest, set
     ]
 
 
-def _is_intact(checkpoints: Checkpoints, group: Group) -> bool:
-    try:
-        if checksums_of(folder := checkpoints.group_folder(group.key)) != group.checksums:
-            return False
-        return all(digest(region) == name for name, region in Inbox(folder, lazy=False).stored().items())
-    except OSError:
-        return False
-
-
 class GroupLoader:
     """Reads groups, and gathers what must be said of them."""
 
@@ -149,7 +141,7 @@ class GroupLoader:
         self.placeholders: list[Placeholder] = []
         self.secrets: Values = namespace.secrets.vault.values
         self.lacking_secrets: list[str] = []
-        self._notes: list[str] = []
+        self.failures: list[str] = []
         self.edited: set[str] = set()  # modules whose old data must not meet their new code
         self._class_code: ClassCode = {}
         self._outputs: dict[int, Any] = {}
@@ -166,7 +158,7 @@ class GroupLoader:
                     self.lacking_secrets.append(f"`{name}`")
                 reader.lacks_a_secret = False
         self.placeholders += reader.placeholders
-        self._notes += reader.failures
+        self.failures += reader.failures
         self._class_code |= marshal.loads((folder / CLASS_CODE).read_bytes())
         return entries
 
@@ -194,7 +186,7 @@ class GroupLoader:
         return []
 
     def all_notes(self) -> list[str]:
-        notes = list(dict.fromkeys(self._notes))
+        notes = list(dict.fromkeys(self.failures))
         if self.lacking_secrets:
             notes.append(
                 f"Secrets are never stored, so they are missing from {listed(self.lacking_secrets)}. "

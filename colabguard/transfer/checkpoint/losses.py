@@ -17,19 +17,19 @@ _CODE = (type, types.FunctionType, types.ModuleType)
 
 
 class Losses:
-    """The losses of the checkpoint that is being taken after `cell`."""
+    """The losses of the checkpoint that is being taken. What is new in it was made by `cells`."""
 
     def __init__(
         self,
         namespace: Namespace,
         made_in: dict[str, list[PastCell]],
         known: dict[str, Lost],
-        cell: PastCell,
+        cells: list[PastCell],
         *,
         is_first: bool,
     ) -> None:
         self._namespace, self._made_in, self._known = namespace, made_in, known
-        self._cell, self._is_first = cell, is_first
+        self._cells, self._is_first = cells, is_first
         self._left_out: dict[str, list[str]] = {}  # names, by the reason
 
     def within(self, pickled: GroupPickle) -> list[Lost]:
@@ -41,7 +41,7 @@ class Losses:
         tokens |= {id(held): held._token for held in writer.placeholders if held._token}
         roots = {name: value for name, (_, value) in pickled.entries.items()}
         # A new generator often gets the address, and so the token, of the one that it replaces.
-        was_bound = any(self._cell in self._made_in.get(name, ()) for name in roots)
+        was_bound = any(map(self._has_just_been_made, roots))
         new = {
             key
             for key, token in tokens.items()
@@ -70,10 +70,13 @@ class Losses:
 
     def _makers(self, token: str, name: str, *, is_whole: bool) -> list[PastCell]:
         made_in = self._made_in.get(name, [])
-        if self._is_first or (is_whole and self._cell in made_in):
+        if self._is_first or (is_whole and self._has_just_been_made(name)):
             return made_in
-        is_old = token in self._known and made_in != [self._cell]
-        return self._known[token].made_in if is_old else [self._cell]
+        is_old = token in self._known and made_in != self._cells
+        return self._known[token].made_in if is_old else self._cells
+
+    def _has_just_been_made(self, name: str) -> bool:
+        return any(cell in self._cells for cell in self._made_in.get(name, ()))
 
     def whole(self, group: dict[str, Any], missing: list[str], why: str) -> dict[str, Lost]:
         """For variables that are left out.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import math
 import time
 from collections.abc import Callable, Mapping
@@ -19,16 +20,15 @@ from colabguard.rundir.checkpoints import Checkpoints
 from colabguard.transfer.adapters.registry import AdapterCache
 from colabguard.transfer.buffers.mailboxes import LARGE, Meter
 from colabguard.transfer.checkpoint.grouping import Grouping, pool_of
+from colabguard.transfer.checkpoint.inputs import PROCESS, CellInputs
 from colabguard.transfer.checkpoint.losses import Losses
 from colabguard.transfer.checkpoint.pickles import Entry, GroupPickle
-from colabguard.transfer.checkpoint.shelf import Shelf
+from colabguard.transfer.checkpoint.shelf import Shelf, is_intact
 from colabguard.transfer.checkpoint.tracking import Tracked, Tracker
 from colabguard.transfer.namespace import Namespace, bulk_work
 from colabguard.transfer.snapshots.writing import PYTHON
 from colabguard.transfer.source.names import Uses
 from colabguard.transfer.source.origins import is_local
-
-PROCESS = "the imports and settings"  # the name of the one entry of a manifest's `process`
 
 
 @dataclass
@@ -49,6 +49,7 @@ class Checkpointer:
         """`announce` hears which variables are next, as their own code may kill the process."""
         self._namespace, self._sources, self._announce = namespace, sources, announce
         self.tracker = Tracker(namespace)
+        self.inputs = CellInputs(self.tracker)
         self.lost: dict[str, Lost] = {}  # by token
         self._kept: list[Manifest] = []  # newest first
 
@@ -56,13 +57,25 @@ class Checkpointer:
     def newest(self) -> Manifest | None:
         return self._kept[0] if self._kept else None
 
-    def save(self, settings: Checkpointing, cell: PastCell, meter: Meter, *, moving: bool = False) -> Saved:
-        """After `cell`. With `moving`, the process is about to give up its variables. Raises OSError."""
+    def save(
+        self,
+        settings: Checkpointing,
+        number: int,
+        cells: list[PastCell],
+        meter: Meter,
+        *,
+        moving: bool = False,
+    ) -> Saved:
+        """Take the checkpoint after cell `number`. `cells` have run since the last one. Raises OSError.
+
+        With `moving`, the process is about to give up its variables.
+        """
         tracker, checkpoints = self.tracker, Checkpoints(Path(settings.folder))
         if moving or not (self._kept and checkpoints.manifest_file(self._kept[0].serial).exists()):
             checkpoints.create()  # the folder may have been cleaned
             self._kept = list(checkpoints.manifests())
             tracker.suspect_all()
+        self._discard_damaged(checkpoints, thoroughly=moving)
         entries, notes = tracker.entries(with_comms=moving), list[str]()
         dropped, names = tracker.outdated(entries)
         unchanged = [group for group in dict.fromkeys(tracker.groups.values()) if group not in dropped]
@@ -73,7 +86,7 @@ class Checkpointer:
             settings.disk_limit,
             meter,
         )
-        losses = Losses(self._namespace, tracker.made_in, self.lost, cell, is_first=not tracker.groups)
+        losses = Losses(self._namespace, tracker.made_in, self.lost, cells, is_first=not tracker.groups)
         try:
             with bulk_work():
                 grouping, made = self._group(
@@ -82,7 +95,7 @@ class Checkpointer:
                 pickles = [*grouping.pools.values(), *grouping.groups]
                 made += [self._store(group, group not in grouping.groups, shelf, losses) for group in pickles]
             process = self._store_process(unchanged + made, shelf, settings.inherited, notes)
-            manifest = self._manifest(checkpoints, cell, process, unchanged + made)
+            manifest = self._manifest(checkpoints, number, process, unchanged + made)
             if not self._kept or manifest.serial != self._kept[0].serial:
                 checkpoints.commit(manifest)
                 self._kept.insert(0, manifest)
@@ -93,6 +106,20 @@ class Checkpointer:
         tracker.update(entries, dropped, made, {cls for group in pickles for cls in group.writer.classes})
         self.lost = {lost.token: lost for lost in manifest.lost}
         return Saved(manifest, notes + losses.notes_on_all_but(was_left_out), pickles)
+
+    def _discard_damaged(self, checkpoints: Checkpoints, *, thoroughly: bool) -> None:
+        """Have each group whose files are gone or damaged written again, while its values are here."""
+        is_sound = functools.partial(is_intact, checkpoints) if thoroughly else checkpoints.seems_whole
+        known = {group.key: group for manifest in self._kept for group in manifest.parts}
+        damaged = [group for group in known.values() if not is_sound(group)]
+        for group in damaged:
+            checkpoints.discard(group)
+        if damaged:
+            checkpoints.create()
+            tracked = set(self.tracker.groups.values())
+            self.tracker.suspect_groups(
+                group for group in tracked if not all(map(checkpoints.seems_whole, group.stored))
+            )
 
     def _group(
         self, entries: dict[str, Entry], shelf: Shelf, skip: dict[str, str], losses: Losses
@@ -170,21 +197,27 @@ class Checkpointer:
         return shelf.put(pickled, [], must_fit=False)
 
     def _manifest(
-        self, checkpoints: Checkpoints, cell: PastCell, process: Group, groups: list[Tracked]
+        self, checkpoints: Checkpoints, number: int, process: Group, groups: list[Tracked]
     ) -> Manifest:
         """The last one itself, if nothing has changed."""
         # Unpickling may run code that uses the imports and the helpers.
         groups = sorted(groups, key=lambda group: (not group.is_pool, group.size, group.names))
         stored = [part for group in groups for part in group.stored]
         left_out = {name: lost for group in groups for name, lost in group.left_out.items()}
-        last = self._kept[0] if self._kept else None
-        if last and (last.process, last.groups, last.left_out) == (process, stored, left_out):
+        lost = [*left_out.values(), *(each for group in stored for each in group.lost)]
+        inputs, last = self.inputs.for_manifest(groups, lost, checkpoints), self.newest
+        if last and (last.process, last.groups, last.left_out, last.inputs) == (
+            process,
+            stored,
+            left_out,
+            inputs,
+        ):
             return last
         serial = 1 + max(checkpoints.serials(), default=0)
         variables = self._namespace.variables()
         places = self._namespace.secrets.vault.places_in(variables)
         return Manifest(
-            serial, time.time(), cell.number, PYTHON, process, stored, list(variables), left_out, places
+            serial, time.time(), number, PYTHON, process, stored, list(variables), left_out, inputs, places
         )
 
     def _prune(self, checkpoints: Checkpoints, settings: Checkpointing) -> None:

@@ -11,8 +11,8 @@ from colabguard.model.units import MIB, size_text
 from colabguard.rundir.checkpoints import Checkpoints
 from colabguard.rundir.drive import delete
 from colabguard.rundir.snapshots import checksums_of, disk_use
-from colabguard.transfer.buffers.mailboxes import Meter
-from colabguard.transfer.buffers.store import Digests, Store
+from colabguard.transfer.buffers.mailboxes import Inbox, Meter
+from colabguard.transfer.buffers.store import Digests, Store, digest
 from colabguard.transfer.checkpoint.pickles import GroupPickle
 
 _ALWAYS_FITS = MIB
@@ -65,3 +65,15 @@ class Shelf:
             checksums_of(folder),
             bool(pickled.writer.code_files),
         )
+
+
+def is_intact(checkpoints: Checkpoints, group: Group) -> bool:
+    """Return whether each byte of the group is as it was written."""
+    try:
+        if not checkpoints.seems_whole(group):
+            return False
+        if checksums_of(folder := checkpoints.group_folder(group.key)) != group.checksums:
+            return False
+        return all(digest(region) == name for name, region in Inbox(folder, lazy=False).stored().items())
+    except OSError:
+        return False

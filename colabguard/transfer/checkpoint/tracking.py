@@ -107,6 +107,21 @@ class Tracker:
             earlier = self.made_in.get(name, []) if name in read else []
             self.made_in[name] = [*earlier[:1], *earlier[1:][-_MOST_MAKERS:], cell]
 
+    def read_by(self, python: str) -> set[str]:
+        """Return the entries whose present values this code may read, itself or through functions."""
+        needs = needs_of(python)
+        names, words, seen = [*needs.required, *needs.optional], set(needs.uses.words), set[Tracked]()
+        for name in names:
+            if (group := self.groups.get(name)) and group not in seen:
+                seen.add(group)
+                names += group.uses.read
+                words |= group.uses.words
+        of_modules = {name for name in self._module_data() if re.split("[:.]", name)[-1] in words}
+        return (set(names) & self.groups.keys()) | of_modules
+
+    def suspect_groups(self, groups: Iterable[Tracked]) -> None:
+        self._suspects.update(groups)
+
     def suspect(self, names: Iterable[str]) -> None:
         self.is_current = False
         pending, seen = list(names), set[Tracked]()
@@ -144,10 +159,15 @@ class Tracker:
             name not in entries or self._ids[name] != id(entries[name][1]) for name in group.names
         ):
             return None
-        pickled = GroupPickle(self._namespace, AdapterCache(), None)
-        for name in group.names:
-            pickled.add(name, entries[name])
+        pickled = self.pickle(group.names, entries)
         return pickled if pickled.key(digests) == group.key else None
+
+    def pickle(self, names: Iterable[str], entries: dict[str, Entry]) -> GroupPickle:
+        """Return a pickle of these entries, which can be examined but not written."""
+        pickled = GroupPickle(self._namespace, AdapterCache(), None)
+        for name in names:
+            pickled.add(name, entries[name])
+        return pickled
 
     def suspects(self) -> set[Tracked]:
         return set(self._suspects)

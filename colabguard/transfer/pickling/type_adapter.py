@@ -52,6 +52,7 @@ class TypeSupport:
     unspoken: tuple[str, ...] = ()  # attributes that users leave out of a path: `model._modules["fc"]`
     reduce_function: Callable[[Any], Any] | None = None  # for functions that it makes; None for others
     holds: Callable[[], Iterable[object]] = tuple  # the user's objects that its functions change unasked
+    show_restored: Callable[[], object] = tuple  # has the page show its objects as a checkpoint had them
     patches_lazily: tuple[str, ...] = ()  # packages that patch classes on first use, in each process
     pickles_for_checkpoints: tuple[str, ...] = ()  # packages whose `__getstate__` drops what a cell needs
 

@@ -24,6 +24,7 @@ from colabguard.transfer.pickling.reader import Reader
 from colabguard.transfer.send import OBJECTS
 from colabguard.transfer.snapshots.anchors import Anchor, find_anchored, path_to, read_anchors
 from colabguard.transfer.source.origins import is_importable, is_local
+from colabguard.transfer.source.second_imports import second_imports
 from colabguard.transfer.transaction import Transaction
 
 
@@ -55,6 +56,7 @@ def _make_room(
         offload.empty(region for region in regions if id(region.owner) not in needed)
 
 
+@second_imports()
 def read_snapshot(
     namespace: Namespace, folder: Path, offload: Offload, *, partial: bool = False
 ) -> SnapshotChanges:

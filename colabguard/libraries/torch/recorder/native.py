@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from colabguard.child.kernel.native import build
 from colabguard.libraries.torch.compat import address_of
+from colabguard.native import build
 from colabguard.rundir import ring
 from colabguard.transfer.source.origins import OURS
 

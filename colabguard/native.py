@@ -1,4 +1,4 @@
-"""Child process: build the native helpers on first use, try them elsewhere, and cache them."""
+"""Build the native helpers on first use, try them elsewhere, and cache them."""
 
 from __future__ import annotations
 
@@ -29,7 +29,8 @@ def build(source: Path, flags: list[str], libraries: list[str], fallback: Path, 
     `trial` is Python that must run, with the new library as its argument, before that is trusted.
     """
     compiler, name = _compiler(), source.stem
-    recipe = repr([source.read_bytes(), compiler, flags, libraries, platform.machine(), platform.libc_ver()])
+    texts = [path.read_bytes() for path in (source, *sorted(source.parent.glob("*.h")))]
+    recipe = repr([texts, compiler, flags, libraries, platform.machine(), platform.libc_ver()])
     folder = cache_folder() / "native"
     try:
         folder.mkdir(parents=True, exist_ok=True, mode=0o700)

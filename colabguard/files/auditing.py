@@ -1,0 +1,116 @@
+"""Fill a journal from Python's audit events, in a process that lacks the preloaded library.
+
+That is the notebook's own process, and every process on a machine without a compiler.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fnmatch
+import functools
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from colabguard.files import savers
+from colabguard.files.exempt import exempt_patterns
+from colabguard.rundir.journal import Journal
+
+_CHANGES_CONTENT = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+_EVENTS = {
+    "open", "sqlite3.connect", "os.truncate", "os.chmod", "os.utime",
+    "os.remove", "os.rmdir", "os.rename", "os.mkdir", "os.link", "os.symlink",
+}  # fmt: skip
+
+_auditor: _Auditor | None = None
+
+
+class _Auditor:
+    def __init__(self, journal: Journal, thread: int | None) -> None:
+        self._journal, self._thread = journal, thread
+        self._exempt = exempt_patterns(journal.folder, for_journal=True)
+        self._lock, self._is_noting = threading.RLock(), False
+
+    def on_event(self, event: str, args: tuple[Any, ...]) -> None:
+        match event, args:
+            case "open", (path, _, flags) if flags & _CHANGES_CONTENT:
+                self._note(path, follows=True, is_destroyed=bool(flags & os.O_TRUNC))
+            case "sqlite3.connect", (path,) if path not in ("", ":memory:"):
+                name = os.fsdecode(path).removeprefix("file:").partition("?")[0]
+                for suffix in ("", "-journal", "-wal"):
+                    self._note(name + suffix, follows=True, is_destroyed=False)
+            case (("os.truncate" | "os.chmod" | "os.utime"), (path, *_)):
+                self._note(path, follows=True, is_destroyed=event == "os.truncate")
+            case (("os.remove" | "os.rmdir" | "os.mkdir"), (path, *_, directory)):
+                self._note(path, directory)
+            case "os.rename", (old, new, old_directory, directory):
+                self._note(old, old_directory, with_contents=True)
+                self._note(new, directory)
+            case (("os.link" | "os.symlink"), (_, path, *_, directory)):
+                self._note(path, directory)
+
+    def prepare(self, path: str) -> str:
+        self._note(path, follows=True)
+        return path
+
+    def _note(
+        self,
+        name: Any,
+        directory: int = -1,
+        *,
+        follows: bool = False,
+        is_destroyed: bool = True,
+        with_contents: bool = False,
+    ) -> None:
+        if isinstance(name, int) or self._thread not in (None, threading.get_ident()):
+            return
+        with self._lock:
+            if self._is_noting:  # the journal's own writing
+                return
+            self._is_noting = True
+            try:
+                path = _resolved(os.fsdecode(name), directory, follows=follows)
+                if not any(fnmatch.fnmatchcase(f"{path}/", f"{pattern}/*") for pattern in self._exempt):
+                    for each in (path, *(_contents(path) if with_contents else ())):
+                        self._journal.note(each, is_destroyed=is_destroyed)
+            finally:
+                self._is_noting = False
+
+
+def _resolved(name: str, directory: int, *, follows: bool) -> str:
+    path = os.path.join(f"/proc/self/fd/{directory}" if directory >= 0 else "", name)
+    parent, last = os.path.split(path.rstrip("/"))
+    return (
+        os.path.realpath(path) if follows else os.path.normpath(os.path.join(os.path.realpath(parent), last))
+    )
+
+
+def _contents(path: str) -> Iterator[str]:
+    for parent, folders, files in () if os.path.islink(path) else os.walk(path):
+        yield from (os.path.join(parent, name) for name in (*folders, *files))
+
+
+@functools.cache
+def _install_hook() -> None:
+    """Add the hook on first use, as it can never be taken away."""
+
+    def hook(event: str, args: tuple[Any, ...]) -> None:
+        if _auditor and event in _EVENTS:
+            _auditor.on_event(event, args)
+
+    sys.addaudithook(hook)
+
+
+@contextlib.contextmanager
+def auditing(journal: Journal, *, all_threads: bool) -> Iterator[None]:
+    """Note in the journal what Python's own calls and the known savers change."""
+    global _auditor
+    _install_hook()
+    _auditor = _Auditor(journal, None if all_threads else threading.get_ident())
+    try:
+        with savers.wrapped(savers.KNOWN, _auditor.prepare):
+            yield
+    finally:
+        _auditor = None

@@ -1,0 +1,98 @@
+"""The preloaded library in preload/: build it, start a process with it, and switch it on."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from colabguard import native
+from colabguard.files.exempt import exempt_patterns, temporary_folder
+from colabguard.log import log
+
+_SOURCE = Path(__file__).with_name("preload") / "interposer.c"
+_PRELOAD, _LIBRARY = "LD_PRELOAD", "COLABGUARD_INTERPOSER"
+_LONGEST_PATH = 4096
+
+_loaded: Interposer | None = None
+
+
+@functools.cache
+def build(fallback: Path) -> Path | None:
+    """Return the library, or None if this machine cannot build or preload it."""
+    try:
+        library = native.build(
+            _SOURCE,
+            ["-x", "c", "-O1", "-w", "-fno-delete-null-pointer-checks"],
+            ["-Wl,--as-needed", "-ldl"],
+            fallback,
+            trial="import ctypes, sys; ctypes.CDLL(sys.argv[1])",
+        )
+    except (native.Unavailable, OSError) as error:
+        log.info("files are watched from Python: %s", error)
+        return None
+    return None if {" ", ":"} & set(str(library)) else library  # the loader splits its list at these
+
+
+def preloading(library: Path, environment: Mapping[str, str]) -> dict[str, str]:
+    """Return what to add to the environment of a process that is to load the library."""
+    return {
+        _PRELOAD: ":".join(filter(None, [str(library), environment.get(_PRELOAD)])),
+        _LIBRARY: str(library),
+    }
+
+
+def overlaying(library: Path, folder: Path) -> dict[str, str]:
+    """Return what to add to the environment of a process whose changes are to go to this overlay."""
+    real = os.path.realpath(folder)
+    overlay = {"COLABGUARD_OVERLAY": real, "COLABGUARD_EXEMPT": _settings(real, for_journal=False)}
+    return preloading(library, os.environ) | overlay
+
+
+def _settings(folder: str, *, for_journal: bool) -> str:
+    return "\n".join([temporary_folder(), *exempt_patterns(folder, for_journal=for_journal)])
+
+
+class Interposer:
+    """The library in a process that was started with it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._library = ctypes.CDLL(str(path), use_errno=True)
+        self._library.colabguard_prepare.restype = ctypes.c_char_p
+
+    def begin(self, folder: str, *, is_overlay: bool) -> None:
+        real = os.path.realpath(folder)
+        settings = _settings(real, for_journal=not is_overlay)
+        if self._library.colabguard_begin(is_overlay, os.fsencode(real), os.fsencode(settings)):
+            raise _last_error(folder)
+
+    def end(self) -> None:
+        self._library.colabguard_end()
+
+    def prepare(self, path: str) -> str:
+        """Ready a file for a writer that bypasses the C library, and return the path to give that."""
+        name, place = os.fsencode(path), ctypes.create_string_buffer(_LONGEST_PATH)
+        if (found := self._library.colabguard_prepare(name, place)) is None:
+            raise _last_error(path)
+        return os.fsdecode(found)
+
+
+def _last_error(path: str) -> OSError:
+    return OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), path)
+
+
+def adopt() -> None:
+    """Take over the library that this process was started with, and keep it from subprocesses."""
+    global _loaded
+    if library := os.environ.pop(_LIBRARY, None):
+        if others := os.environ.pop(_PRELOAD).removeprefix(library).lstrip(":"):
+            os.environ[_PRELOAD] = others
+        if hasattr(ctypes.CDLL(None), "colabguard_begin"):  # the loader may have refused it
+            _loaded = Interposer(Path(library))
+
+
+def loaded() -> Interposer | None:
+    return _loaded

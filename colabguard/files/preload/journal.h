@@ -1,0 +1,37 @@
+// The journal: before a real file first changes, it is noted with a copy. rundir/journal.py has the layout.
+
+static const off_t LARGEST_OPENED = (off_t)2 << 30;  // as in rundir/journal.py
+
+static int journal_note(const char *path, enum intent intent);
+
+static int note_entry(const char *parent, const char *name, const char *unused) {
+  char path[PATH_MAX];
+  return join(path, parent, "/", name) || journal_note(path, MOVE) ? -1 : 0;
+}
+
+static int keep_copy(const char *path, const char *copy, const struct stat *about, enum intent intent) {
+  char target[PATH_MAX];
+  if (S_ISDIR(about->st_mode)) return mkdir(copy, about->st_mode & 07777);
+  if (S_ISLNK(about->st_mode)) return read_link(path, target) || symlink(target, copy) ? -1 : 0;
+  if (intent == REMOVE && about->st_nlink == 1 && about->st_size > LARGEST_OPENED && !link(path, copy)) return 0;
+  return copy_file(path, copy, about, 1);
+}
+
+static int journal_note(const char *path, enum intent intent) {
+  char key[32], copy[PATH_MAX], note[PATH_MAX];
+  unsigned long long hash = 14695981039346656037ULL;  // FNV-1a
+  for (const char *at = path; *at; at++) hash = (hash ^ (unsigned char)*at) * 1099511628211ULL;
+  snprintf(key, sizeof key, "/%016llx", hash);
+  if (join(copy, folder, key, "") || join(note, folder, key, ".path")) return -1;
+
+  struct stat about, unused;
+  int exists = lstat(path, &about) == 0;
+  if (exists && intent == MOVE && S_ISDIR(about.st_mode) && for_each_entry(path, note_entry, NULL)) return -1;
+  if (lstat(note, &unused) == 0) return 0;
+  if (exists) {
+    int is_file = S_ISREG(about.st_mode) || S_ISDIR(about.st_mode) || S_ISLNK(about.st_mode);
+    if (!is_file || intent == CREATE || (intent == WRITE && about.st_size > LARGEST_OPENED)) return 0;
+    if (keep_copy(path, copy, &about, intent)) return -1;
+  }
+  return symlink(path, note);
+}

@@ -1,0 +1,107 @@
+"""Record what some code does to files, and put them back afterwards."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import gc
+import io
+import os
+import tempfile
+from typing import NamedTuple
+
+import psutil
+
+from colabguard.files import interposer, savers
+from colabguard.files.auditing import auditing
+from colabguard.model.process import this_process
+from colabguard.rundir.folders import SCRATCH_PREFIX
+from colabguard.rundir.journal import JOURNAL, Journal, has_same_content
+
+_SQLITE_LOGS = ("-journal", "-wal")
+
+
+class _Descriptor(NamedTuple):
+    number: int
+    path: str
+    flags: int
+
+
+class Recording:
+    """Begins when it is made, and lasts until `undo`. If a child dies first, the notebook undoes it."""
+
+    def __init__(self, *, all_threads: bool = True) -> None:
+        """`all_threads` is a choice only without the preloaded library."""
+        if this_process.folder:
+            os.mkdir(folder := os.path.join(this_process.folder, JOURNAL))
+        else:
+            folder = tempfile.mkdtemp(prefix=f"{SCRATCH_PREFIX}{JOURNAL}-")
+        self._journal, self._stack = Journal(folder), contextlib.ExitStack()
+        self._earlier = set(_open_for_writing())
+        if library := interposer.loaded():
+            library.begin(folder, is_overlay=False)
+            self._stack.callback(library.end)
+            self._stack.enter_context(savers.wrapped(savers.BYPASSING_LIBC, library.prepare))
+        else:
+            self._stack.enter_context(auditing(self._journal, all_threads=all_threads))
+        this_process.guards_files = True
+
+    def include_open_files(self) -> None:
+        """Record the files that were open for writing already, too."""
+        _flush({each.number for each in self._earlier})
+        for each in self._earlier:
+            with contextlib.suppress(OSError):
+                os.close(os.open(each.path, os.O_WRONLY))  # as if it were opened now
+
+    def rewritten_and_held(self) -> list[str]:
+        """Return the files that the code has changed and still has open to read and write, as a database.
+
+        Whoever holds one remembers its content, and would ruin it once it has been put back.
+        """
+        entries = self._journal.entries()
+        held = {each.path for each in set(_open_for_writing()) - self._earlier if each.flags & os.O_RDWR}
+        return [
+            path
+            for path in sorted(held)
+            if entries.get(path)
+            and any(_has_changed(path + suffix, entries) for suffix in ("", *_SQLITE_LOGS))
+        ]
+
+    def undo(self, *, keeps_new: bool) -> list[str]:
+        """Put back the files that existed. Returns those that could not be."""
+        self._stack.close()
+        this_process.guards_files = False
+        existed = {path for path, copy in self._journal.entries().items() if copy}
+        still_open = [each for each in _open_for_writing() if each.path in existed] if existed else []
+        _flush({each.number for each in still_open})
+        failed = self._journal.undo(keeps_new=keeps_new)
+        for each in still_open:
+            if not each.flags & os.O_RDWR:  # a log goes on after what it holds, and after other writers
+                with contextlib.suppress(OSError):
+                    fcntl.fcntl(each.number, fcntl.F_SETFL, each.flags | os.O_APPEND)
+                    os.lseek(each.number, 0, os.SEEK_END)
+        return failed
+
+
+def _has_changed(path: str, entries: dict[str, str | None]) -> bool:
+    if copy := entries.get(path):
+        return not has_same_content(path, copy)
+    return path in entries and os.path.isfile(path) and os.path.getsize(path) > 0
+
+
+def _open_for_writing() -> list[_Descriptor]:
+    found = []
+    for file in psutil.Process().open_files():
+        with contextlib.suppress(OSError):  # it has been closed since
+            if (flags := fcntl.fcntl(file.fd, fcntl.F_GETFL)) & (os.O_WRONLY | os.O_RDWR):
+                found.append(_Descriptor(file.fd, file.path, flags))
+    return found
+
+
+def _flush(numbers: set[int]) -> None:
+    """Flush Python's file objects on these descriptors, or what they hold would be written later."""
+    for file in gc.get_objects() if numbers else ():
+        if type(file) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+            with contextlib.suppress(OSError, ValueError):
+                if file.fileno() in numbers:
+                    file.flush()

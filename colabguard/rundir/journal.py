@@ -1,0 +1,115 @@
+"""The record of the files that some code has written, renamed or deleted, with each as it was before.
+
+A journal is a folder. For each path, the link `KEY.path` names it, and `KEY` is a copy of the file, link or
+folder that was there, if any. files/preload/journal.h writes the same layout.
+
+The keeper runs this file without the package, so it imports only the standard library.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import filecmp
+import glob
+import hashlib
+import os
+import shutil
+import stat
+
+JOURNAL = "journal"  # in the folder of a child, or of a script's trial
+LARGEST_OPENED = 2 << 30  # a larger file is copied only before it is emptied, moved or deleted
+_PATH = ".path"
+
+
+class Journal:
+    """The journal in one folder."""
+
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+
+    def note(self, path: str, *, is_destroyed: bool = True) -> None:
+        """Note a path that is about to change. Only the first time counts."""
+        copy = os.path.join(self.folder, hashlib.sha256(os.fsencode(path)).hexdigest()[:16])
+        if os.path.lexists(copy + _PATH):
+            return
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            about = os.lstat(path)
+            if stat.S_ISDIR(about.st_mode):
+                os.mkdir(copy, stat.S_IMODE(about.st_mode))
+            elif stat.S_ISLNK(about.st_mode):
+                os.symlink(os.readlink(path), copy)
+            elif stat.S_ISREG(about.st_mode) and (is_destroyed or about.st_size <= LARGEST_OPENED):
+                shutil.copy2(path, copy)
+            else:
+                return
+        os.symlink(path, copy + _PATH)
+
+    def entries(self) -> dict[str, str | None]:
+        """Return the copy of each noted path, or None where there was nothing. Parents come first."""
+        found = {}
+        for name in os.listdir(self.folder):
+            copy, suffix = os.path.splitext(os.path.join(self.folder, name))
+            if suffix == _PATH:
+                found[os.readlink(copy + _PATH)] = copy if os.path.lexists(copy) else None
+        return dict(sorted(found.items()))
+
+    def undo(self, *, keeps_new: bool) -> list[str]:
+        """Put every noted path back as it was, and end the journal. Returns those that could not be."""
+        entries, failed = self.entries(), []
+        for path in () if keeps_new else reversed(entries):
+            if entries[path] is None:
+                with contextlib.suppress(OSError):
+                    _remove(path)
+        for path, copy in entries.items():
+            try:
+                if copy:
+                    _put_back(path, copy)
+            except OSError:
+                failed.append(path)
+        shutil.rmtree(self.folder, ignore_errors=True)
+        return failed
+
+
+def has_same_content(path: str, copy: str) -> bool:
+    filecmp.clear_cache()
+    return os.path.isfile(path) and filecmp.cmp(path, copy, shallow=False)
+
+
+def _put_back(path: str, copy: str) -> None:
+    kind = stat.S_IFMT(os.lstat(copy).st_mode)
+    if os.path.lexists(path) and (kind == stat.S_IFLNK or stat.S_IFMT(os.lstat(path).st_mode) != kind):
+        _remove(path)
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    if kind == stat.S_IFLNK:
+        os.symlink(os.readlink(copy), path)
+    elif kind == stat.S_IFDIR:
+        os.makedirs(path, stat.S_IMODE(os.lstat(copy).st_mode), exist_ok=True)
+    else:
+        if not has_same_content(path, copy):
+            shutil.copyfile(copy, path)  # in place, as others may have it open
+        with contextlib.suppress(OSError):  # Drive keeps no modes
+            shutil.copystat(copy, path)
+
+
+def _remove(path: str) -> None:
+    if os.path.isdir(path) and not os.path.islink(path):
+        shutil.rmtree(path)
+    else:
+        os.unlink(path)
+
+
+def undo_left_over(folder: str) -> None:
+    """Undo the journal that a process has left in its folder by dying, if there is one."""
+    with contextlib.suppress(OSError):
+        lock = os.open(journal := os.path.join(folder, JOURNAL), os.O_RDONLY)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # two keepers may outlive one notebook
+            Journal(journal).undo(keeps_new=False)
+        finally:
+            os.close(lock)
+
+
+def undo_all_left_over(scratch: str) -> None:
+    for folder in glob.glob(os.path.join(glob.escape(scratch), "*")):
+        undo_left_over(folder)
