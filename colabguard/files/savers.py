@@ -25,7 +25,7 @@ class Saver(NamedTuple):
 BYPASSING_LIBC = [Saver("safetensors._safetensors_rust", "serialize_file", 1, "filename")]
 KNOWN = [
     *BYPASSING_LIBC,
-    Saver("torch._C", "PyTorchFileWriter", 0, "file_name"),
+    Saver("torch.serialization", "_open_zipfile_writer", 0, "name_or_buffer"),
     Saver("h5py._hl.files", "make_fid", 0, "name"),
 ]
 
@@ -52,9 +52,11 @@ def _wrapped(saver: Saver, prepare: Callable[[str], str]) -> Iterator[None]:
         return
 
     def prepared(path: Any) -> Any:
-        return prepare(os.fsdecode(path)) if isinstance(path, str | bytes | os.PathLike) else path
+        if isinstance(path, bytes):
+            return os.fsencode(prepare(os.fsdecode(path)))
+        return prepare(os.fsdecode(path)) if isinstance(path, str | os.PathLike) else path
 
-    @functools.wraps(real, updated=())
+    @functools.wraps(real)
     def save(*args: Any, **kwargs: Any) -> Any:
         args = tuple(prepared(arg) if at == saver.position else arg for at, arg in enumerate(args))
         if saver.keyword in kwargs:

@@ -1,3 +1,4 @@
+import re
 import textwrap
 
 import pytest
@@ -19,7 +20,7 @@ ROOT = "(model(x).square() * gate[step]).sqrt().mean()"
 def test_it_stops_at_the_step_and_the_weights_stay_healthy(nb, setup, cell, arrived):
     nb.ok(SETUP + setup)
     before = nb.value(WEIGHTS)
-    output = nb.guarded(cell, "--snapshot-every 1")
+    output = nb.guarded(cell, "--nan stop --snapshot-every 1")
     report = nb.report()
     assert (report["kind"], report["good_steps"], report["cause"]) == (
         "nonfinite",
@@ -33,12 +34,82 @@ def test_it_stops_at_the_step_and_the_weights_stay_healthy(nb, setup, cell, arri
     assert nb.value("bool(model.weight.isfinite().all())")
 
 
-@pytest.mark.parametrize(("policy", "warns"), [("warn", True), ("off", False)])
-def test_it_can_be_relaxed(nb, policy, warns):
+def test_with_the_check_off_no_ruined_snapshot_is_taken(nb):
     nb.ok(SETUP + "X[4, 2, 1] = torch.nan")
-    output = nb.guarded(loop(), f"--nan {policy} --snapshot-every 1")
-    assert (output.error, output.stderr.count("became NaN in step 4")) == (None, warns)
+    output = nb.guarded(loop(), "--nan off --snapshot-every 1")
+    assert output.error is None and "became NaN" not in output.text
     assert nb.report()["snapshot"]["count"] == 4
+
+
+@pytest.mark.parametrize("mode", ["nb", "whole"])
+def test_by_default_the_cell_goes_on_and_why_restore_and_resume_work_from_there(request, mode):
+    notebook = request.getfixturevalue(mode)
+    notebook.ok(SETUP + "steps, numbers = [], iter(range(3))")
+    cell = loop("steps.append(step)", "(model(x).square().sum() * (step != {})).sqrt()")
+    assert notebook.guarded(cell.replace("{}", "5"), "--snapshot-every 2").error is None
+    report = notebook.report()
+    assert (report["kind"], report["good_steps"], notebook.value("len(steps)")) == ("nonfinite", 5, 10)
+    assert "its input is 0" in notebook.ok("%guard why").text
+    notebook.ok("%guard restore")
+    assert notebook.value("len(steps), bool(model.weight.isfinite().all())") == (4, True)
+    assert notebook.guarded(cell.replace("{}", "99"), "--resume").error is None
+    assert (notebook.report()["kind"], notebook.value("steps")) == ("ok", list(range(10)))
+
+
+def test_the_live_view_tells_at_once_and_stop_leads_to_the_cause(nb):
+    nb.ok(SETUP + "X[4, 2, 1] = torch.nan")
+    output = nb.guarded(loop("if step == 6: signal.pause()"), on=nb.when("Press Stop", nb.interrupt))
+    live = "".join(
+        message["content"]["data"].get("text/plain", "")
+        for message in output.messages
+        if "display" in message["msg_type"]
+    )
+    assert "became NaN in step 4" in live and "x[2, 1] is NaN" in live and "%guard why" in live
+    assert (output.error, nb.report()["kind"]) == ("KeyboardInterrupt", "nonfinite")
+    assert "came with the data" in nb.ok("%guard why").text
+
+
+def test_a_loop_that_rolls_back_by_itself_gets_one_line(nb):
+    nb.ok(SETUP + "import copy; X[4, 2, 1] = torch.nan; good = copy.deepcopy(model.state_dict())")
+    output = nb.guarded(loop("if step == 6: model.load_state_dict(good)"))
+    assert (output.error, nb.report()["kind"]) == (None, "ok")
+    assert output.text.count("were finite again") == 1
+
+
+def test_a_sweep_keeps_its_finished_results(nb):
+    nb.ok(SETUP + "results = []")
+    nb.guarded("""
+        for rate in (0.01, 1e30):
+            model = nn.Linear(8, 5); opt = torch.optim.SGD(model.parameters(), lr=rate)
+            for x in X:
+                opt.zero_grad(); model(x).square().mean().backward(); opt.step()
+            results.append(rate)
+    """)
+    assert (nb.report()["kind"], nb.value("results")) == ("nonfinite", [0.01, 1e30])
+
+
+def test_a_later_failure_leads_with_the_nan_that_came_first(nb):
+    nb.ok(SETUP + "X[4, 2, 1] = torch.nan")
+    nb.guarded(loop("if step == 8: os.abort()"), "--snapshot-every 1")
+    report = nb.report()
+    assert (report["kind"], report["snapshot"]["count"]) == ("crash", 4)
+    assert re.match(r"`model.weight` became NaN in step 4.* Then, in step 8: Crashed", report["headline"])
+    assert "came with the data" in nb.ok("%guard why").text
+
+
+def test_early_stopping_gives_a_keras_model_its_best_weights(nb):
+    nb.ok("""
+        import keras, numpy as np
+        keras.utils.set_random_seed(0); X = np.random.rand(32, 4).astype('float32')
+        model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(4)]); model.compile('sgd', 'mse')
+    """)
+    nb.ok("""
+        %%guarded
+        model.fit(X, X, validation_data=(X, X), epochs=40, verbose=0, callbacks=[
+            keras.callbacks.LearningRateScheduler(lambda epoch: 0.5 if epoch < 20 else 1e15),
+            keras.callbacks.EarlyStopping(patience=5, restore_best_weights=True)])
+    """)
+    assert nb.report()["kind"] == "ok" and nb.value("model.evaluate(X, X, verbose=0)") < 0.1
 
 
 @pytest.mark.parametrize(

@@ -245,3 +245,22 @@ def test_a_loop_that_answers_stop_with_an_exit_was_interrupted(light):
     assert "IPython/core" not in output.text
     assert report["kind"] in ("interrupted", "hang")
     assert "Event().wait()" in [frame for frame in report["stack"] if not frame["library"]][-1]["source"]
+
+
+@pytest.mark.parametrize("presses", [1, 2])
+def test_it_takes_a_second_stop_to_end_a_native_call_that_is_still_computing(light, presses):
+    light.ok("""
+        import hashlib, time
+        from threading import Timer
+        def fit(rounds): return len(hashlib.pbkdf2_hmac('sha256', b'a', b'b', rounds))
+        began = time.process_time(); fit(10**6); per_second = int(10**6 / (time.process_time() - began))
+        scores = []
+    """)
+    first = light.when("began", light.interrupt)
+    second = light.when("A second Stop ends it", light.interrupt if presses == 2 else lambda: None)
+    output = light.guarded(
+        "scores.append(fit(1))\nTimer(0.5, print, ['began']).start()\nfit(14 * per_second)",
+        on=lambda *news: first(*news) or second(*news),
+    )
+    assert "A second Stop ends it" in str(output.messages)
+    assert light.value("scores") == ([32] if presses == 1 else [])

@@ -143,14 +143,20 @@ def test_a_cell_that_obeys_an_interrupt_is_waited_for():
 
 @pytest.mark.parametrize(
     ("presses", "goes_on", "killed"),
-    [(1, {"ops": 1}, False), (2, {"ops": 1}, True), (1, {"ops": 1, "steps": 1}, True), (1, {}, True)],
+    [
+        (1, {"ops": 1}, False),
+        (1, {"ops": 1, "steps": 1}, False),
+        (1, {"cpu_seconds": TICK}, False),
+        (1, {"subprocess_cpu_seconds": TICK}, False),
+        (2, {"ops": 1}, True),
+        (1, {}, True),
+    ],
 )
-def test_a_cell_that_catches_an_interrupt_may_wind_up_but_not_train_on(presses, goes_on, killed):
+def test_one_stop_ends_only_a_child_that_is_blocked(presses, goes_on, killed):
     cell = Cell()
     cell.run(1, steps=1)
     for _ in range(presses):
         cell.interrupt()
-    cell.set(interrupts=presses)
     assert cell.run(60, **goes_on) == ("interrupt" if killed else None)
 
 

@@ -1,10 +1,14 @@
 """All secrets here are made up."""
 
+import ast
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from colabguard.diagnosis.redaction import redact_text
+from colabguard.secrets.collection import Secrets
+from colabguard.secrets.recognise import in_variables
 
 SECRET = "Zq8madeUP77xk"
 
@@ -117,3 +121,85 @@ def test_words_of_a_string_are_not_stored_as_the_cells_variables(start):
     notebook.ok("%%guarded\npassword = 'correct horse battery staple'")
     (stored,) = notebook.folder.glob("runs/*/run.json")
     assert "password" in stored.read_text() and "battery" not in stored.read_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "is_certain"),
+    [
+        ("api_key", SECRET, True),
+        ("KAGGLE_KEY", "9f3c1ab07d5e48c2b6a0f1d3e5c7a9b4", True),
+        ("password", "Tr0ub4dor&3", True),
+        ("anything", "hf_" + "QwErTyUiOpAsDfGhJkLzXcVbNmQwErTyUi", True),
+        ("url", "postgres://me:horses@host/db", True),
+        ("config", {"hub": {"token": SECRET}}, True),
+        ("MODEL_KEY", "bert-base-uncased", False),
+        ("MODEL_KEY", "resnet50v2imagenet1k", False),
+        ("CACHE_KEY", "9f3c1ab07d5e48c2b6a0f1d3e5c7a9b4", False),
+        ("token", "<|endoftext|>", False),
+        ("secret_word", "elephant", False),
+        ("rows", [{"key": SECRET}], False),
+        ("tokens", [SECRET], False),
+    ],
+)
+def test_only_what_is_surely_a_secret_is_certain(name, value, is_certain):
+    assert any(secret.is_certain for secret in in_variables([(name, value)])) == is_certain
+
+
+def test_a_loops_token_is_no_certain_secret_and_its_guesses_are_capped():
+    secrets, code = Secrets(), "for line in lines:\n    token = line.strip()"
+    secrets.note_code(code, ast.parse(code))
+    for number in range(2000):
+        secrets.look_at([("token", f"{SECRET}{number}")])
+    assert not secrets.vault and len(list(secrets)) <= 50
+
+
+def stored_bytes(folder):
+    return b"".join(path.read_bytes() for path in (folder / "runs").rglob("*") if path.is_file())
+
+
+@pytest.mark.parametrize("resident", [False, True])
+def test_a_snapshot_lacks_the_secrets_and_a_restore_takes_the_live_ones(start, tmp_path, resident):
+    setup = """
+        import getpass, os
+        os.environ['HF_TOKEN'] = '{0}env'; header = ['Basic ' + open('key.txt').read()]
+        config = dict(api_key='{0}cfg', best=9)
+    """
+    cell = """
+        token, typed = os.environ['HF_TOKEN'], [getpass.getpass()]
+        for step in range(5):
+            config['best'] = step; header.append(abs(step))
+            if step == 4: os.abort()
+    """
+    (tmp_path / "key.txt").write_text(f"{SECRET}file")
+    notebook = start(resident=resident)
+    notebook.ok(setup.format(SECRET))
+    notebook.guarded(cell, "--snapshot-every 2", answers=["correct horse"])
+    state, run = "config, token, header[0]", notebook.report()["run"]
+    notebook.ok("%guard restore")
+    assert notebook.value(f"{state}, typed") == (
+        {"api_key": f"{SECRET}cfg", "best": 3}, f"{SECRET}env", f"Basic {SECRET}file", ["correct horse"],
+    )  # fmt: skip
+    notebook.kill()
+    assert SECRET.encode() not in stored_bytes(tmp_path) and b"correct horse" not in stored_bytes(tmp_path)
+
+    renewed = "Kp4newUP19rt"
+    (tmp_path / "key.txt").write_text(f"{renewed}file")
+    notebook = start(resident=resident)
+    notebook.ok(setup.format(renewed))
+    assert "Secrets are never stored" in notebook.ok(f"%guard restore {run}").stdout  # of the typed one
+    assert notebook.value(state) == (
+        {"api_key": f"{renewed}cfg", "best": 3},
+        f"{renewed}env",
+        f"Basic {renewed}file",
+    )
+
+
+def test_a_guess_removes_nothing_from_a_checkpoint(start):
+    notebook = start(resident=True)
+    notebook.ok("MODEL_KEY = 'bert-base-uncased'; scores = {'bert-base-uncased': 0.91}")
+    notebook.ok("texts = ['Hello.<|endoftext|>']; token = '<|endoftext|>'")
+    notebook.ok("pass")
+    notebook.kill()
+    notebook = start()
+    notebook.ok("%guard recover")
+    assert notebook.value("scores[MODEL_KEY], texts") == (0.91, ["Hello.<|endoftext|>"])

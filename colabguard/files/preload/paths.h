@@ -78,6 +78,7 @@ static int resolve(const char *absolute, int follows_last, char *resolved) {
     rest += length;
     if (length == 1 && name[0] == '.') continue;
     if (length == 2 && starts_with(name, "..")) {
+      if (join(place, tree, resolved, "/.") || access(place, F_OK)) return -1;
       if (parent) *strrchr(resolved, '/') = 0;
       continue;
     }

@@ -135,6 +135,7 @@ class ResidentVariables(Variables):
             )
         child = self.ready(listener)
         self._cell, self.disk_limit = task.cell.number, task.options.disk_limit
+        self._wants_checkpoint = True  # even if the child refuses the cell, it has lost track of changes
         self.host.patience = time_limits.for_saving(task.options)
         start = self._history_sent[1] if self._history_sent[0] is child else 1
         parsed, raw = self._history.input_hist_parsed[start:], self._history.input_hist_raw[start:]

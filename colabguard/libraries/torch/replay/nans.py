@@ -118,7 +118,8 @@ class NanTracker(compat.dispatch_mode_class()):  # type: ignore[misc]
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if getattr(op, "is_view", True):
+        # `set_` only gives a tensor its memory, as for a batch from a loader's worker.
+        if getattr(op, "is_view", True) or op.overloadpacket is torch.ops.aten.set_:
             return op(*args, **kwargs)
         inputs = _tensors((args, kwargs))
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):

@@ -1,0 +1,126 @@
+"""Replays, and second imports of the user's modules, leave the user's files alone."""
+
+import contextlib
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.cells import SEGFAULT, SETUP, loop
+
+NO_COMPILER = {"CXX": "no-such-compiler"}
+SAVERS = """
+import h5py, numpy as np, shutil, sqlite3, safetensors.torch
+def save(step):
+    torch.save(step, 'best.pt'); np.save('step.npy', step)
+    safetensors.torch.save_file({'step': torch.tensor(step)}, 'best.safetensors')
+    with h5py.File('steps.h5', 'a') as file: file[str(len(file))] = step
+    with sqlite3.connect('steps.db') as db:
+        db.execute('create table if not exists steps(step)')
+        db.execute('insert into steps values (?)', [step])
+    db.close()
+    with open('log.csv', 'a') as log: print(step, file=log)
+    os.makedirs('partial'); torch.save(step, 'partial/model.pt')
+    shutil.rmtree('last', ignore_errors=True); os.rename('partial', 'last')
+    assert torch.load('last/model.pt') == safetensors.torch.load_file('best.safetensors')['step'] == step
+"""
+MODULE = """
+import logging, os
+log = logging.getLogger('experiment'); log.setLevel('INFO')
+log.addHandler(logging.FileHandler('train.log', 'w'))
+log.info('started')
+notes = open('notes.txt', 'w'); notes.write('header ')
+if os.path.exists('result.txt'): os.remove('result.txt')
+"""
+
+
+def files_in(folder):
+    paths = (path for path in folder.rglob("*") if path.is_file())
+    own = (
+        path for path in paths if not {"runs", "repro", "__pycache__"} & set(path.relative_to(folder).parts)
+    )
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in own}
+
+
+@pytest.mark.parametrize(("resident", "env"), [(False, None), (True, None), (False, NO_COMPILER)])
+def test_no_replay_changes_a_file_of_any_writer(start, resident, env):
+    notebook = start(torch=True, resident=resident, env=env)
+    notebook.ok(SETUP + SAVERS + "X[4, 2, 1] = torch.nan")
+    notebook.guarded(loop("save(step)"), "--snapshot-every off")
+    before = files_in(notebook.folder)
+    assert len(before) == 7
+    assert "came with the data" in notebook.ok("%guard why").text
+    assert files_in(notebook.folder) == before
+    if not (resident or env):
+        assert "It reproduces" in notebook.ok("%guard repro").text
+        assert "files are unchanged" in notebook.ok("%guard debug", answers=["save(77)", "q"]).text
+        assert files_in(notebook.folder) == before
+
+
+@pytest.mark.parametrize(("env", "victim"), [(None, "everything"), (NO_COMPILER, "notebook")])
+def test_files_are_as_they_were_after_a_replay_is_killed(start, env, victim):
+    notebook = start(env=env)
+    notebook.guarded(f"""
+        import os, signal
+        is_replay = os.path.exists('result.txt')
+        open('result.txt', 'w').write('first' * (not is_replay))
+        if is_replay: open('/dev/shm/colabguard-test-{notebook.process.pid}', 'w'); signal.pause()
+        {SEGFAULT}
+    """)
+    signal = Path(f"/dev/shm/colabguard-test-{notebook.process.pid}")  # no replay can write anywhere else
+
+    def kill():
+        for process in [notebook.process, *notebook.family()] if victim == "everything" else []:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        return notebook.kill() == []
+
+    notebook.run("%guard debug", answers=["q"], until=(signal.exists, kill))
+    signal.unlink()
+    assert (notebook.folder / "result.txt").read_text() == "first"
+
+
+@pytest.mark.parametrize("command", ["!echo ran >> ran.txt", "os.system('echo ran >> ran.txt')"])
+def test_a_command_is_named_and_runs_again_only_with_the_flag(start, command):
+    notebook = start()
+    notebook.guarded(f"import os\n{command}\n{SEGFAULT}")
+    refusal = notebook.run("%guard debug", answers=["q"]).traceback
+    assert f"`{command}`" in refusal and "--rerun-commands" in refusal
+    assert "It happened again" in notebook.ok("%guard debug --rerun-commands", answers=["q"]).text
+    assert (notebook.folder / "ran.txt").read_text() == "ran\n"
+
+
+def test_a_loaders_workers_run_in_a_replay(nb):
+    nb.ok(SETUP + "X[4, 2, 1] = torch.nan\nfrom torch.utils.data import DataLoader")
+    nb.ok("loader = DataLoader(list(zip(X, labels)), None, num_workers=1)")
+    output = nb.guarded(loop().replace("zip(X, labels)", "loader"), "--why")
+    assert "came with the data" in output.text
+
+
+@pytest.mark.parametrize("env", [None, NO_COMPILER])
+def test_a_second_import_leaves_files_as_they_were(start, env):
+    notebook = start(env=env)
+    folder = notebook.folder
+    (folder / "utils.py").write_text(MODULE)
+    notebook.ok("import utils\nutils.log.info('plain'); utils.notes.write('plain '); utils.notes.flush()")
+    (folder / "result.txt").write_text("0.93")
+    notebook.ok("%%guarded\nutils.log.info('guarded')")
+    notebook.ok("utils.log.info('plain again')\n%guard all")
+    notebook.ok("utils.log.info('resident')")
+    notebook.run(SEGFAULT)
+    notebook.ok("utils.log.info('recovered')\n%guard off")
+    lines = ["started", "plain", "guarded", "plain again", "resident", "recovered"]
+    assert (folder / "train.log").read_text().splitlines() == lines
+    assert [(folder / name).read_text() for name in ("notes.txt", "result.txt")] == ["header plain ", "0.93"]
+
+
+def test_the_notebooks_import_of_a_module_that_a_guarded_cell_imported_first(start):
+    notebook = start()
+    (notebook.folder / "utils.py").write_text(MODULE)
+    notebook.ok("%%guarded\nimport utils\nutils.log.info('guarded')")
+    notebook.ok("utils.log.info('plain')")
+    assert (notebook.folder / "train.log").read_text().splitlines() == ["started", "guarded", "plain"]
+
+
+def test_a_cells_commands_do_not_get_the_preloaded_library(light):
+    assert light.guarded("import os\nos.system('echo [$LD_PRELOAD$COLABGUARD_INTERPOSER]');").stdout == "[]\n"
