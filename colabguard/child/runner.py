@@ -16,7 +16,7 @@ from colabguard.child import frames
 from colabguard.child.cell import WatchedCell
 from colabguard.child.debugging.post_mortem import HeldFailure
 from colabguard.child.kernel import crash_handlers, output
-from colabguard.child.kernel.commands import commands_refused
+from colabguard.child.kernel.outside_effects import outside_effects_refused, switch_off_trackers
 from colabguard.child.kernel.secrets import SecretSpotter
 from colabguard.child.kernel.shell import Execution, Halt, Shell
 from colabguard.child.kernel.signals import Signals, wait_to_be_killed
@@ -50,6 +50,7 @@ from colabguard.model.events import (
     as_refusal,
 )
 from colabguard.model.findings import Ending
+from colabguard.model.process import this_process
 from colabguard.model.report import Op
 from colabguard.plugins import preloaded_packages
 from colabguard.rundir import ring
@@ -151,19 +152,22 @@ class Runner:
             self._held.before_cell()
         self._board.phase = "send"
         if command.replay:
+            this_process.is_replay = True
             hide_all_changes(str(self._folder.path))
+            switch_off_trackers()
         for problem in self._variables.prepare(command, data):
             self._send(Warned(problem))
-        if command.replay:  # its tracer is needed before the cell begins
-            with output.muted():
+        if command.replay:
+            switch_off_trackers()  # again, as a checkpoint brings its environment
+            with output.muted():  # its tracer is needed before the cell begins
                 import_quietly(set(preloaded_packages()) - self._preloader.unloadable.keys())
         training = self._preloader.training(self._variables.namespace)
         cell = WatchedCell(command, self._variables, training, self._board, self._folder, self._send)
         self._variables.begin()
 
         self._send(Running(self._preloader.runtime()))
-        commands = contextlib.nullcontext() if command.allows_commands else commands_refused()
-        with commands, cell.watching(), self._signals.interruptible():
+        refusals = contextlib.nullcontext() if command.allows_commands else outside_effects_refused()
+        with refusals, cell.watching(), self._signals.interruptible():
             self._board.phase = "run"
             execution = await self._shell.execute(command.cell, cell.program, command.allow_stdin)
         if os.getpid() != self._pid:  # a bare os.fork() in the cell ran on to here

@@ -11,6 +11,7 @@ from pathlib import Path
 from colabguard import native
 from colabguard.files.exempt import exempt_patterns, temporary_folder
 from colabguard.log import log
+from colabguard.rundir.journal import ANY_SIZE
 
 _SOURCE = Path(__file__).with_name("preload") / "interposer.c"
 _PRELOAD, _LIBRARY = "LD_PRELOAD", "COLABGUARD_INTERPOSER"
@@ -63,10 +64,11 @@ class Interposer:
         self._library = ctypes.CDLL(str(path), use_errno=True)
         self._library.colabguard_prepare.restype = ctypes.c_char_p
 
-    def begin(self, folder: str, *, is_overlay: bool) -> None:
+    def begin(self, folder: str, *, is_overlay: bool, largest_opened: int = ANY_SIZE) -> None:
         real = os.path.realpath(folder)
         settings = _settings(real, for_journal=not is_overlay)
-        if self._library.colabguard_begin(is_overlay, os.fsencode(real), os.fsencode(settings)):
+        largest = ctypes.c_longlong(largest_opened)
+        if self._library.colabguard_begin(is_overlay, os.fsencode(real), os.fsencode(settings), largest):
             raise _last_error(folder)
 
     def end(self) -> None:

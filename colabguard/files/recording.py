@@ -16,7 +16,7 @@ from colabguard.files import interposer, savers
 from colabguard.files.auditing import auditing
 from colabguard.model.process import this_process
 from colabguard.rundir.folders import SCRATCH_PREFIX
-from colabguard.rundir.journal import JOURNAL, Journal, has_same_content
+from colabguard.rundir.journal import ANY_SIZE, JOURNAL, Journal, has_same_content
 
 _SQLITE_LOGS = ("-journal", "-wal")
 
@@ -30,16 +30,16 @@ class _Descriptor(NamedTuple):
 class Recording:
     """Begins when it is made, and lasts until `undo`. If a child dies first, the notebook undoes it."""
 
-    def __init__(self, *, all_threads: bool = True) -> None:
+    def __init__(self, *, all_threads: bool = True, largest_opened: int = ANY_SIZE) -> None:
         """`all_threads` is a choice only without the preloaded library."""
         if this_process.folder:
             os.mkdir(folder := os.path.join(this_process.folder, JOURNAL))
         else:
             folder = tempfile.mkdtemp(prefix=f"{SCRATCH_PREFIX}{JOURNAL}-")
-        self._journal, self._stack = Journal(folder), contextlib.ExitStack()
+        self._journal, self._stack = Journal(folder, largest_opened), contextlib.ExitStack()
         self._earlier = set(_open_for_writing())
         if library := interposer.loaded():
-            library.begin(folder, is_overlay=False)
+            library.begin(folder, is_overlay=False, largest_opened=largest_opened)
             self._stack.callback(library.end)
             self._stack.enter_context(savers.wrapped(savers.BYPASSING_LIBC, library.prepare))
         else:

@@ -13,6 +13,7 @@ class Process:
     """The state behind `colabguard.last_report` and `colabguard.step`, and behind the guarding of files."""
 
     is_child: bool = False
+    is_replay: bool = False
     folder: str = ""  # a child's own
     guards_files: bool = False  # a journal or an overlay is on
     last_report: Report | None = None

@@ -197,7 +197,9 @@ def _guard_parser() -> Parser:
     commands["repro"].add_argument("--python", metavar="PATH", help="try it under this interpreter too")
     for name in ("why", "debug", "repro", "rebuild"):
         commands[name].add_argument(
-            "--rerun-commands", action="store_true", help="let the code start commands again, such as `!rm`"
+            "--rerun-commands",
+            action="store_true",
+            help="let the code repeat commands and uploads, such as `!rm`",
         )
     commands["off"].add_argument("--force", action="store_true", help="go on even if something would be lost")
     return parser

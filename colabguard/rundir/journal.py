@@ -18,15 +18,16 @@ import shutil
 import stat
 
 JOURNAL = "journal"  # in the folder of a child, or of a script's trial
-LARGEST_OPENED = 2 << 30  # a larger file is copied only before it is emptied, moved or deleted
+ANY_SIZE = 1 << 62
 _PATH = ".path"
 
 
 class Journal:
     """The journal in one folder."""
 
-    def __init__(self, folder: str) -> None:
-        self.folder = folder
+    def __init__(self, folder: str, largest_opened: int = ANY_SIZE) -> None:
+        """A file over `largest_opened` is copied only before it is emptied, moved or deleted."""
+        self.folder, self.largest_opened = folder, largest_opened
 
     def note(self, path: str, *, is_destroyed: bool = True) -> None:
         """Note a path that is about to change. Only the first time counts."""
@@ -39,7 +40,7 @@ class Journal:
                 os.mkdir(copy, stat.S_IMODE(about.st_mode))
             elif stat.S_ISLNK(about.st_mode):
                 os.symlink(os.readlink(path), copy)
-            elif stat.S_ISREG(about.st_mode) and (is_destroyed or about.st_size <= LARGEST_OPENED):
+            elif stat.S_ISREG(about.st_mode) and (is_destroyed or about.st_size <= self.largest_opened):
                 shutil.copy2(path, copy)
             else:
                 return

@@ -35,6 +35,7 @@ from colabguard.transfer.source.origins import is_importable, is_local_file
 
 _WORTH_IT = 0.1  # the share of a device from which a second copy matters
 _DRIVER_LAG = 10.0  # seconds, until the memory of a process that has died is free
+_SERVERS = {"socketserver", "uvicorn", "werkzeug", "waitress", "gradio"}
 
 
 def is_worth_offloading(regions: Iterable[Region]) -> bool:
@@ -76,7 +77,8 @@ def busy_thread(namespace: Namespace) -> str | None:
         )
         running = [str(each.f_globals.get("__name__")).partition(".")[0] for each in stack]
         computes = running[0] not in sys.stdlib_module_names and not set(packages).isdisjoint(running)
-        if is_users or computes or isinstance(thread, threading.Timer):
+        serves = not _SERVERS.isdisjoint(running)  # a request may come at any time
+        if is_users or computes or serves or isinstance(thread, threading.Timer):
             return thread.name
     return None
 

@@ -1,6 +1,8 @@
 """Replays, and second imports of the user's modules, leave the user's files alone."""
 
 import contextlib
+import http.server
+import threading
 from pathlib import Path
 
 import psutil
@@ -124,3 +126,25 @@ def test_the_notebooks_import_of_a_module_that_a_guarded_cell_imported_first(sta
 
 def test_a_cells_commands_do_not_get_the_preloaded_library(light):
     assert light.guarded("import os\nos.system('echo [$LD_PRELOAD$COLABGUARD_INTERPOSER]');").stdout == "[]\n"
+
+
+@pytest.mark.parametrize("send", ["urllib.request.urlopen(url, b'x')", "httpx.post(url)"])
+def test_an_upload_is_named_and_not_repeated(light, send):
+    requests = []
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            requests.append(self.path)
+            self.send_response(200)
+            self.end_headers()
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever).start()
+        try:
+            light.ok("import os; os.environ['no_proxy'] = '127.0.0.1'")
+            light.ok(f"url = 'http://127.0.0.1:{server.server_port}/'")
+            light.guarded(f"import httpx, urllib.request\n{send}\n{SEGFAULT}")
+            assert "POST request to 127.0.0.1" in light.run("%guard debug", answers=["q"]).traceback
+        finally:
+            server.shutdown()
+    assert requests == ["/"]

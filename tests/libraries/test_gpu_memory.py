@@ -136,6 +136,12 @@ def test_a_pending_graph_and_guard_all_survive_the_move(start, tmp_path):
     [
         ("", "--no-offload", "`offload` is off"),
         ("threading.Thread(target=lambda: done.wait(), name='server').start()", "", "thread 'server' may be"),
+        (
+            "import socketserver; idle = socketserver.TCPServer(('127.0.0.1', 0), None)\n"
+            "threading.Thread(target=idle.serve_forever, name='app').start(); done.set = idle.shutdown",
+            "",
+            "thread 'app' may be",
+        ),
         ("capsule = torch.utils.dlpack.to_dlpack(big.detach())", "", "another library"),
     ],
 )

@@ -104,6 +104,16 @@ def test_a_wandb_run_that_a_guarded_cell_started_outlives_a_crash(start, tmp_pat
     assert len(list(tmp_path.glob("wandb/offline*"))) == 1
 
 
+def test_a_replay_logs_nothing_to_a_wandb_run(start, tmp_path):
+    notebook = start()
+    notebook.ok("import wandb\nrun = wandb.init(mode='offline', config={'rate': 2})")
+    notebook.guarded(f"wandb.log({{'seen': wandb.config.rate}}); run.log({{'more': 1}})\n{SEGFAULT}")
+    notebook.ok("run.log({'seen': 0})")
+    assert "It happened again" in notebook.ok("%guard debug", answers=["q"]).text
+    assert notebook.value("run.summary['seen']") == 0
+    assert len(list(tmp_path.glob("wandb/offline*"))) == 1
+
+
 def test_a_mixed_precision_model_works_after_a_restore(nb):
     nb.ok("""
         import torch

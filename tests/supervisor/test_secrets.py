@@ -203,3 +203,12 @@ def test_a_guess_removes_nothing_from_a_checkpoint(start):
     notebook = start()
     notebook.ok("%guard recover")
     assert notebook.value("scores[MODEL_KEY], texts") == (0.91, ["Hello.<|endoftext|>"])
+
+
+def test_an_array_that_holds_a_secret_is_left_out_by_name(start, tmp_path):
+    notebook = start(resident=True)
+    notebook.ok(f"import numpy as np; api_key = {SECRET!r}")
+    notebook.ok("raw, text = np.array([api_key], 'S'), np.array([api_key])")
+    said = notebook.run("import os; os.abort()").text
+    assert "`raw`" in said and "`text`" in said
+    assert not any(SECRET.encode(encoding) in stored_bytes(tmp_path) for encoding in ("utf-8", "utf-32-le"))

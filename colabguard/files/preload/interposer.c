@@ -34,7 +34,7 @@ static int is_active(void) { return is_on && *is_on && !inside; }
 static int has_overlay(void) { return is_active() && tree[0]; }
 
 // `settings` has the temporary folder, and then the patterns of what is exempt, one to a line.
-int colabguard_begin(int is_overlay, const char *where, const char *settings) {
+int colabguard_begin(int is_overlay, const char *where, const char *settings, long long largest) {
   int *flag = mmap(NULL, sizeof *flag, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
   char *lines = strdup(settings);
   if (flag == MAP_FAILED || !lines || join(folder, where, "", "")) return -1;
@@ -42,6 +42,7 @@ int colabguard_begin(int is_overlay, const char *where, const char *settings) {
   if (is_overlay && symlink(SAME_AS, tree) && errno != EEXIST) return -1;
   temporary = strsep(&lines, "\n");
   for (int at = 0; at < MOST_EXEMPT - 1; at++) exempt[at] = strsep(&lines, "\n");
+  largest_opened = largest;
   *flag = 1;
   is_on = flag;
   return 0;
@@ -52,7 +53,7 @@ void colabguard_end(void) { *is_on = 0; }
 // A subprocess shares the overlay of the process that started it.
 __attribute__((constructor)) static void inherit_overlay(void) {
   const char *where = getenv("COLABGUARD_OVERLAY"), *settings = getenv("COLABGUARD_EXEMPT");
-  if (where && settings && colabguard_begin(1, where, settings)) abort();
+  if (where && settings && colabguard_begin(1, where, settings, 0)) abort();
 }
 
 // Holds off other threads and processes, as unfolding a folder takes several steps.

@@ -1,6 +1,7 @@
 // The journal: before a real file first changes, it is noted with a copy. rundir/journal.py has the layout.
 
-static const off_t LARGEST_OPENED = (off_t)2 << 30;  // as in rundir/journal.py
+static off_t largest_opened;  // a larger file is copied only before it is emptied, moved or deleted
+static const off_t WORTH_LINKING = 64 << 20;
 
 static int journal_note(const char *path, enum intent intent);
 
@@ -13,7 +14,7 @@ static int keep_copy(const char *path, const char *copy, const struct stat *abou
   char target[PATH_MAX];
   if (S_ISDIR(about->st_mode)) return mkdir(copy, about->st_mode & 07777);
   if (S_ISLNK(about->st_mode)) return read_link(path, target) || symlink(target, copy) ? -1 : 0;
-  if (intent == REMOVE && about->st_nlink == 1 && about->st_size > LARGEST_OPENED && !link(path, copy)) return 0;
+  if (intent == REMOVE && about->st_nlink == 1 && about->st_size > WORTH_LINKING && !link(path, copy)) return 0;
   return copy_file(path, copy, about, 1);
 }
 
@@ -30,7 +31,7 @@ static int journal_note(const char *path, enum intent intent) {
   if (lstat(note, &unused) == 0) return 0;
   if (exists) {
     int is_file = S_ISREG(about.st_mode) || S_ISDIR(about.st_mode) || S_ISLNK(about.st_mode);
-    if (!is_file || intent == CREATE || (intent == WRITE && about.st_size > LARGEST_OPENED)) return 0;
+    if (!is_file || intent == CREATE || (intent == WRITE && about.st_size > largest_opened)) return 0;
     if (keep_copy(path, copy, &about, intent)) return -1;
   }
   return symlink(path, note);

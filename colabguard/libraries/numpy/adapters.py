@@ -12,11 +12,13 @@ from typing import Any
 import numpy as np
 
 from colabguard.libraries.numpy import compat
+from colabguard.model.units import MIB
+from colabguard.secrets.vault import Vault
 from colabguard.transfer.adapters import memory
 from colabguard.transfer.adapters.instances import STATE, fill, shared_or_copied
 from colabguard.transfer.buffers.regions import Region, allocate
 from colabguard.transfer.pickling.components import ATTRIBUTES, Attributes, Edge, Originals, StateComponent
-from colabguard.transfer.pickling.type_adapter import TypeAdapter, TypeSupport
+from colabguard.transfer.pickling.type_adapter import TypeAdapter, TypeSupport, Unpicklable
 from colabguard.transfer.pickling.writer import Writer
 
 Array = np.ndarray[Any, Any]
@@ -133,8 +135,20 @@ class MappedAgain:
         pass
 
 
+def _holds_a_secret(array: Array, vault: Vault) -> bool:
+    """Look into a small array of text or bytes, whose memory is stored as it is."""
+    if not vault or array.nbytes > MIB or not (array.dtype.kind in "SU" or array.dtype == np.uint8):
+        return False
+    text = array.tobytes().decode("utf-32-le" if array.dtype.kind == "U" else "utf-8", errors="replace")
+    return vault.mask(text) != text
+
+
 def _reduce(writer: Writer, array: Array) -> Any:
     cls, root, dtype = type(array), _root(array), array.dtype
+    if writer.direction in ("snapshot", "checkpoint") and _holds_a_secret(
+        root, writer.namespace.secrets.vault
+    ):
+        raise Unpicklable("it holds a secret")
     form = cls, array.shape, dtype, array.strides
     state: list[tuple[StateComponent, Any]] = []
     if dtype.hasobject and (root is array or dtype.kind != "O" or root.dtype.kind != "O"):

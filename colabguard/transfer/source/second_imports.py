@@ -15,7 +15,10 @@ from colabguard.compat.import_hook import ImportHook
 from colabguard.files.recording import Recording
 from colabguard.log import log
 from colabguard.model.process import this_process
+from colabguard.model.units import GIB
 from colabguard.transfer.source.origins import is_local_file
+
+_LARGEST_OPENED = 2 * GIB  # a module may open a whole data set for writing, and change none of it
 
 
 def watch_imports(is_second: Callable[[str], bool]) -> ImportHook:
@@ -43,7 +46,7 @@ def _files_put_back() -> Iterator[None]:
     if this_process.guards_files:
         yield
         return
-    recording = Recording(all_threads=False)
+    recording = Recording(all_threads=False, largest_opened=_LARGEST_OPENED)
     try:
         yield
     finally:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import types
 import weakref
 from typing import Any
 
 from colabguard.libraries.trackers.wandb import compat
+from colabguard.model.process import this_process
 from colabguard.transfer.adapters.instances import fill, new
 from colabguard.transfer.pickling.components import ATTRIBUTES
 from colabguard.transfer.pickling.type_adapter import TypeAdapter, TypeSupport
@@ -23,7 +25,14 @@ def running_id(run: Any) -> str | None:
     return name or None
 
 
+@functools.cache
+def _disabled_run() -> Any:
+    return importlib.import_module("wandb").init(mode="disabled")
+
+
 def find_run(name: str) -> Any:
+    if this_process.is_replay:  # its steps are in the real run already
+        return _disabled_run()
     current = importlib.import_module("wandb").run
     running_id(current)
     if running_id(run := _runs.get(name)) is None:
