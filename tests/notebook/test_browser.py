@@ -13,6 +13,7 @@ from pathlib import Path
 import nbformat
 import pytest
 
+from tests.cells import SETUP, loop
 from tests.folders import TESTS
 
 sync_api = pytest.importorskip("playwright.sync_api")  # `.ci/gpu` collects this file without it
@@ -176,6 +177,33 @@ def test_guard_all_with_completion_a_widget_and_a_crash(open_lab):
     widget.get_by_role("button", name="Add").click()
     expect(widget.locator(".jp-OutputArea").first).to_contain_text("count 2")
     shoot(lab.page, "guard-all")
+
+
+def test_a_nan_a_stop_that_is_not_obeyed_and_a_slider_after_a_crash(open_lab):
+    lab = open_lab([
+        '%load_ext colabguard\n%config ColabGuard.directory = "runs"\n%guard all',
+        SETUP + "X[4, 2, 1] = torch.nan\nimport hashlib, ipywidgets\nrate = ipywidgets.IntSlider(37)\nrate",
+        loop("if step == 6: signal.pause()"),
+        "rate.value = 80\nprint('fitting')\nhashlib.pbkdf2_hmac('sha256', b'a', b'b', 2**31 - 1)",
+    ])  # fmt: skip
+    lab.run(0)
+    slider = lab.run(1).locator(".widget-readout")
+    training = lab.run(2)
+    expect(training.locator(".cg-notice")).to_contain_text("became NaN in step 4")
+    shoot(training, "nan-live")
+    lab.command("notebook:interrupt-kernel")
+    expect(training.locator("div.cg-failed")).to_contain_text("Interrupted in step 6")
+    shoot(training, "nan-report")
+
+    fitting = lab.run(3)
+    expect(fitting.locator(".jp-OutputArea")).to_contain_text("fitting")
+    expect(slider).to_have_text("80")
+    lab.command("notebook:interrupt-kernel")
+    expect(fitting.locator(".cg-notice")).to_contain_text("A second Stop ends it")
+    shoot(fitting, "still-computing")
+    lab.command("notebook:interrupt-kernel")
+    expect(slider).to_have_text("37")
+    shoot(fitting, "second-stop")
 
 
 def test_from_live_steps_to_the_report_and_back(open_lab, tmp_path):
