@@ -80,6 +80,7 @@ class Runner:
         crash_handlers.before_dying(self._describe)
         self._held = HeldFailure(kernel.shell)
         self._own_threads: set[threading.Thread] = set()
+        self._is_between_cells = is_resident  # when a resident child may die in a callback or a thread
 
     def warm_up(self, command: WarmUp, early: bytes) -> None:
         self._begin(command)
@@ -100,12 +101,14 @@ class Runner:
 
     async def run(self, command: RunCell, early: bytes, data: bytes) -> None:
         self._begin(command)
+        self._is_between_cells = False
         with self._answering_errors():
             if self._variables.catch_up(command, early, has_failed_imports=bool(self._preloader.unloadable)):
                 await frames.cleared_afterwards(self._run(command, data))
         self._shell.forget()
         batches.forget()
         self._variables.release()
+        self._is_between_cells = self.resident is not None
         self._send(Done())
         self._variables.rest()
 
@@ -227,7 +230,8 @@ class Runner:
         """The process is about to end."""
         gc.disable()
         places = present_places()
-        scenes = describe_scene(places if self._board.phase in ("run", "idle") else [], on_devices=False)
+        is_in_users_code = self._board.phase == "run" or self._is_between_cells
+        scenes = describe_scene(places if is_in_users_code else [], on_devices=False)
         with BestEffort("describing the failing line"):
             self._send(Described(first := next(scenes)))
         if with_survey:

@@ -77,7 +77,7 @@ def notice(found: NonFinite) -> str:
 
 def recovery(found: NonFinite) -> str:
     """Return the one line on a value that training got over."""
-    return f"{as_sentence(str(found))}, but later on the loss and the weights were finite again."
+    return f"{as_sentence(str(found))}, but later on the loss and the weights in training were finite again."
 
 
 def verdict(found: NonFinite, what: str = "") -> Draft:
@@ -88,6 +88,12 @@ def verdict(found: NonFinite, what: str = "") -> Draft:
             "all-labels-ignored",
             f"every label in `{around.ignored_labels}` is -100, the index to ignore, so the loss is 0 / 0",
             "Check the masking of the labels: truncation may have cut off the answer.",
+        )
+    elif around.began_ruined and found.arrived == "loss":
+        draft.because(
+            "nonfinite-loss",
+            "the weights were not finite before this cell began",
+            "Make the model and its optimizer again, or go back to good weights with `%guard restore`.",
         )
     elif around.grew and found.arrived != "batch":
         _diverged(draft, around)

@@ -44,10 +44,10 @@ class _Auditor:
             case (("os.truncate" | "os.chmod" | "os.utime"), (path, *_)):
                 self._note(path, follows=True, is_destroyed=event == "os.truncate")
             case (("os.remove" | "os.rmdir" | "os.mkdir"), (path, *_, directory)):
-                self._note(path, directory)
+                self._note(path, directory, is_unlinked=event == "os.remove")
             case "os.rename", (old, new, old_directory, directory):
-                self._note(old, old_directory, with_contents=True)
-                self._note(new, directory)
+                self._note(old, old_directory, is_unlinked=True, with_contents=True)
+                self._note(new, directory, is_unlinked=True)
             case (("os.link" | "os.symlink"), (_, path, *_, directory)):
                 self._note(path, directory)
 
@@ -62,6 +62,7 @@ class _Auditor:
         *,
         follows: bool = False,
         is_destroyed: bool = True,
+        is_unlinked: bool = False,
         with_contents: bool = False,
     ) -> None:
         if isinstance(name, int) or self._thread not in (None, threading.get_ident()):
@@ -74,7 +75,7 @@ class _Auditor:
                 path = _resolved(os.fsdecode(name), directory, follows=follows)
                 if not any(fnmatch.fnmatchcase(f"{path}/", f"{pattern}/*") for pattern in self._exempt):
                     for each in (path, *(_contents(path) if with_contents else ())):
-                        self._journal.note(each, is_destroyed=is_destroyed)
+                        self._journal.note(each, is_destroyed=is_destroyed, is_unlinked=is_unlinked)
             finally:
                 self._is_noting = False
 

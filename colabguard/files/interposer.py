@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import glob
 import os
+import sysconfig
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -50,6 +52,17 @@ def overlaying(library: Path, folder: Path) -> dict[str, str]:
     real = os.path.realpath(folder)
     overlay = {"COLABGUARD_OVERLAY": real, "COLABGUARD_EXEMPT": _settings(real, for_journal=False)}
     return preloading(library, os.environ) | overlay
+
+
+def journaling(library: Path, folder: str, largest_opened: int) -> dict[str, str]:
+    """Return what to add to the environment of a process whose changes are to be noted in this journal."""
+    # Half of an upgraded package is worse than either version.
+    packages = [glob.escape(os.path.realpath(sysconfig.get_path(name))) for name in ("purelib", "scripts")]
+    return preloading(library, os.environ) | {
+        "COLABGUARD_JOURNAL": folder,
+        "COLABGUARD_EXEMPT": "\n".join([_settings(os.path.realpath(folder), for_journal=True), *packages]),
+        "COLABGUARD_LARGEST_OPENED": str(largest_opened),
+    }
 
 
 def _settings(folder: str, *, for_journal: bool) -> str:

@@ -8,6 +8,9 @@ import gc
 import io
 import os
 import tempfile
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import psutil
@@ -53,6 +56,16 @@ class Recording:
             with contextlib.suppress(OSError):
                 os.close(os.open(each.path, os.O_WRONLY))  # as if it were opened now
 
+    def include_subprocesses(self) -> None:
+        """Record what the programs do that the code starts, too. Without a compiler, that is not seen."""
+        loaded = interposer.loaded()
+        if library := loaded.path if loaded else interposer.build(Path(self._journal.folder)):
+            # They know the journal by a name of its own, so one that runs on never writes to a later one.
+            os.symlink(".", alias := os.path.join(self._journal.folder, uuid.uuid4().hex))
+            self._stack.callback(os.unlink, alias)
+            added = interposer.journaling(library, alias, self._journal.largest_opened)
+            self._stack.enter_context(_environment_with(added))
+
     def rewritten_and_held(self) -> list[str]:
         """Return the files that the code has changed and still has open to read and write, as a database.
 
@@ -78,9 +91,29 @@ class Recording:
         for each in still_open:
             if not each.flags & os.O_RDWR:  # a log goes on after what it holds, and after other writers
                 with contextlib.suppress(OSError):
+                    if os.fstat(each.number).st_nlink == 0:  # the earlier file has taken its place again
+                        _reopen(each)
                     fcntl.fcntl(each.number, fcntl.F_SETFL, each.flags | os.O_APPEND)
                     os.lseek(each.number, 0, os.SEEK_END)
         return failed
+
+
+@contextlib.contextmanager
+def _environment_with(added: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in added if name in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            os.environ.pop(name, None)
+        os.environ.update(before)
+
+
+def _reopen(descriptor: _Descriptor) -> None:
+    fresh = os.open(descriptor.path, os.O_WRONLY)
+    os.dup2(fresh, descriptor.number, inheritable=os.get_inheritable(descriptor.number))
+    os.close(fresh)
 
 
 def _has_changed(path: str, entries: dict[str, str | None]) -> bool:

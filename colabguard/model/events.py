@@ -200,6 +200,7 @@ class Checkpointed:
     notes: list[str] = field(default_factory=list)
     size: int = 0
     has_background_work: bool = False  # a thread or a task goes on changing the variables
+    running: list[str] = field(default_factory=list)  # the user's own threads and tasks
 
 
 @dataclass(frozen=True)

@@ -51,6 +51,7 @@ class Circumstances:
     was_skipped: bool = False  # by a gradient scaler
     grew: list[float] = field(default_factory=list)  # the least loss and the last finite one, if it blew up
     is_traceable: bool = True  # by a replay
+    began_ruined: bool = False  # a weight was not finite when the cell first used it
 
 
 @dataclass(frozen=True)

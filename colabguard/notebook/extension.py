@@ -179,6 +179,7 @@ class Extension:
     def _run_command(self, name: str, arguments: dict[str, Any]) -> None:
         self._catch_up()
         with self._turn:
+            self._secrets.certain()  # a command may replace the variables that show what is a secret
             self._commands[name](**arguments)
 
     def _after_cell(self, *_: object) -> None:

@@ -1,7 +1,8 @@
 """The record of the files that some code has written, renamed or deleted, with each as it was before.
 
 A journal is a folder. For each path, the link `KEY.path` names it, and `KEY` is a copy of the file, link or
-folder that was there, if any. files/preload/journal.h writes the same layout.
+folder that was there, if any. `KEY.inode` is a hard link to a file that has lost its name, which gets the
+name back, so that those who hold it open lose nothing. files/preload/journal.h writes the same layout.
 
 The keeper runs this file without the package, so it imports only the standard library.
 """
@@ -12,14 +13,13 @@ import contextlib
 import fcntl
 import filecmp
 import glob
-import hashlib
 import os
 import shutil
 import stat
 
 JOURNAL = "journal"  # in the folder of a child, or of a script's trial
 ANY_SIZE = 1 << 62
-_PATH = ".path"
+_PATH, _INODE = ".path", ".inode"
 
 
 class Journal:
@@ -29,11 +29,18 @@ class Journal:
         """A file over `largest_opened` is copied only before it is emptied, moved or deleted."""
         self.folder, self.largest_opened = folder, largest_opened
 
-    def note(self, path: str, *, is_destroyed: bool = True) -> None:
+    def note(self, path: str, *, is_destroyed: bool = True, is_unlinked: bool = False) -> None:
         """Note a path that is about to change. Only the first time counts."""
-        copy = os.path.join(self.folder, hashlib.sha256(os.fsencode(path)).hexdigest()[:16])
-        if os.path.lexists(copy + _PATH):
-            return
+        copy = os.path.join(self.folder, _key_of(path))
+        if not os.path.lexists(copy + _PATH):
+            self._keep_copy(path, copy, is_destroyed)
+        if is_unlinked and os.path.isfile(path) and not os.path.islink(path):
+            with contextlib.suppress(
+                OSError
+            ):  # only the first link succeeds, and none to another file system
+                os.link(path, copy + _INODE)
+
+    def _keep_copy(self, path: str, copy: str, is_destroyed: bool) -> None:
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             about = os.lstat(path)
             if stat.S_ISDIR(about.st_mode):
@@ -58,8 +65,9 @@ class Journal:
     def undo(self, *, keeps_new: bool) -> list[str]:
         """Put every noted path back as it was, and end the journal. Returns those that could not be."""
         entries, failed = self.entries(), []
-        for path in () if keeps_new else reversed(entries):
-            if entries[path] is None:
+        displaced = {_inode_of(copy + _INODE) for copy in entries.values() if copy} - {None}
+        for path in reversed(entries):
+            if entries[path] is None and (not keeps_new or _inode_of(path) in displaced):
                 with contextlib.suppress(OSError):
                     _remove(path)
         for path, copy in entries.items():
@@ -87,10 +95,30 @@ def _put_back(path: str, copy: str) -> None:
     elif kind == stat.S_IFDIR:
         os.makedirs(path, stat.S_IMODE(os.lstat(copy).st_mode), exist_ok=True)
     else:
+        if _inode_of(copy + _INODE) not in (None, _inode_of(path)):
+            if os.path.lexists(path):
+                os.unlink(path)
+            os.link(copy + _INODE, path)
         if not has_same_content(path, copy):
             shutil.copyfile(copy, path)  # in place, as others may have it open
         with contextlib.suppress(OSError):  # Drive keeps no modes
             shutil.copystat(copy, path)
+
+
+def _key_of(path: str) -> str:
+    """Return the path's FNV-1a hash, as journal.h does. A process and its subprocess may share a journal."""
+    key = 14695981039346656037
+    for byte in os.fsencode(path):
+        key = (key ^ byte) * 1099511628211 % (1 << 64)
+    return f"{key:016x}"
+
+
+def _inode_of(path: str) -> tuple[int, int] | None:
+    try:
+        about = os.lstat(path)
+    except OSError:
+        return None
+    return about.st_dev, about.st_ino
 
 
 def _remove(path: str) -> None:

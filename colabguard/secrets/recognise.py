@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -35,8 +36,11 @@ _OF_TEXT = {
 _OF_DATA = {
     "cache", "sort", "hash", "model", "run", "object", "row", "primary", "foreign", "partition", "file",
     "data", "dataset", "id", "ids", "batch", "sample", "record", "item", "doc", "experiment", "commit",
-    "public", "idempotency", "page", "code", "codes", "held",
+    "public", "idempotency", "page", "code", "codes", "held", "best", "top", "max", "min",
 } | _OF_TEXT  # fmt: skip
+# Hex digits are what a digest is made of. These services issue keys that look the same.
+_ISSUES_HEX = {"wandb", "kaggle", "openai", "azure", "comet", "mlflow"}
+_PLACEHOLDER = re.compile(r"(?i)[{$<*]|:(?:your|my)?[_-]?(?:pass(?:word|wd)?|pwd|secret|token|x+)$")
 _HELD_KEY = "held_key"  # the name for what `keys` or `tokens` holds
 _NOT_THE_VALUE = {"name", "file", "path", "dir", "env", "var", "prompt", "length", "type"}  # `secret_name`
 
@@ -46,7 +50,7 @@ _ONE_WORD = re.compile(r"[\w+/=-]{12,400}")
 _ISSUED = re.compile(
     r"\b(?P<prefixed>hf_[A-Za-z0-9]{20,200}|sk-[\w-]{20,300}|gh[pousr]_\w{20,200}|github_pat_\w{20,200}"
     r"|AKIA[0-9A-Z]{16}|AIza[\w-]{30,60}|xox[abp]-[\w-]{10,200}|wandb_v1_[\w-]{10,200})"
-    r"|(?<=://)(?:[^\s/:@]{0,100}:[^\s/@]{1,200}|[\w.~%-]{12,200})(?=@)"
+    r"|(?<=://)(?:[^\s/:@]{0,100}:[^\s/@]{1,200}|[\w.~%-]{12,200})(?=@(?!sha256:))"
     r"|(?<=\b[Bb]earer )[\w.~+/=-]{10,2000}"
 )
 # Whatever the syntax, random text soon after one of these words is taken for a secret.
@@ -124,10 +128,18 @@ def _is_surely_random(value: str) -> bool:
 def _is_certain(name: str, value: str) -> bool:
     if len(value.split()) > 1 and not value.startswith("-----BEGIN"):
         return False
+    if value.startswith("<") and value.endswith(">"):  # a tokenizer's
+        return False
     if _trust(name) == _ANYTHING:
         return _looks_random(value) or _is_jumbled(value) or _is_surely_random(value)
     is_about_data = not _OF_DATA.isdisjoint(_words(name))
     return not is_about_data and bool(_ONE_WORD.fullmatch(value)) and _is_surely_random(value)
+
+
+def _may_be_a_digest(name: str, value: str) -> bool:
+    """Return whether it is hex digits under a vague name. Unless a cell spells it out, it was computed."""
+    is_vague = _trust(name) == _RANDOM_TEXT and _ISSUES_HEX.isdisjoint(_words(name))
+    return is_vague and bool(_HEX.fullmatch(value.replace("-", "")))
 
 
 def named(name: str, value: str) -> Iterator[Secret]:
@@ -150,7 +162,7 @@ def _is_one_random_word(value: str) -> bool:
 
 def _issued(text: str) -> Iterator[Secret]:
     for found in _ISSUED.finditer(text):
-        is_password = ":" in found[0] and not re.search(r"[{$<*]", found[0])
+        is_password = ":" in found[0] and not _PLACEHOLDER.search(found[0])
         is_random = _looks_random(found[0]) or _is_surely_random(found[0])
         has_prefix = found["prefixed"] and re.search(r"[a-z][A-Z]|^AKIA", found[0])
         yield Secret(found[0], bool(is_password or is_random or has_prefix))
@@ -188,7 +200,7 @@ def in_variables(variables: Iterable[tuple[str, object]], in_loops: Container[st
     secrets: list[Secret] = []
     for text in texts_in(variables):
         found = list(named(text.name, text.value))
-        is_data = text.is_in_a_row or text.variable in in_loops
+        is_data = text.is_in_a_row or text.variable in in_loops or _may_be_a_digest(text.name, text.value)
         secrets += map(_as_guess, found) if is_data and _trust(text.name) < _ANYTHING else found
         if "://" in text.value[:20]:
             secrets += in_text(text.value)
@@ -243,13 +255,21 @@ def _members(name: str, value: Any) -> Iterable[tuple[object, str, object]]:
     if str(cls.__module__).startswith("colabguard."):  # a placeholder's token is none
         return ()
     if cls is list or cls is tuple:
+        if len(value) >= _MOST_ITEMS:  # so many `passwords` are data
+            name = _HELD_KEY if _trust(name) else name
         entries = list(enumerate(value[:_MOST_ITEMS]))
+    elif issubclass(cls, tuple) and type(fields := getattr(cls, "_fields", None)) is tuple:
+        entries = list(zip(fields, tuple.__iter__(value), strict=False))
+    elif cls.__name__ == "Password" and cls.__module__.startswith("ipywidgets."):
+        entries = [("password", value.value)]
     elif issubclass(cls, dict):
         entries = list(itertools.islice(dict.items(value), _MOST_ENTRIES))
     elif issubclass(cls, type):
         entries = list(vars(value).items()) if value.__module__ == "__main__" else []
     elif cls.__dictoffset__ and not issubclass(cls, types.ModuleType | types.FunctionType):
         entries = list(itertools.islice(object.__getattribute__(value, "__dict__").items(), _MOST_ENTRIES))
+    elif "__slots__" in vars(cls):
+        entries = list(_slots(value))
     # In `tokens = {"hf": ...}` or `auth = (user, ...)`, the holder's name speaks for what it holds.
     holds_keys = name.lower().endswith(("keys", "secrets", "passwords")) and is_secret_name(name[:-1])
     inherited = name[:-1] if holds_keys else "" if not _trust(name) else _HELD_KEY
@@ -258,6 +278,13 @@ def _members(name: str, value: Any) -> Iterable[tuple[object, str, object]]:
         for key, held in entries
         if type(key) in (str, int)
     )
+
+
+def _slots(value: object) -> Iterator[tuple[str, object]]:
+    for name, slot in vars(type(value)).items():
+        if type(slot) is types.MemberDescriptorType:
+            with contextlib.suppress(AttributeError):  # it is empty
+                yield name, slot.__get__(value)
 
 
 def asked_for_in(code: str) -> list[str]:

@@ -141,7 +141,7 @@ def test_a_benign_nan_from_step_0_does_not_hide_the_harmful_one_at_600(nb):
             loss = scale.masked_fill(scale.isinf(), 0).sum() + benign
             opt.zero_grad(); loss.backward(); opt.step()
         """,
-        "--snapshot-every 250",
+        "--snapshot-every 250 --nan stop",
     )
     assert (nb.report()["good_steps"], nb.report()["origin"]) == (600, None)
     output = nb.ok("%guard why")
@@ -224,3 +224,23 @@ def test_a_nan_is_followed_through_a_python_number(nb):
         "--why",
     )
     assert nb.report()["origin"]["line"] == 5
+
+
+def test_a_sweep_that_keeps_its_diverged_model_still_gets_snapshots(nb):
+    nb.ok(SETUP + "models = []")
+    cell = """
+        for rate in (float('inf'), 0.01):
+            models.append(net := torch.nn.Linear(2, 1)); sgd = torch.optim.SGD(net.parameters(), rate)
+            for step in range(6):
+                sgd.zero_grad(); net(torch.ones(2)).square().sum().backward(); sgd.step()
+        raise OSError
+    """
+    assert nb.guarded(cell, "--snapshot-every 2").error == "OSError"
+    nb.ok("%guard restore")
+    assert nb.value("rate, step >= 3") == (0.01, True)
+
+
+def test_weights_that_an_earlier_cell_ruined_are_named(nb):
+    nb.ok(SETUP + "next(model.parameters()).data.fill_(torch.nan)")
+    cell = "for step in range(30):\n    opt.zero_grad(); model(X[0]).sum().backward(); opt.step()"
+    assert "not finite before this cell began" in nb.guarded(cell, "--nan stop").text

@@ -141,7 +141,7 @@ CAUSES = {
 def test_the_cause_comes_first(nb, cause):
     cell, said = CAUSES[cause]
     nb.ok(DATA)
-    assert nb.guarded(cell).error
+    assert nb.guarded(cell, "--nan stop").error
     lines = nb.value("str(__import__('colabguard').last_report()).splitlines()")
     assert (nb.report()["cause"], said in lines[1], "Cell [" in lines[2]) == (cause, True, True), lines
     assert "not finite)" not in lines[0]

@@ -148,3 +148,40 @@ def test_an_upload_is_named_and_not_repeated(light, send):
         finally:
             server.shutdown()
     assert requests == ["/"]
+
+
+STARTS_AFRESH = {
+    "command": "os.system('rm -rf out; mkdir out')\nlog = open('out/log', 'a')",
+    "rmtree": "shutil.rmtree('out', ignore_errors=True); os.mkdir('out')\nlog = open('out/log', 'a')",
+    "rotation": """
+os.makedirs('out', exist_ok=True)
+if os.path.exists('out/log'): os.rename('out/log', 'out/log.1')
+log = open('out/log', 'a')""",
+}
+
+
+@pytest.mark.parametrize("resident", [False, True])
+@pytest.mark.parametrize("way", STARTS_AFRESH)
+def test_a_module_that_clears_its_folder_does_so_once(start, way, resident):
+    notebook = start(resident=resident)
+    out = notebook.folder / "out"
+    (notebook.folder / "fresh.py").write_text(f"import os, shutil\n{STARTS_AFRESH[way]}")
+    notebook.ok("import fresh; print(1, file=fresh.log, flush=True)")
+    (out / "best.pt").write_text("weights")
+    notebook.guarded(f"print(2, file=fresh.log, flush=True)\n{SEGFAULT if resident else ''}")
+    notebook.ok("print(3, file=fresh.log, flush=True)" + "\n%guard off" * resident)
+    notebook.ok("print(4, file=fresh.log, flush=True)")
+    assert {path.name: path.read_text() for path in out.iterdir()} == {
+        "best.pt": "weights",
+        "log": "1\n2\n3\n4\n",
+    }
+
+
+def test_a_program_that_outlives_a_second_import_can_write(light):
+    (light.folder / "serves.py").write_text(
+        "import subprocess, sys\n"
+        "sys.server = subprocess.Popen('read word; echo $word > got', shell=True, stdin=subprocess.PIPE)"
+    )
+    light.ok("import serves")
+    light.ok("%%guarded\nimport sys; serves; sys.server.communicate(b'late\\n');")
+    assert (light.folder / "got").read_text() == "late\n"

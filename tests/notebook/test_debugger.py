@@ -126,7 +126,9 @@ def test_it_overwrites_no_result(light):
     assert not (light.folder / "result").exists()
     light.ok("v = 4")
     assert light.guarded(cell).error is None
-    assert "has since run without failing" in light.run("%guard debug", answers=["q"]).text
+    (light.folder / "result").write_text("a night's work")
+    assert "The replay has ended. " in light.ok("%guard debug", answers=["q"]).stdout
+    assert (light.folder / "result").read_text() == "a night's work"
 
 
 def test_it_refuses_a_line_that_has_moved(light):

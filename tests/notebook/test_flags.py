@@ -63,7 +63,10 @@ def test_any_line_gives_options_help_or_a_usage_error(words):
 
 
 def test_a_command_has_any_case_and_a_path_keeps_its_own():
-    assert command_from("REPRO Out --Python /A/b") == ("repro", {"folder": "Out", "python": "/A/b"})
+    assert command_from("REPRO Out --Python /A/b") == (
+        "repro",
+        {"folder": "Out", "python": "/A/b", "rerun_commands": False},
+    )
 
 
 @pytest.mark.parametrize(

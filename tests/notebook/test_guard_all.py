@@ -174,7 +174,7 @@ def test_the_variables_move_in_and_out(start):
     assert "Could not move: `numbers` (a generator)" in notebook.ok("%guard all").stdout
     assert "could not be held" in notebook.run("next(numbers)").traceback
     notebook.ok("data += 1; os.chdir(folder.name); os.environ['MODE'] += 'b'\nletters = (c for c in 'ab')")
-    assert "Could not move: `letters` (a generator)." in notebook.ok("%guard off").stdout
+    assert "Could not move: `letters` (a generator)." in notebook.ok("%guard off --force").stdout
     assert notebook.value("os.getpid()") == notebook.process.pid
     notebook.ok("data += 1")
     state = "views['head'].tolist(), next(numbers), os.environ['MODE'], os.path.basename(os.getcwd())[:3]"

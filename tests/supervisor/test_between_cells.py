@@ -105,3 +105,17 @@ def test_running_the_top_cell_again_leaves_the_guard_on(start):
         notebook.ok(cell)
     assert notebook.value("next(numbers)") == 0
     crash(notebook)
+
+
+@pytest.mark.parametrize(
+    ("cell", "named"),
+    [
+        ("threading.Thread(target=lambda: signal.pause(), name='upload', daemon=True).start()", "`upload`"),
+        ("subprocess.Popen(['sleep', '600'])", "`sleep`"),
+    ],
+)
+def test_off_does_not_end_running_work_unasked(start, cell, named):
+    notebook = start(resident=True)
+    notebook.ok(f"import signal, subprocess, threading\n{cell};")
+    assert named in notebook.run("%guard off").traceback
+    notebook.ok("%guard off --force")

@@ -1,5 +1,6 @@
 """Each phase crossed with each fault. The faults are real, and fire from the user's own hooks."""
 
+import functools
 import os
 import re
 from pathlib import Path
@@ -24,7 +25,7 @@ import os, resource, signal, threading
 def fire(phase):
     if os.path.exists(f"armed-{{phase}}") and os.getpid() != {notebook}:
         os.unlink(f"armed-{{phase}}")
-        open("fired", "w").close()
+        open(os.path.join(os.environ["TRITON_CACHE_DIR"], "fired"), "w").close()
         {fault}
 """
 SETUP = """
@@ -39,6 +40,11 @@ trap, state = Trap(), []
 """
 CELL = "for i in range(6):\n    state.append(trap and i)\n    if i == 4: fire('run')\nfinished = True"
 NEW = list(range(6))
+
+
+def has_fired(notebook):
+    """The trap leaves its sign in a compiler's cache, which a replay writes for real."""
+    return (notebook.folder / "cache" / "fired").exists()
 
 
 def leftovers(notebook):
@@ -59,7 +65,7 @@ def run_into(notebook, phase, fault, command):
     (notebook.folder / f"armed-{phase}").touch()
 
     def fired():
-        return (notebook.folder / "fired").exists()
+        return has_fired(notebook)
 
     def act():
         return notebook.interrupt() if fault == "interrupt" else True
@@ -70,10 +76,9 @@ def run_into(notebook, phase, fault, command):
 @pytest.fixture
 def trapped(start, tmp_path):
     def prepare(fault, resident=False):
-        notebook = start(
-            env={"PYTHONPATH": os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))},
-            resident=resident,
-        )
+        (cache := tmp_path / "cache").mkdir(exist_ok=True)
+        path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+        notebook = start(env={"PYTHONPATH": path, "TRITON_CACHE_DIR": str(cache)}, resident=resident)
         notebook.guarded("pass")
         (tmp_path / "trap.py").write_text(TRAP.format(notebook=notebook.process.pid, fault=FAULTS[fault]))
         notebook.ok("import importlib; importlib.invalidate_caches()" + SETUP)
@@ -95,7 +100,7 @@ def test_a_fault_in_a_phase_of_the_run(trapped, start, phase, fault):
     notebook = trapped(fault)
     limit = "--step-timeout 1" if fault == "hang" else ""
     output = run_into(notebook, phase, fault, f"%%guarded --snapshot-every 2 {limit}\n{CELL}")
-    assert (notebook.folder / "fired").exists()
+    assert has_fired(notebook)
     if fault == "notebook-killed":
         assert_lost(notebook, start)
         return
@@ -119,7 +124,7 @@ def test_a_fault_in_a_cell_under_guard_all(trapped, start, phase, fault):
     notebook = trapped(fault, resident=True)
     notebook.ok(f"%guard all --snapshot-every 2 {'--step-timeout 1' * (fault == 'hang')}")
     output = run_into(notebook, phase, fault, CELL)
-    assert (notebook.folder / "fired").exists()
+    assert has_fired(notebook)
     if fault == "notebook-killed":
         assert_lost(notebook, start)
         (later := start()).ok("%guard recover")
@@ -143,7 +148,7 @@ def test_a_fault_in_a_checkpoint(trapped, start, fault):
     notebook.ok("%guard all --step-timeout 1")
     (notebook.folder / "armed-checkpoint").touch()
     notebook.ok(CELL)
-    fired = (notebook.folder / "fired").exists
+    fired = functools.partial(has_fired, notebook)
     if fault == "notebook-killed":
         notebook.run("pass", until=(fired, lambda: True))
         assert_lost(notebook, start, listed=False)

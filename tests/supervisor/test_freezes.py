@@ -242,7 +242,7 @@ def test_a_loop_that_answers_stop_with_an_exit_was_interrupted(light):
         """)
     output = light.run("%%guarded\nfit()", on=light.when("stuck", light.interrupt))
     report = light.report()
-    assert "IPython/core" not in output.text
+    assert "IPython/core" not in output.traceback + output.stdout
     assert report["kind"] in ("interrupted", "hang")
     assert "Event().wait()" in [frame for frame in report["stack"] if not frame["library"]][-1]["source"]
 

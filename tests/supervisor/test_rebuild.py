@@ -140,8 +140,10 @@ def test_what_has_ended_needs_no_rebuild(notebook):
         with futures.ProcessPoolExecutor(1) as processes, multiprocessing.Pool(1) as pool: pass
         thread = threading.Thread(); thread.start(); thread.join()
         db = sqlite3.connect(':memory:'); db.close()
+        words = rows('train.txt'); list(words)
     """)
     assert "Not in the checkpoint" not in crash(notebook)
+    assert notebook.value("list(words)") == []
     assert notebook.value("done.result(), thread.is_alive(), threads.shutdown(), db.close()") == (
         2,
         False,
@@ -149,3 +151,26 @@ def test_what_has_ended_needs_no_rebuild(notebook):
         None,
     )
     assert "after shutdown" in notebook.run("processes.submit(abs, 1)").traceback
+
+
+def test_it_does_not_take_back_the_work_of_a_running_thread(notebook):
+    notebook.ok("words = rows('train.txt')")
+    crash(notebook)
+    notebook.ok("""
+        import threading
+        stop = threading.Event()
+        (worker := threading.Thread(target=lambda: stop.wait(), name='labeller')).start()
+    """)
+    assert "`labeller`" in notebook.run("%guard rebuild").text
+    notebook.ok("stop.set(); worker.join()")
+    notebook.ok("%guard rebuild")
+    assert notebook.value("list(words)") == ["train"]
+
+
+def test_a_compressed_text_file_is_named_and_costs_no_other_variable(notebook):
+    notebook.ok("import gzip\nwith gzip.open('rows.gz', 'wt') as made: made.write('a\\nb')\ndel made")
+    notebook.ok("held = {'file': gzip.open('rows.gz', 'rt'), 'best': 3}")
+    assert "held['file']" in crash(notebook)
+    assert notebook.value("held['best']") == 3
+    notebook.ok("%guard rebuild")
+    assert notebook.value("held['file'].read()") == "a\nb"

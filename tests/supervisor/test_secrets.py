@@ -1,6 +1,8 @@
 """All secrets here are made up."""
 
 import ast
+import collections
+import dataclasses
 
 import pytest
 from hypothesis import given
@@ -139,6 +141,15 @@ def test_words_of_a_string_are_not_stored_as_the_cells_variables(start):
         ("secret_word", "elephant", False),
         ("rows", [{"key": SECRET}], False),
         ("tokens", [SECRET], False),
+        ("key", "9f3c1ab07d5e48c2b6a0f1d3e5c7a9b4", False),
+        ("wandb_key", "9f3c1ab07d5e48c2b6a0f1d3e5c7a9b4", True),
+        ("best_key", SECRET, False),
+        ("box_token", "<|x1y2|>", False),
+        ("url", "postgres://user:password@host/db", False),
+        ("image", "docker://pytorch:2.1-cuda12@sha256:9f3c1ab07d5e", False),
+        ("passwords", [f"{SECRET}{number}" for number in range(20)], False),
+        ("login", collections.namedtuple("Login", "user api_key")("me", SECRET), True),
+        ("login", dataclasses.make_dataclass("Login", ["api_key"], slots=True)(SECRET), True),
     ],
 )
 def test_only_what_is_surely_a_secret_is_certain(name, value, is_certain):
@@ -212,3 +223,24 @@ def test_an_array_that_holds_a_secret_is_left_out_by_name(start, tmp_path):
     said = notebook.run("import os; os.abort()").text
     assert "`raw`" in said and "`text`" in said
     assert not any(SECRET.encode(encoding) in stored_bytes(tmp_path) for encoding in ("utf-8", "utf-32-le"))
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["import settings"],
+        ["import ipywidgets; box = ipywidgets.Password()", f"box.value = '{SECRET[:5]}' + '{SECRET[5:]}'"],
+        ["root = 'private'", "header = ['Basic ' + open(f'{root}/key.txt').read()]"],
+        ["import pathlib; root = pathlib.Path('private')", "header = [(root / 'key.txt').read_text()]"],
+    ],
+    ids=["module", "widget", "f-string", "pathlib"],
+)
+def test_a_checkpoint_lacks_a_secret_that_no_cell_spells_out(start, tmp_path, cells):
+    (tmp_path / "private").mkdir()
+    (tmp_path / "private" / "key.txt").write_text(SECRET)
+    (tmp_path / "settings.py").write_text("API_KEY = open('private/' + 'key.txt').read()")
+    notebook = start(resident=True)
+    for cell in (*cells, "marker = 'is stored'", "pass"):
+        notebook.ok(cell)
+    notebook.kill()
+    assert b"is stored" in stored_bytes(tmp_path) and SECRET.encode() not in stored_bytes(tmp_path)

@@ -14,6 +14,7 @@ from colabguard.child.program.instrument import BOUND
 from colabguard.compat.jupyter import watch_secret_answers
 from colabguard.model.commands import RunCell
 from colabguard.model.events import Event, SecretsSeen
+from colabguard.secrets import files
 from colabguard.transfer.namespace import Namespace
 from colabguard.transfer.source.names import needs_of, parse
 
@@ -51,9 +52,10 @@ class SecretSpotter:
         )
 
     def look_at_variables(self, command: RunCell) -> None:
-        """Look at those that the cell names, before they are stored."""
+        """Look at those that the cell names, and at its files, before they are stored."""
         uses = needs_of(command.cell.program).uses
         self._secrets.look_at((name, self._scope.get(name)) for name in sorted(uses.read | uses.written))
+        self._secrets.add(files.in_files(files.mentions_in(command.cell.program), self._scope))
 
     def look_at_traceback(self, error: BaseException) -> None:
         for entry in list(frames.walk(error.__traceback__))[-100:]:

@@ -82,6 +82,10 @@ class Training:
     def give_up_on_nonfinite(self) -> None:
         """Stop watching what is not finite by now, and go on watching the rest."""
 
+    def optimizers_seen(self) -> int:
+        """Return how many optimizers have stepped in this cell."""
+        return 0
+
     def optimizers_are_finite(self) -> bool:
         return True
 
@@ -160,6 +164,9 @@ class LateTraining(Training):
 
     def give_up_on_nonfinite(self) -> None:
         self._real.give_up_on_nonfinite()
+
+    def optimizers_seen(self) -> int:
+        return self._real.optimizers_seen()
 
     def optimizers_are_finite(self) -> bool:
         return self._real.optimizers_are_finite()

@@ -45,6 +45,7 @@ class _Ruin(NamedTuple):
 
     tensor: weakref.ref[Any] | None  # None if only the loss is not finite
     lasts: Callable[[], bool]
+    optimizers_seen: int
 
 
 class Health:
@@ -93,6 +94,8 @@ class Health:
             checks = self._policy != "off" and not self.hit
             loss, hit = self._end_step(stack, ended, checks=checks and not self._ruin)
             if self._ruin and (loss is None or math.isfinite(loss)):
+                if loss is not None and self._training.optimizers_seen() > self._ruin.optimizers_seen:
+                    self._training.give_up_on_nonfinite()  # a sweep has gone on, and may keep that model
                 self._look_for_recovery(self._ruin)
             checks &= not self._ruin
             if loss is not None and math.isfinite(loss):
@@ -192,7 +195,8 @@ class Health:
         if self._policy == "stop" and good_steps >= (self._replayed_step or 0):
             self.hit = hit
         else:
-            self._ruin = _Ruin(None if hit.arrived == "loss" else weakref.ref(hit.tensor), hit.lasts)
+            tensor = None if hit.arrived == "loss" else weakref.ref(hit.tensor)
+            self._ruin = _Ruin(tensor, hit.lasts, self._training.optimizers_seen())
 
     def is_worth_a_snapshot(self) -> bool:
         """Raises instead if the user has not yet heard what is wrong."""

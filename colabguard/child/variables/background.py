@@ -29,6 +29,15 @@ class BackgroundWork:
         return self._was_going_on or self.is_going_on()
 
 
+def users_threads() -> list[str]:
+    """Return the threads that are running the user's code, by name."""
+    return [f"the thread `{each.name}`" for each in threading.enumerate() if frames.runs_users_code(each)]
+
+
+def users_tasks() -> list[str]:
+    return [f"the task `{task.get_name()}`" for task in asyncio.all_tasks() if _is_users(task)]
+
+
 def _is_users(task: asyncio.Task[Any]) -> bool:
     frame = getattr(task.get_coro(), "cr_frame", None)
     return frame is not None and frames.is_users(frame)

@@ -11,10 +11,12 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
+from colabguard.child.variables.background import users_threads
 from colabguard.child.variables.first_values import FirstValues
 from colabguard.files.recording import Recording
 from colabguard.log import BestEffort, OptionalFeature
 from colabguard.model.commands import REBUILD_HOOK, Rebuilding
+from colabguard.model.errors import GuardError
 from colabguard.model.events import Event, Informed, Warned
 from colabguard.model.units import listed
 from colabguard.rundir.checkpoints import Checkpoints
@@ -44,7 +46,12 @@ class Rebuild:
         order: Rebuilding,
         send: Callable[[Event], None],
     ) -> None:
-        """Raises GuardError if one of the cells cannot have the values that it first read."""
+        """Raises GuardError if a cell cannot have the values that it first read, or a thread is at work."""
+        if threads := users_threads():
+            raise GuardError(
+                f"A rebuild takes back all that changes while it runs, so also the work of "
+                f"{listed(threads)}. Nothing was run. Try again once that has ended."
+            )
         self._namespace, self._checkpointer, self._checkpoints = namespace, checkpointer, checkpoints
         self._tracker, self._order, self._send = checkpointer.tracker, order, send
         self._before, self._settings = self._tracker.entries(), process_settings.capture(_SETTINGS)

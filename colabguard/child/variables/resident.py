@@ -15,7 +15,7 @@ from typing import Any
 from colabguard.child import frames
 from colabguard.child.kernel import output
 from colabguard.child.kernel.shell import Execution, add_to_history
-from colabguard.child.variables.background import BackgroundWork
+from colabguard.child.variables.background import BackgroundWork, users_tasks, users_threads
 from colabguard.child.variables.interface import Variables, meter_on
 from colabguard.child.variables.rebuild import Rebuild
 from colabguard.child.variables.undo import Undo, notes_on_later_changes
@@ -150,7 +150,6 @@ class ResidentVariables(Variables):
             self._in_hand.rebuild = None
             rebuild.finish(None, has_run=False)
         self.refill()
-        self._board.phase = "idle"
 
     def write_snapshot(self, folder: Path, store: Store, extra: Any, local: dict[str, Any]) -> Written:
         assert self._in_hand.snapshotter is not None
@@ -239,7 +238,8 @@ class ResidentVariables(Variables):
             self._undos = dict(list(self._undos.items())[-_MOST_UNDOS:])
         self._in_hand = _CellInHand(in_hand.number)
         notes, size = saved.notes + take_fault_notes(), size_of(saved.manifest.parts)
-        self._send(Checkpointed(saved.manifest.serial, notes, size, has_background_work=not is_alone))
+        running = [] if is_alone else users_threads() + users_tasks()
+        self._send(Checkpointed(saved.manifest.serial, notes, size, not is_alone, running))
 
     def load(self, command: LoadCheckpoint) -> None:
         settings = command.checkpointing
@@ -268,7 +268,6 @@ class ResidentVariables(Variables):
             for support in type_support():
                 with BestEffort("showing restored values"):
                     support.show_restored()
-        self._board.phase = "idle"
         self._tell_loaded(
             Loaded(
                 [],

@@ -50,10 +50,13 @@ int colabguard_begin(int is_overlay, const char *where, const char *settings, lo
 
 void colabguard_end(void) { *is_on = 0; }
 
-// A subprocess shares the overlay of the process that started it.
-__attribute__((constructor)) static void inherit_overlay(void) {
-  const char *where = getenv("COLABGUARD_OVERLAY"), *settings = getenv("COLABGUARD_EXEMPT");
-  if (where && settings && colabguard_begin(1, where, settings, 0)) abort();
+// A subprocess shares the overlay or the journal of the process that started it.
+__attribute__((constructor)) static void inherit(void) {
+  const char *overlay = getenv("COLABGUARD_OVERLAY"), *journal = getenv("COLABGUARD_JOURNAL");
+  const char *settings = getenv("COLABGUARD_EXEMPT"), *largest = getenv("COLABGUARD_LARGEST_OPENED");
+  if (!settings) return;
+  if (overlay && colabguard_begin(1, overlay, settings, 0)) abort();
+  if (!overlay && journal && largest && colabguard_begin(0, journal, settings, atoll(largest))) abort();
 }
 
 // Holds off other threads and processes, as unfolding a folder takes several steps.
@@ -78,7 +81,9 @@ static const char *prepare(int directory, const char *path, enum intent intent, 
   if (!is_active() || !path || !path[0] || (intent == LOOK && !tree[0])) return path;
   inside = 1;
   int error = errno, lock = lock_folder(intent);
+  follows = follows && intent != CREATE;  // an exclusive create fails on a link, even a dangling one
   const char *found = lock < 0 ? NULL : find_place(directory, path, intent, follows, place);
+  if (lock < 0 && errno == ENOENT && !tree[0]) found = path;  // this subprocess has outlived the journal
   error = found ? error : errno;
   if (lock >= 0) {
     flock(lock, LOCK_UN);  // a fork may hold the descriptor too

@@ -19,20 +19,22 @@ static int keep_copy(const char *path, const char *copy, const struct stat *abou
 }
 
 static int journal_note(const char *path, enum intent intent) {
-  char key[32], copy[PATH_MAX], note[PATH_MAX];
+  char key[32], copy[PATH_MAX], note[PATH_MAX], inode[PATH_MAX];
   unsigned long long hash = 14695981039346656037ULL;  // FNV-1a
   for (const char *at = path; *at; at++) hash = (hash ^ (unsigned char)*at) * 1099511628211ULL;
   snprintf(key, sizeof key, "/%016llx", hash);
   if (join(copy, folder, key, "") || join(note, folder, key, ".path")) return -1;
+  if (join(inode, folder, key, ".inode")) return -1;
 
   struct stat about, unused;
   int exists = lstat(path, &about) == 0;
   if (exists && intent == MOVE && S_ISDIR(about.st_mode) && for_each_entry(path, note_entry, NULL)) return -1;
-  if (lstat(note, &unused) == 0) return 0;
-  if (exists) {
-    int is_file = S_ISREG(about.st_mode) || S_ISDIR(about.st_mode) || S_ISLNK(about.st_mode);
-    if (!is_file || intent == CREATE || (intent == WRITE && about.st_size > largest_opened)) return 0;
-    if (keep_copy(path, copy, &about, intent)) return -1;
+  if (lstat(note, &unused)) {
+    int is_file = exists && (S_ISREG(about.st_mode) || S_ISDIR(about.st_mode) || S_ISLNK(about.st_mode));
+    if (exists && (!is_file || intent == CREATE || (intent == WRITE && about.st_size > largest_opened))) return 0;
+    if ((exists && keep_copy(path, copy, &about, intent)) || symlink(path, note)) return -1;
   }
-  return symlink(path, note);
+  // Only the first link succeeds, and none to another file system.
+  if (exists && S_ISREG(about.st_mode) && (intent == REMOVE || intent == MOVE)) link(path, inode);
+  return 0;
 }

@@ -22,6 +22,7 @@ from colabguard.transfer.pickling.type_adapter import (
 from colabguard.transfer.pickling.writer import Writer
 
 _STREAMS = ("stdout", "stderr", "stdin")
+_COMPRESSORS = ("gzip", "bz2", "lzma", "zipfile", "compression")
 
 
 class Position(Summary):
@@ -46,6 +47,8 @@ def _reduce_file(writer: Writer, file: Any) -> Any:
         if file is getattr(sys, f"__{name}__"):  # a file that a stream is only redirected to stays a file
             return lookup, ("sys", name if file is getattr(sys, name) else f"__{name}__")
     if isinstance(file, io.TextIOWrapper):
+        if type(file.buffer).__module__.partition(".")[0] in _COMPRESSORS:
+            raise Unpicklable("a compressed file")
         with object_may_refuse():
             position = POSITION.read(file)  # raises while a `for` is reading it
         options = file.encoding, file.errors, "" if _keeps_newlines(file) else None, file.line_buffering

@@ -1,11 +1,11 @@
-"""Pools, threads and connections that have ended. A checkpoint holds a like one, so none needs a rebuild."""
+"""Pools, threads, generators and connections that have ended. A checkpoint holds a like one of each."""
 
 from __future__ import annotations
 
 import concurrent.futures
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from colabguard.libraries.python import compat
@@ -30,6 +30,12 @@ def new_ended_thread(name: str) -> threading.Thread:
     thread.start()
     thread.join()
     return thread
+
+
+def new_exhausted_generator() -> Iterator[None]:
+    generator = (None for _ in ())
+    generator.close()
+    return generator
 
 
 def new_closed_connection() -> Any:
@@ -86,5 +92,6 @@ SPENT_ADAPTERS: AdapterTable = {
         new_ended_thread,
         lambda thread: (thread.name,),
     ),
+    "builtins.generator": _once_spent(lambda generator: generator.gi_frame is None, new_exhausted_generator),
     "sqlite3.Connection": _once_spent(_is_closed_connection, new_closed_connection),
 }

@@ -105,6 +105,7 @@ class FiniteCheck:
         self._buffers: list[tuple[weakref.ref[Any], str]] = []  # by name: a buffer may be replaced
         self._optimizers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._exempt: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+        self.optimizers_seen = 0
         # Without an optimizer: the totals of this step's gradients, by the id and the name of each parameter.
         self._gradients: deque[_Totals] = deque(maxlen=16)
         self._inputs: deque[torch.Tensor] = deque(maxlen=16)
@@ -148,6 +149,7 @@ class FiniteCheck:
 
     def watch_optimizer(self, optimizer: Any) -> None:
         if not accelerators.is_capturing():
+            self.optimizers_seen += optimizer not in self._optimizers
             self._optimizers[optimizer] = len(optimizer.param_groups)
             self._watch(parameter for group in optimizer.param_groups for parameter in group["params"])
 
@@ -245,6 +247,11 @@ class FiniteCheck:
                 arrived = "gradient" if id(tensor) in by_gradient or _has_bad_gradient(tensor) else "update"
             return Hit(tensor, self._name(tensor), "NaN" if tensor.isnan().any() else "infinite", arrived)
         return None
+
+    def has_ruined_weights_in_training(self) -> bool:
+        """Return whether the newest optimizer has a weight that was NaN before it was watched."""
+        groups = [group for optimizer in self.optimizers()[-1:] for group in optimizer.param_groups]
+        return any(id(p) in self._exempt and _is_ruined(p) for group in groups for p in group["params"])
 
     def give_up_on_nonfinite(self) -> None:
         """Stop watching what is not finite by now, and go on watching the rest."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import math
 import sys
 import threading
@@ -85,6 +86,7 @@ class TorchTraining(Training):
     def _in_its_circumstances(self, hit: Hit) -> Hit:
         inputs = self._finite.suspect_inputs
         found = circumstances_of(self._finite.optimizers(), inputs, was_skipped=self._was_skipped)
+        found = dataclasses.replace(found, began_ruined=self._finite.has_ruined_weights_in_training())
         return Hit(hit.tensor, hit.name, hit.value, hit.arrived, found, tuple(inputs))
 
     def weights_are_finite(self) -> bool:
@@ -92,6 +94,9 @@ class TorchTraining(Training):
 
     def give_up_on_nonfinite(self) -> None:
         self._finite.give_up_on_nonfinite()
+
+    def optimizers_seen(self) -> int:
+        return self._finite.optimizers_seen
 
     def optimizers_are_finite(self) -> bool:
         return self._finite.optimizers_are_finite()

@@ -3,25 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
-import re
-from pathlib import Path
 from urllib.parse import quote
 
 from colabguard.diagnosis.redaction import redact_text
-from colabguard.model.secret import CertainSecrets, Secret
-from colabguard.secrets import recognise
+from colabguard.model.secret import CertainSecrets
+from colabguard.secrets import files, recognise
 from colabguard.supervisor.slow_disks import unless_stalled
 from colabguard.transfer import process_settings
 from colabguard.transfer.namespace import Namespace
 from colabguard.transfer.source.names import changed_by, parse
-
-# In quotes: the name of a file of settings, or of one that holds nothing but a secret.
-_SETTINGS_FILE = re.compile(r"""["']([^"'\n]{0,200}\.(?:env|json|ya?ml|toml|ini|cfg))["']""")
-_SECRET_FILE = re.compile(r"""(?i)["']([^"'\n]{0,200}(?:keys?|token|secrets?|password)(?:\.txt)?)["']""")
-_MOST_FILES = 50
-_LARGEST_FILE = 1 << 16
 
 
 class NotebookSecrets:
@@ -29,12 +20,11 @@ class NotebookSecrets:
 
     def __init__(self, namespace: Namespace) -> None:
         self._namespace, self.collection = namespace, namespace.secrets
-        self._files: dict[str, bool] = {}  # by name: may all of its text be a secret?
+        self._files: dict[files.Mention, None] = {}
 
     def note_code(self, python: str) -> None:
         self.collection.note_code(python, parse(python))
-        self._files |= dict.fromkeys(_SETTINGS_FILE.findall(python), False)
-        self._files |= dict.fromkeys(_SECRET_FILE.findall(python), True)
+        self._files |= dict.fromkeys(files.mentions_in(python))
 
     def note_earlier_answers(self, history: list[str]) -> None:
         """Add what the cells from before colabguard was loaded have asked the user or the front end for."""
@@ -47,14 +37,10 @@ class NotebookSecrets:
                 self.collection.add_answer(answer)
 
     def read_files(self) -> None:
-        """Read the files that a cell names, such as `key.txt`. Any variable may hold what is in them."""
-        files = list(self._files.items())[-_MOST_FILES:]
-        with contextlib.suppress(TimeoutError):
-            if files:
-                for text, is_secret in unless_stalled(
-                    lambda: [(_read(name), whole) for name, whole in files]
-                ):
-                    self.collection.add(_in_file(text, is_secret))
+        """Add the secrets in the files that the cells name."""
+        if mentions := list(self._files)[-files.MOST_FILES :]:
+            with contextlib.suppress(TimeoutError):
+                self.collection.add(unless_stalled(lambda: files.in_files(mentions, self._namespace.globals)))
 
     def _look_around(self) -> None:
         self.collection.look_at([*os.environ.items(), *self._namespace.variables().items()])
@@ -82,18 +68,3 @@ class NotebookSecrets:
 
     def hide(self, text: str) -> str:
         return redact_text(text, self.known())
-
-
-@functools.lru_cache(maxsize=_MOST_FILES)
-def _in_file(text: str, is_a_secrets_file: bool) -> list[Secret]:
-    words = text.split() if is_a_secrets_file else []
-    whole = recognise.named("secret", words[0]) if len(words) == 1 else ()
-    return [*recognise.in_text(text), *whole]
-
-
-def _read(name: str) -> str:
-    with contextlib.suppress(OSError, ValueError):
-        path = Path(os.path.expanduser(name))
-        if path.is_file() and path.stat().st_size < _LARGEST_FILE:
-            return path.read_text(errors="replace")
-    return ""

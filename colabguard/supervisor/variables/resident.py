@@ -51,6 +51,7 @@ from colabguard.supervisor.monitor import time_limits
 from colabguard.supervisor.process.child import Child
 from colabguard.supervisor.process.machine import MachineMemory
 from colabguard.supervisor.process.pool import ChildPool
+from colabguard.supervisor.process.programs import left_running
 from colabguard.supervisor.variables.interface import Checkout, Committed, Inputs, Task, Variables
 from colabguard.supervisor.variables.resident_child import ResidentChild
 from colabguard.supervisor.variables.trial_load import lost_in_loading
@@ -88,6 +89,7 @@ class ResidentVariables(Variables):
         self.last_loaded = Loaded([], [])
         self._notes: list[str] = []
         self._last_problem: list[str] = []
+        self._running: list[str] = []  # the user's threads and tasks, as of `save_whole`
 
     def checkpointing(self) -> Checkpointing:
         return Checkpointing(
@@ -199,16 +201,21 @@ class ResidentVariables(Variables):
     def save_whole(self, listener: Listener) -> Manifest:
         """Take a checkpoint before the child is ended on purpose. Raises if none can be taken."""
         self.store.note_origin()
-        self.host.call(SaveCheckpoint(self.checkpointing(), whole=True), listener)
+        events = self.host.call(SaveCheckpoint(self.checkpointing(), whole=True), listener)
+        self._running = [
+            name for event in events if isinstance(event, Checkpointed) for name in event.running
+        ]
         manifest = self.store.local.newest()
         if self._last_problem or manifest is None:
             raise GuardError(" ".join([*self._last_problem, "Nothing was changed."]))
         return manifest
 
     def only_here(self, manifest: Manifest, listener: Listener) -> list[str]:
-        """Return what the child alone has: that which its checkpoint lacks, or which cannot be loaded."""
-        if unsaved := [lost.what for lost in manifest.lost if not lost.is_missing]:
-            return unsaved
+        """Return what the child alone has: what its checkpoint lacks, what runs, or what cannot be loaded."""
+        process = self.host.ready(listener).process
+        unsaved = [lost.what for lost in manifest.lost if not lost.is_missing]
+        if known := [*unsaved, *self._running, *left_running(process.family(), process.pid)]:
+            return known
         if 2 * size_of(manifest.parts) > MachineMemory().room().free:  # a trial might cost the child itself
             return []
         with self.making_room(listener):

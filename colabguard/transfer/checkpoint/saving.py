@@ -77,6 +77,7 @@ class Checkpointer:
             tracker.suspect_all()
         self._discard_damaged(checkpoints, thoroughly=moving)
         entries, notes = tracker.entries(with_comms=moving), list[str]()
+        self._look_for_secrets(entries)
         dropped, names = tracker.outdated(entries)
         unchanged = [group for group in dict.fromkeys(tracker.groups.values()) if group not in dropped]
         shelf = Shelf(
@@ -106,6 +107,14 @@ class Checkpointer:
         tracker.update(entries, dropped, made, {cls for group in pickles for cls in group.writer.classes})
         self.lost = {lost.token: lost for lost in manifest.lost}
         return Saved(manifest, notes + losses.notes_on_all_but(was_left_out), pickles)
+
+    def _look_for_secrets(self, entries: dict[str, Entry]) -> None:
+        """Look at all that is about to be written. A module's data or a widget is bound by no cell."""
+        secrets, (_, names) = self._namespace.secrets, self.tracker.outdated(entries)
+        known = len(secrets.vault)
+        secrets.look_at((name.rpartition(":")[2], entries[name][1]) for name in names)
+        if len(secrets.vault) > known:
+            self.tracker.suspect_all()  # it may be in what has been written already
 
     def _discard_damaged(self, checkpoints: Checkpoints, *, thoroughly: bool) -> None:
         """Have each group whose files are gone or damaged written again, while its values are here."""

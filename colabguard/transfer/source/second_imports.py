@@ -48,6 +48,7 @@ def _files_put_back() -> Iterator[None]:
         return
     recording = Recording(all_threads=False, largest_opened=_LARGEST_OPENED)
     try:
+        recording.include_subprocesses()
         yield
     finally:
         for path in recording.undo(keeps_new=True):
