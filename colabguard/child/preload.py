@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import importlib.util
 import mmap
-import os
 import platform
 import sys
 from collections.abc import Callable
 from pathlib import Path
 
 from colabguard import native
+from colabguard.child.kernel.launch_blocking import LaunchBlocking
 from colabguard.child.resume.support import loop_support
 from colabguard.child.steps.framework import Framework, LateTraining, Training, frameworks
 from colabguard.compat.import_hook import after_import
@@ -35,11 +35,11 @@ class Preloader:
         self._tried: set[str] = set()
         self._limitation: str | None = None
         self._late: tuple[LateTraining, Namespace] | None = None
-        self._blocks_launches = os.environ.get("CUDA_LAUNCH_BLOCKING") == "1"
+        self.blocking = LaunchBlocking()
         native.observers.append(lambda has_begun: send(Building(has_begun)))
         after_import(loop_modules(), _attach_to_loop)
 
-    def load(self, blocking: bool | None) -> None:
+    def load(self) -> None:
         """A package that cannot be imported fails only the cells that need it, each with the reason."""
         for package in preloaded_packages():
             if package in self._tried or package in self.unloadable:
@@ -54,10 +54,10 @@ class Preloader:
                 log.warning("%s cannot be imported", package, exc_info=True)
                 self.unloadable[package] = describe(error)
             else:
-                self._attach(package, blocking)
+                self._attach(package)
             self._send(Preloading(None))
 
-    def wait_for_import(self, blocking: bool | None) -> None:
+    def wait_for_import(self) -> None:
         """In place of `load`.
 
         A cell may first install the package, or set variables that it reads as it loads.
@@ -65,7 +65,7 @@ class Preloader:
 
         def imported(package: str) -> None:
             self._tried.add(package)
-            self._attach(package, blocking)
+            self._attach(package)
             self._send(RuntimeChanged(self.runtime()))
             if self._late:
                 late, namespace = self._late
@@ -78,15 +78,11 @@ class Preloader:
         self._late = None if self._tried else (LateTraining(), namespace)
         return self._late[0] if self._late else self.framework.training(namespace)
 
-    def _attach(self, package: str, blocking: bool | None) -> None:
+    def _attach(self, package: str) -> None:
         self._limitation = f"Ops are not recorded, because colabguard could not attach to {package}."
         with OptionalFeature(f"Steps, ops and NaNs of {package} are not watched"):
             for attach in frameworks():
                 self.framework = attach(self._ring, self._folder)
-            # One thread that drives several GPUs, as in DataParallel, deadlocks if launches block.
-            if blocking is None and self.framework.visible_gpus() > 1:
-                os.environ["CUDA_LAUNCH_BLOCKING"] = "0"  # the driver has not started, and not read it yet
-                self._blocks_launches = False
         process_settings.capture()  # loads our side of the library now, rather than in the first cell
         type_support()
 
@@ -98,7 +94,7 @@ class Preloader:
             )
         versions = {"Python": platform.python_version()}
         return self.framework.describe(
-            Runtime(versions, "none", limitation, devices_in_use(), self._blocks_launches)
+            Runtime(versions, "none", limitation, devices_in_use(), self.blocking.is_on)
         )
 
 

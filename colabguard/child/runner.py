@@ -39,6 +39,7 @@ from colabguard.model.events import (
     Done,
     Ended,
     Faulted,
+    Informed,
     Logged,
     Paused,
     ResultsWritten,
@@ -87,11 +88,12 @@ class Runner:
         self._preloader.unloadable |= command.unloadable
         with output.muted():
             process_settings.apply(pickle.loads(early), process_settings.EARLY, whole=True)
+            self._preloader.blocking.choose(command.blocking)
             with bulk_work():  # collections would take a sixth of the time
                 if self.resident:
-                    self._preloader.wait_for_import(command.blocking)
+                    self._preloader.wait_for_import()
                 else:
-                    self._preloader.load(command.blocking)
+                    self._preloader.load()
                     import_quietly(command.imports)
         self._own_threads = set(threading.enumerate())
         gc.collect()
@@ -150,7 +152,7 @@ class Runner:
         self._accept(command)
         if not self.resident:
             with output.muted():
-                self._preloader.load(command.options.blocking)
+                self._preloader.load()
                 import_quietly(command.imports)
             self._held.before_cell()
         self._board.phase = "send"
@@ -173,6 +175,8 @@ class Runner:
         with refusals, cell.watching(), self._signals.interruptible():
             self._board.phase = "run"
             execution = await self._shell.execute(command.cell, cell.program, command.allow_stdin)
+            if execution.error is None and not command.replay and os.getpid() == self._pid:
+                self._variables.wait_for_background(lambda text: self._send(Informed(text)))
         if os.getpid() != self._pid:  # a bare os.fork() in the cell ran on to here
             os._exit(0)
         if execution.error is None:

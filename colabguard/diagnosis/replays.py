@@ -44,7 +44,8 @@ def with_replay(first: Attempt, again: Attempt, start: int) -> Report:
     report, goal = first.report, goal_for(first)
     since = _since(start)
     if difference := _difference(first, again, since):
-        lines = [difference, "It may depend on timing, on a file, or on memory layout."]
+        guess = "It may depend on timing, on a file, or on memory layout."
+        lines = [difference] if _cut_short(again) else [difference, guess]
         return dataclasses.replace(report, replay=lines)
 
     lines = [f"It happened again, {since}."]
@@ -106,9 +107,19 @@ def _difference(first: Attempt, again: Attempt, since: str) -> str | None:
     if _fail_alike(first, again):
         same_step = again.step == first.step
         return None if same_step else f"It failed in the same way, {since}, but in step {again.step}."
+    if why := _cut_short(again):
+        return f"The replay {why} in step {again.step}, {since}. So it cannot say what went wrong."
     if again.report.kind == "ok":
         return f"It did not happen again, {since}; it got past that step."
     return f"It did not happen again, {since}; instead: {again.report.headline}."
+
+
+def _cut_short(again: Attempt) -> str | None:
+    """Return why a replay ended before it could show anything."""
+    if again.evidence.stop in ("timeout", "step-timeout"):
+        return "ran out of time"
+    is_full = again.evidence.ending and again.evidence.ending.full_device
+    return "ran out of memory" if is_full or again.report.kind == "memory" else None
 
 
 def _fail_alike(first: Attempt, again: Attempt) -> bool:

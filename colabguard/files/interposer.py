@@ -17,7 +17,9 @@ from colabguard.rundir.journal import ANY_SIZE
 
 _SOURCE = Path(__file__).with_name("preload") / "interposer.c"
 _PRELOAD, _LIBRARY = "LD_PRELOAD", "COLABGUARD_INTERPOSER"
+_HASH_SECRET = "COLABGUARD_HASH_SECRET"
 _LONGEST_PATH = 4096
+FIXED_HASH_SECRET = "00" * 24
 
 _loaded: Interposer | None = None
 
@@ -45,6 +47,13 @@ def preloading(library: Path, environment: Mapping[str, str]) -> dict[str, str]:
         _PRELOAD: ":".join(filter(None, [str(library), environment.get(_PRELOAD)])),
         _LIBRARY: str(library),
     }
+
+
+def hashing(secret: str, *, is_preloaded: bool) -> dict[str, str]:
+    """Return what to add to the environment of a Python that is to hash strings with this secret."""
+    if secret == FIXED_HASH_SECRET:
+        return {"PYTHONHASHSEED": "0"}
+    return {"PYTHONHASHSEED": "random", _HASH_SECRET: secret} if is_preloaded else {}
 
 
 def overlaying(library: Path, folder: Path) -> dict[str, str]:
@@ -102,6 +111,7 @@ def _last_error(path: str) -> OSError:
 def adopt() -> None:
     """Take over the library that this process was started with, and keep it from subprocesses."""
     global _loaded
+    os.environ.pop(_HASH_SECRET, None)
     if library := os.environ.pop(_LIBRARY, None):
         if others := os.environ.pop(_PRELOAD).removeprefix(library).lstrip(":"):
             os.environ[_PRELOAD] = others

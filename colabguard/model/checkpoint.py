@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from colabguard.model.secret import Places
 from colabguard.model.units import listed
 
-CHECKPOINT_VERSION = 1
+CHECKPOINT_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,7 @@ class Manifest:
     left_out: dict[str, Lost] = field(default_factory=dict)  # whole variables, by name
     inputs: dict[str, list[Input]] = field(default_factory=dict)  # of the cells in `made_in`, by their times
     secrets: Places = field(default_factory=dict)
+    hash_secret: str = ""  # of the process that took it, which decides the order of a set of strings
     version: int = CHECKPOINT_VERSION
 
     @property

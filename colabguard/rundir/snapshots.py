@@ -13,7 +13,7 @@ from colabguard.model.secret import Places
 from colabguard.rundir.documents import read_document, write_document
 from colabguard.rundir.drive import delete, listing
 
-SNAPSHOT_VERSION = 4  # earlier ones are read as they are, through transfer/pickling/old_names.py
+SNAPSHOT_VERSION = 5  # earlier ones are read as they are, through transfer/pickling/old_names.py
 STORE = "store"
 _INFO = "snapshot.json"
 

@@ -17,10 +17,11 @@ from colabguard.transfer import process_settings
 from colabguard.transfer.buffers.mailboxes import Inbox, Meter
 from colabguard.transfer.graph import locations, paths
 from colabguard.transfer.graph.class_code import ClassCode, first_difference
+from colabguard.transfer.graph.shortfalls import name_failures, name_reordered
 from colabguard.transfer.namespace import Namespace, bulk_work
 from colabguard.transfer.pickling.components import Patch
-from colabguard.transfer.pickling.placeholder import kind_of
-from colabguard.transfer.pickling.reader import Reader
+from colabguard.transfer.pickling.placeholder import Placeholder, kind_of
+from colabguard.transfer.pickling.reader import Failure, Reader
 from colabguard.transfer.send import OBJECTS, Sent
 from colabguard.transfer.source.origins import import_quietly
 from colabguard.transfer.source.second_imports import second_imports
@@ -37,6 +38,7 @@ class Changes:
     settings: process_settings.Values = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     class_code: ClassCode = field(default_factory=dict)  # as the child has it
+    failures: list[Failure] = field(default_factory=list)  # to name, once they have their places
 
     def apply(self, namespace: Namespace) -> dict[str, str]:
         """Returns why each object that could not be updated could not, by its name. The notes say so too."""
@@ -44,6 +46,8 @@ class Changes:
             failed = []
             for target, component, content in sorted(self.patches, key=lambda patch: patch.component.order):
                 try:
+                    if type(content) is Placeholder:
+                        raise ValueError("its new content could not be rebuilt")
                     component.apply(target, content)
                 except Exception as error:
                     log.warning("a patch could not be applied", exc_info=True)
@@ -53,6 +57,7 @@ class Changes:
             for location, value in self.bound.items():
                 locations.write(namespace, location, value)
         self.notes += process_settings.apply(self.settings, process_settings.LATE)
+        self.notes += name_failures(namespace, namespace.variables(), self.failures)
         found = (
             paths.find(namespace, namespace.variables(), {id(target) for target, _ in failed})
             if failed
@@ -126,6 +131,7 @@ def read_changes(namespace: Namespace, sent: Sent, folder: Path, meter: Meter) -
         try:
             with _silenced():
                 bound, deleted, patches, extra = reader.read()
+                notes += name_reordered(bound, reader.arrange_sets())
                 # `import a.b` binds only `a`.
                 import_quietly(
                     name for name in extra.get("imports") or () if name.partition(".")[0] in sys.modules
@@ -144,4 +150,4 @@ def read_changes(namespace: Namespace, sent: Sent, folder: Path, meter: Meter) -
     }
     # Rebuilding an object may draw from a generator, as a Keras model does. That must not show.
     settings |= {name: values | settings.get(name, {}) for name, values in generators.items()}
-    return Changes(bound, deleted, patches, extra, settings, notes + reader.failures, code)
+    return Changes(bound, deleted, patches, extra, settings, notes, code, reader.failures)

@@ -42,6 +42,15 @@ def is_worth_offloading(regions: Iterable[Region]) -> bool:
     return any(size > _WORTH_IT * room.total for _, size, room in demands(regions))
 
 
+def is_much_cache_pinned() -> bool:
+    """Return whether a share of a device that matters is cache which could not be handed back."""
+    for devices in device_support():
+        share, (allocated, reserved) = devices.largest_share(), devices.memory_in_use()
+        if reserved and share * (1 - allocated / reserved) > _WORTH_IT:
+            return True
+    return False
+
+
 def device_regions(namespace: Namespace, names: Iterable[str]) -> list[Region]:
     """The device memory behind these variables. It is not looked for unless there is much of it."""
     regions: list[Region] = []
@@ -105,6 +114,9 @@ class Offload:
         self._namespace = namespace
         self._emptied: list[_Emptied] = []
         self.obstacle: str | None = None  # why the last `empty` left some alone
+
+    def has(self, region: Region) -> bool:
+        return any(each.storage() is region.owner for each in self._emptied)
 
     def empty(
         self, regions: Iterable[Region], store: Store | None = None, meter: Meter | None = None

@@ -17,6 +17,7 @@ from typing import Any
 
 from colabguard.log import log
 from colabguard.model.errors import describe
+from colabguard.model.process import this_process
 from colabguard.plugins import ExtensionPoint
 
 Values = dict[str, dict[Any, Any]]  # by the name of the setting
@@ -24,17 +25,21 @@ Values = dict[str, dict[Any, Any]]  # by the name of the setting
 _UNSET = "\0unset"
 _NOT_FROM_ENVIRONMENT = ("CUDA_LAUNCH_BLOCKING", "PYTHONFAULTHANDLER", "PYTEST_CURRENT_TEST")
 
+# In a child, unless the user sets them. JAX would take 75% of the GPU, and keep it from the other process.
+CHILD_DEFAULTS = {"XLA_PYTHON_CLIENT_PREALLOCATE": "0"}
+
 
 class Stage(enum.Enum):
     """When a setting is applied."""
 
     EARLY = enum.auto()  # before anything is unpickled, as imports depend on it
+    FIRST = enum.auto()  # after its library's import, and also before the variables that a cell is sent
     LATE = enum.auto()  # after the variables
     GENERATOR = enum.auto()  # last, as all else may draw from it. Snapshots store these, by their names.
 
 
-EARLY, GENERATORS = (Stage.EARLY,), (Stage.GENERATOR,)
-LATE = (Stage.LATE, Stage.GENERATOR)
+EARLY, FIRST, GENERATORS = (Stage.EARLY,), (Stage.FIRST,), (Stage.GENERATOR,)
+LATE = (Stage.FIRST, Stage.LATE, Stage.GENERATOR)
 _ALL = tuple(Stage)
 
 
@@ -51,11 +56,18 @@ class Setting:
 
 
 def _read_environment(_: object) -> dict[str, str]:
-    return {key: value for key, value in os.environ.items() if key not in _NOT_FROM_ENVIRONMENT}
+    defaults = CHILD_DEFAULTS if this_process.is_child else {}
+    return {
+        key: value
+        for key, value in os.environ.items()
+        if key not in _NOT_FROM_ENVIRONMENT and defaults.get(key) != value
+    }
 
 
 def _write_environment(_: object, key: str, value: str) -> None:
-    if value == _UNSET:
+    if value == _UNSET and this_process.is_child and key in CHILD_DEFAULTS:
+        os.environ[key] = CHILD_DEFAULTS[key]
+    elif value == _UNSET:
         os.environ.pop(key, None)
     else:
         os.environ[key] = value

@@ -21,11 +21,12 @@ from colabguard.transfer.buffers.store import Store
 from colabguard.transfer.graph import class_code, locations, paths
 from colabguard.transfer.graph.baseline import Baseline
 from colabguard.transfer.graph.finalizers import disarm, has_finalizer
+from colabguard.transfer.graph.shortfalls import name_failures, name_reordered, users_global_hooks
 from colabguard.transfer.namespace import Namespace, bulk_work
 from colabguard.transfer.pickling.components import Patch
 from colabguard.transfer.pickling.placeholder import kind_of
-from colabguard.transfer.pickling.reader import Reader
-from colabguard.transfer.pickling.writer import DUMP_ERRORS, Writer
+from colabguard.transfer.pickling.reader import Failure, Reader
+from colabguard.transfer.pickling.writer import DUMP_ERRORS, NanWriter, Writer
 from colabguard.transfer.send import OBJECTS, Header
 from colabguard.transfer.source.origins import import_quietly, local_modules
 
@@ -46,7 +47,8 @@ class Received:
         self._dicts: dict[int, int] = {}
         self._class_code, self._local_modules = header.class_code, header.local_modules
         self.arrived: dict[locations.Location, Any] = {}
-        import_quietly(header.submodules)
+        import_quietly([*header.submodules, *header.first_modules])
+        process_settings.apply(header.settings, process_settings.FIRST, whole=True)
         with bulk_work(), (folder / OBJECTS).open("rb") as file:
             reader = Reader(file, namespace, Inbox(folder, lazy=header.lazy, meter=meter))
             batch, first = reader.read()
@@ -55,6 +57,8 @@ class Received:
             while (more := reader.read()) is not None:
                 self.arrived.update(more[0])
             self.arrived.update({name: namespace.globals[name] for name in reader.bound})
+            self._refuse_failures(reader.failures)
+            reordered = name_reordered(self.arrived, reader.arrange_sets())
             for location, value in self.arrived.items():
                 self._displaced[location] = locations.read(namespace, location)
                 locations.write(namespace, location, value)
@@ -64,10 +68,18 @@ class Received:
         self._arrived_comms = locations.comms(namespace)
         self._modules = set(sys.modules)
         import_quietly(header.modules_with_settings)
-        self.problems = process_settings.apply(header.settings, process_settings.LATE, whole=True)
+        self.problems = reordered + process_settings.apply(header.settings, process_settings.LATE, whole=True)
         self._settings = {
             name: values for name, values in process_settings.capture().items() if name in header.settings
         }
+
+    def _refuse_failures(self, failures: list[Failure]) -> None:
+        roots = {locations.name_of(location): value for location, value in self.arrived.items()}
+        if named := name_failures(self.namespace, roots, failures):
+            raise CannotCross(
+                f"{' '.join(named)} So the cell did not run. Make that inside the cell, or use `%guard all`, "
+                "which copies nothing."
+            )
 
     def refuse_other_code(self, *, modules_were_edited: bool) -> None:
         if found := class_code.first_difference(self._class_code, modules_were_edited=modules_were_edited):
@@ -156,7 +168,8 @@ class Received:
         self, folder: Path, assignments: Iterable[tuple[str, ...]], extra: Any, meter: Meter
     ) -> int:
         """Returns the size of the buffers written."""
-        notes: list[str] = []
+        hooks = users_global_hooks()
+        notes = [f"The global hook {listed(hooks)} runs in guarded cells only."] if hooks else []
         settings = process_settings.difference(self._settings, process_settings.hand_over(notes))
         with bulk_work():
             names, deleted = self.bindings()
@@ -216,7 +229,7 @@ class Received:
             type(value) in _VALUES for value in [*bound.values(), *extra.values()]
         )
         with (folder / OBJECTS).open("wb") as file:
-            cls = Writer if only_values else _ChangeWriter
+            cls = NanWriter if only_values else _ChangeWriter
             writer = cls(
                 file,
                 self.namespace,
@@ -229,6 +242,7 @@ class Received:
                 writer.numbers = self.baseline.numbers | self._dicts if self._dicts else self.baseline.numbers
                 writer.faulty = faulty
             writer.dump(changes)
+            file.write(writer.trailer())
         return writer
 
     def _name(self, obj: object) -> str:
@@ -270,6 +284,8 @@ class _ChangeWriter(Writer):
     faulty: set[int]
 
     def persistent_id(self, obj: object) -> object:
+        if type(obj) is float:
+            return self.name_of_nan(obj)
         if id(obj) in self.faulty:
             return self.leave(obj)
         return self.numbers.get(id(obj))

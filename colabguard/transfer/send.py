@@ -9,10 +9,10 @@ import types
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from colabguard.model.errors import CannotCross, describe
-from colabguard.model.units import size_text
+from colabguard.model.units import listed, size_text
 from colabguard.transfer import process_settings
 from colabguard.transfer.adapters.registry import AdapterCache, crosses, trial
 from colabguard.transfer.buffers.devices import device_support
@@ -20,10 +20,11 @@ from colabguard.transfer.buffers.mailboxes import LARGE, Meter
 from colabguard.transfer.buffers.store import Store
 from colabguard.transfer.graph import locations, paths
 from colabguard.transfer.graph.class_code import ClassCode, fingerprint
+from colabguard.transfer.graph.shortfalls import users_global_hooks
 from colabguard.transfer.namespace import Namespace, bulk_work
 from colabguard.transfer.pickling.components import own_dict
 from colabguard.transfer.pickling.placeholder import kind_of
-from colabguard.transfer.pickling.writer import DUMP_ERRORS, Writer
+from colabguard.transfer.pickling.writer import DUMP_ERRORS, NanWriter, Writer
 from colabguard.transfer.services import start_services
 from colabguard.transfer.source.names import Needs
 from colabguard.transfer.source.origins import is_local, local_modules
@@ -51,6 +52,7 @@ class Header:
 
     settings: process_settings.Values
     modules_with_settings: list[str]
+    first_modules: list[str]  # those of them whose settings decide how objects are rebuilt
     submodules: list[str]
     lazy: bool  # may large buffers stay mapped? Such memory cannot be resized.
     class_code: ClassCode
@@ -88,29 +90,20 @@ class Sent:
 
 
 def send(namespace: Namespace, plan: SendPlan, folder: Path, store: Store, meter: Meter) -> Sent:
+    if hooks := users_global_hooks():
+        raise CannotCross(
+            f"The global hook {listed(hooks)} cannot cross into a guarded cell, which would run without it. "
+            "Register it inside the cell, or use `%guard all`."
+        )
     needs, notes = plan.needs, list[str]()
     values = process_settings.hand_over(notes)
     with bulk_work(), (folder / OBJECTS).open("wb") as file:
-        writer = Writer(file, namespace, "in", AdapterCache(), attach=lambda name: not namespace.is_own(name))
-        writer.uses.append(needs.uses)
-        names: set[str] = set()
-        sent: set[locations.Location] = set()
-        wanted: list[locations.Location] = [*sorted(needs.required), *sorted(needs.optional)]
-        extra: Any = {"extra": plan.extra}
-        # Each round may turn up functions and modules that need more.
-        while wanted or extra:
-            batch = _gather(namespace, [location for location in wanted if location not in sent], notes)
-            sent.update(wanted)
-            names.update(location for location in batch if isinstance(location, str))
-            _dump(writer, (batch, extra), batch)
-            wanted, extra = (
-                [location for location in _more(namespace, plan, writer) if location not in sent],
-                None,
-            )
-        # What the cell only deletes needs no copy, but only something to delete.
-        doomed = (needs.uses.deleted & namespace.variables().keys()) - names - writer.attached
-        writer.dump(({name: [] for name in doomed}, None))
-        writer.dump(None)
+        writer, names = _write_objects(namespace, plan, file, Writer, notes)
+        if writer.output.may_have_nan:
+            file.seek(0)
+            file.truncate()
+            writer, names = _write_objects(namespace, plan, file, NanWriter, [])
+        file.write(writer.trailer())
         size = file.tell()
         _refuse_if_blocked(
             namespace, writer, needs, {n: namespace.globals[n] for n in sorted(needs.required & names)}
@@ -121,6 +114,7 @@ def send(namespace: Namespace, plan: SendPlan, folder: Path, store: Store, meter
         header = Header(
             settings=values,
             modules_with_settings=[setting.module for setting in process_settings.in_use().values()],
+            first_modules=[each.module for each in process_settings.in_use(process_settings.FIRST).values()],
             submodules=[
                 *(name for devices in device_support() for name in devices.providers()),
                 *_submodules(writer.modules, words),
@@ -132,6 +126,34 @@ def send(namespace: Namespace, plan: SendPlan, folder: Path, store: Store, meter
         _check_ram(writer, plan, size, header.lazy)
         writer.outbox.write(folder, store, meter)
     return Sent(writer, header, names | writer.attached, [*notes, *dict.fromkeys(writer.notes)])
+
+
+def _write_objects(
+    namespace: Namespace, plan: SendPlan, file: IO[bytes], cls: type[Writer], notes: list[str]
+) -> tuple[Writer, set[str]]:
+    """Returns the writer, and the names of the variables that it was given."""
+    needs = plan.needs
+    writer = cls(file, namespace, "in", AdapterCache(), attach=lambda name: not namespace.is_own(name))
+    writer.uses.append(needs.uses)
+    names: set[str] = set()
+    sent: set[locations.Location] = set()
+    wanted: list[locations.Location] = [*sorted(needs.required), *sorted(needs.optional)]
+    extra: Any = {"extra": plan.extra}
+    # Each round may turn up functions and modules that need more.
+    while wanted or extra:
+        batch = _gather(namespace, [location for location in wanted if location not in sent], notes)
+        sent.update(wanted)
+        names.update(location for location in batch if isinstance(location, str))
+        _dump(writer, (batch, extra), batch)
+        wanted, extra = (
+            [location for location in _more(namespace, plan, writer) if location not in sent],
+            None,
+        )
+    # What the cell only deletes needs no copy, but only something to delete.
+    doomed = (needs.uses.deleted & namespace.variables().keys()) - names - writer.attached
+    writer.dump(({name: [] for name in doomed}, None))
+    writer.dump(None)
+    return writer, names
 
 
 def _gather(
@@ -194,10 +216,10 @@ def _refuse_if_blocked(namespace: Namespace, writer: Writer, needs: Needs, roots
     blocked = writer.blocked.keys() - writer.excused
     found = paths.find(namespace, roots, blocked, needs.uses.written) if blocked else {}
     if found:
-        listed = [f"`{path}` is {kind_of(writer.blocked[key][0])}" for key, path in found.items()]
-        more = f" (and {len(listed) - 5} more)" if len(listed) > 5 else ""
+        named = [f"`{path}` is {kind_of(writer.blocked[key][0])}" for key, path in found.items()]
+        more = f" (and {len(named) - 5} more)" if len(named) > 5 else ""
         raise CannotCross(
-            f"{'; '.join(listed[:5])}{more}, which cannot cross into a guarded cell. Make it inside the "
+            f"{'; '.join(named[:5])}{more}, which cannot cross into a guarded cell. Make it inside the "
             "cell, remove it from the object first, or run the cell without %%guarded. "
             "After `%guard all`, such things work from one cell to the next."
         )

@@ -132,6 +132,14 @@ def test_a_mixed_precision_model_works_after_a_restore(nb):
     assert nb.value("all(map(torch.equal, torch.load('at-2.pt').values(), model.state_dict().values()))")
 
 
-def test_keras_layers_that_two_variables_share_get_a_note(nb):
-    nb.ok("import keras\nbase = keras.layers.Dense(2)\nmodel = keras.Sequential([keras.Input((3,)), base])")
-    assert "shared through `base`, `model`" in nb.guarded("model.count_params()").text
+@pytest.mark.parametrize("call", ["mlflow.sklearn.autolog", "mlflow.autolog"])
+def test_mlflows_autolog_logs_in_a_guarded_cell(start, call):
+    notebook = start(torch=True)
+    notebook.ok(f"""
+        import mlflow, os
+        mlflow.set_tracking_uri('file:' + os.path.abspath('mlruns')); {call}(log_models=False)
+        from sklearn.linear_model import Ridge
+        model = Ridge(alpha=0.5)
+    """)
+    notebook.ok("%%guarded\nmodel.fit([[0.0], [1.0]], [0.0, 1.0])")
+    assert notebook.value("mlflow.last_active_run().data.params['alpha']") == "0.5"

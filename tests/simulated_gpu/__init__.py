@@ -1,8 +1,9 @@
 """Importing this gives torch the device "sim": a simulated GPU for a machine that has none.
 
 It is a real back end, with its own storages, copies to the host, generator and autograd thread. Its
-kernels are the CPU's, and it has no streams, no cache and no second device. Processes that have the same
-empty folder in SIMULATED_GPU share SIMULATED_GPU_MB of memory. The first import builds it, in about 30 s.
+kernels are the CPU's, and it has no streams and no second device. Processes that have the same empty folder
+in SIMULATED_GPU share SIMULATED_GPU_MB of memory. With SIMULATED_GPU_CACHE, its allocator caches as CUDA's
+does. The first import builds it, in about 30 s.
 """
 
 import contextlib
@@ -37,8 +38,9 @@ def _start():
     native = ctypes.CDLL(str(_build()))
     capacity = int(os.environ.get("SIMULATED_GPU_MB", "256")) << 20
     native.sim_start(os.fsencode(os.environ["SIMULATED_GPU"]), ctypes.c_int64(capacity))
-    for name in ("held", "held_by_all", "bytes_to_host", "reads", "take_peak"):
+    for name in ("allocated", "held", "held_by_all", "bytes_to_host", "reads", "take_peak"):
         getattr(native, f"sim_{name}").restype = ctypes.c_int64
+    native.sim_empty_cache.restype = None
     native.sim_error.restype = ctypes.c_char_p
 
     def synchronize(device=None):
@@ -59,13 +61,13 @@ def _start():
         device=contextlib.nullcontext,
         get_device_name=lambda device=None: "Simulated GPU",
         synchronize=synchronize,
-        empty_cache=lambda: None,
+        empty_cache=lambda: native.sim_empty_cache(),
         manual_seed_all=lambda seed: native.sim_seed(ctypes.c_uint64(seed)),
         get_rng_state=get_rng_state,
         set_rng_state=lambda state, device=None: native.sim_copy_state(
             ctypes.c_void_p(state.data_ptr()), True
         ),
-        memory_allocated=lambda device=None: native.sim_held(),
+        memory_allocated=lambda device=None: native.sim_allocated(),
         memory_reserved=lambda device=None: native.sim_held(),
         mem_get_info=lambda device=None: (capacity - native.sim_held_by_all(), capacity),
         _is_in_bad_fork=lambda: False,

@@ -25,6 +25,8 @@
 #include <atomic>
 #include <filesystem>
 #include <fstream>
+#include <list>
+#include <mutex>
 
 namespace {
 using namespace at;
@@ -36,6 +38,7 @@ const c10::DispatchKeySet kKeys(c10::DispatchKey::PrivateUse1);
 
 std::string folder;
 int64_t capacity = 0;
+const bool caches = std::getenv("SIMULATED_GPU_CACHE");
 std::atomic<int64_t>* held = nullptr;  // this process's bytes, mapped from a file named by its id
 std::atomic<int64_t> bytes_to_host = 0, reads = 0, peak_of_all = 0;
 std::atomic<const char*> sticky_error = nullptr;
@@ -73,24 +76,56 @@ int64_t held_by_all() {
   return total;
 }
 
+// As CUDA's allocator does, this puts large blocks into segments, and hands back only those that are empty.
+struct Segment {
+  int64_t size, used;
+};
+struct Header {
+  int64_t size;
+  Segment* segment;
+};
+std::list<Segment> segments;
+std::recursive_mutex segments_lock;
+std::atomic<int64_t> allocated = 0;
+
+void empty_cache() {
+  const std::lock_guard lock(segments_lock);
+  segments.remove_if([](const Segment& segment) { return !segment.used && (*held -= segment.size, true); });
+}
+
+Segment* segment_for(int64_t size) {
+  for (Segment& segment : segments)
+    if (segment.size - segment.used >= size) return &segment;
+  if (held_by_all() + size > capacity) empty_cache();
+  const int64_t needed = held_by_all() + size;
+  TORCH_CHECK_WITH(OutOfMemoryError, needed <= capacity, "Simulated GPU out of memory. Tried to allocate ",
+                   size >> 20, " MiB.");
+  peak_of_all = std::max<int64_t>(peak_of_all, needed);
+  *held += size;
+  return &segments.emplace_back(Segment{size, 0});
+}
+
 void release(void* data) {
   if (!data) return;
-  void* block = static_cast<char*>(data) - kHeader;
-  *held -= *static_cast<int64_t*>(block);
-  std::free(block);
+  auto* header = reinterpret_cast<Header*>(static_cast<char*>(data) - kHeader);
+  const std::lock_guard lock(segments_lock);
+  allocated -= header->size;
+  if (header->segment) header->segment->used -= header->size;
+  else *held -= header->size;
+  if (header->segment && !caches) empty_cache();
+  std::free(header);
 }
 
 struct SimAllocator : c10::Allocator {
   DataPtr allocate(size_t size) override {
     if (!size) return {nullptr, nullptr, release, kDevice};
-    if (size >= kLarge) {
-      const int64_t needed = held_by_all() + size;
-      TORCH_CHECK_WITH(OutOfMemoryError, needed <= capacity, "Simulated GPU out of memory. Tried to allocate ",
-                       size >> 20, " MiB.");
-      peak_of_all = std::max<int64_t>(peak_of_all, needed);
-    }
+    const std::lock_guard lock(segments_lock);
+    Segment* segment = size >= kLarge ? segment_for(size) : nullptr;
+    if (segment) segment->used += size;
+    else *held += size;
+    allocated += size;
     void* block = std::aligned_alloc(kHeader, (size + 2 * kHeader - 1) / kHeader * kHeader);
-    *held += *static_cast<int64_t*>(block) = size;
+    *static_cast<Header*>(block) = {static_cast<int64_t>(size), segment};
     void* data = static_cast<char*>(block) + kHeader;
     return {data, data, release, kDevice};
   }
@@ -203,6 +238,8 @@ void sim_start(const char* shared_folder, int64_t bytes) {
     held = static_cast<decltype(held)>(mmap(nullptr, sizeof *held, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0));
   close(file);
 }
+int64_t sim_allocated() { return allocated; }
+void sim_empty_cache() { empty_cache(); }
 int64_t sim_held() { return *held; }
 int64_t sim_held_by_all() { return held_by_all(); }
 int64_t sim_bytes_to_host() { return bytes_to_host; }

@@ -100,9 +100,6 @@ class Framework:
         """The runtime, with the framework's versions and its recorder."""
         return runtime
 
-    def visible_gpus(self) -> int:
-        return 0
-
     def training(self, namespace: Namespace) -> Training:
         """For one cell."""
         return Training()

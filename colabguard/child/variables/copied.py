@@ -8,6 +8,7 @@ import pickle
 import shutil
 import sys
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from colabguard.child import frames
 from colabguard.child.kernel import output
 from colabguard.child.kernel.freshness import ImportFreshness
 from colabguard.child.kernel.shell import Execution
+from colabguard.child.variables import threads
 from colabguard.child.variables.interface import Variables, meter_on
 from colabguard.model.commands import Copies, RunCell
 from colabguard.model.errors import GuardError, describe
@@ -79,11 +81,16 @@ class CopiedVariables(Variables):
         self._threads = set(threading.enumerate())
         return self._problems + received.problems
 
+    def wait_for_background(self, inform: Callable[[str], None]) -> None:
+        with contextlib.suppress(KeyboardInterrupt):
+            threads.wait_for_threads(self._threads, inform)
+
     def notes(self, command: RunCell) -> list[str]:
         notes = self._freshness.notes(command.module_versions)
-        if thread := next(filter(frames.runs_users_code, set(threading.enumerate()) - self._threads), None):
+        if thread := next(iter(threads.at_work(self._threads)), None):
             notes.append(
-                f"Thread {thread.name!r} still runs in the child; what it changes now does not come back."
+                f"Thread {thread.name!r} still runs in the child; what it changes now does not come back. "
+                "After `%guard all`, it does."
             )
         return notes
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,9 @@ class Variables(ABC):
 
     def begin(self) -> None:  # noqa: B027
         """Nothing has refused the cell, and its code is about to run."""
+
+    def wait_for_background(self, inform: Callable[[str], None]) -> None:  # noqa: B027
+        """After a cell's last line, wait for work that it has started, and whose results would be lost."""
 
     def free_abandoned(self) -> None:  # noqa: B027
         """While the cell runs: free the device memory that only our own records keep alive."""

@@ -20,6 +20,7 @@
 #include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "paths.h"
@@ -57,6 +58,17 @@ __attribute__((constructor)) static void inherit(void) {
   if (!settings) return;
   if (overlay && colabguard_begin(1, overlay, settings, 0)) abort();
   if (!overlay && journal && largest && colabguard_begin(0, journal, settings, atoll(largest))) abort();
+}
+
+// Python takes the secret behind its hashes from its first 24 random bytes. A child gets the notebook's.
+ssize_t wrap_getrandom(void *buffer, size_t size, unsigned flags) __asm__("getrandom");
+ssize_t wrap_getrandom(void *buffer, size_t size, unsigned flags) {
+  static int has_been_asked;
+  const char *secret = has_been_asked || size != 24 ? NULL : getenv("COLABGUARD_HASH_SECRET");
+  has_been_asked |= size == 24;
+  if (!secret || strlen(secret) != 2 * size) return syscall(SYS_getrandom, buffer, size, flags);
+  for (size_t at = 0; at < size; at++) sscanf(secret + 2 * at, "%2hhx", (unsigned char *)buffer + at);
+  return size;
 }
 
 // Holds off other threads and processes, as unfolding a folder takes several steps.

@@ -1,27 +1,90 @@
-"""Keras' layers and models, which cross by being saved and loaded."""
+"""Keras' layers, models, metrics and optimizers.
+
+Keras' own pickling saves and loads each model by itself. That splits the layers that two models share, and
+drops the history and the user's attributes. So these cross by their raw attributes, like any other object.
+"""
 
 from __future__ import annotations
 
 import importlib
 import sys
+from collections.abc import Collection
 from typing import Any
 
 from colabguard.libraries.keras import compat
-from colabguard.transfer.adapters.instances import State
-from colabguard.transfer.pickling.type_adapter import TypeAdapter, TypeSupport, object_may_refuse
-from colabguard.transfer.pickling.writer import Writer
+from colabguard.transfer.adapters.instances import State, raw, raw_unless_customised
+from colabguard.transfer.pickling.components import Attributes, StateComponent, own_dict
+from colabguard.transfer.pickling.type_adapter import TypeSupport
+
+_TRACED = ("SymbolicTensor", "Tracer")
 
 
-def _recipe(layer: Any) -> tuple[Any, tuple[Any, ...]]:
-    """Keras' own, plus what it leaves out: the notebook's classes, and where dropout's seeds have got to."""
-    classes = {type(part) for part in compat.all_layers(layer) if type(part).__module__ == "__main__"}
-    seeds = [sys.modules["keras"].ops.convert_to_numpy(state).tolist() for state in compat.seed_states(layer)]
-    with object_may_refuse():
-        saved = layer.__reduce__()
-    return load_layer, (*saved, sorted(classes, key=lambda cls: cls.__name__), seeds)
+class KerasAttributes(Attributes):
+    """All but what has been compiled, and the tables of ids, which the components below make again."""
+
+    def local(self, obj: Any) -> dict[str, Any]:
+        return {name: None for name in (*compat.COMPILED, *compat.BY_ID) if name in own_dict(obj)}
+
+    def content(self, obj: Any) -> Any:
+        content = super().content(obj)
+        if any(type(loss).__name__.endswith(_TRACED) for loss in content.get(compat.LOSSES, ())):
+            content[compat.LOSSES] = []  # they belong to a compiled function
+        return content | compat.without_compiled_dependencies(content)
+
+    def apply(self, obj: Any, content: Any) -> None:
+        super().apply(obj, content)
+        attributes = own_dict(obj)
+        # Those of this process may have been compiled for another optimizer.
+        attributes.update((name, None) for name in compat.COMPILED if name in attributes)
+        if compat.LOSS_IDS in attributes:
+            attributes[compat.LOSS_IDS] = set(map(id, attributes[compat.LOSSES]))
+
+
+class TrackedIds(StateComponent):
+    """The ids of the layers, variables and metrics that a tracker has."""
+
+    order = 2
+
+    def view(self, obj: Any) -> Collection[Any]:
+        return [member for _, store in obj.config.values() for member in store]
+
+    def content(self, obj: Any) -> Any:
+        return {name: list(store) for name, (_, store) in obj.config.items()}
+
+    def apply(self, obj: Any, content: Any) -> None:
+        own_dict(obj)[compat.TRACKED_IDS] = {name: set(map(id, store)) for name, store in content.items()}
+
+
+class GraphNodes(StateComponent):
+    """The keys of a functional model's nodes."""
+
+    order = 2
+
+    def view(self, obj: Any) -> Collection[Any]:
+        return [own_dict(obj).get(compat.GRAPH_NODES)]  # which is replaced, never changed
+
+    def content(self, obj: Any) -> Any:
+        return compat.graph_nodes(obj)
+
+    def apply(self, obj: Any, content: Any) -> None:
+        own_dict(obj)[compat.GRAPH_NODES] = {compat.node_key(*node) for node in content}
+
+
+class VariableIndices(StateComponent):
+    """Where an optimizer keeps the state of each variable."""
+
+    order = 4  # a key may be read from the variable
+
+    def view(self, obj: Any) -> Collection[Any]:
+        return compat.optimized_variables(obj)
+
+    def apply(self, obj: Any, content: Any) -> None:
+        indices = {compat.variable_key(obj, variable): index for index, variable in enumerate(content)}
+        own_dict(obj)[compat.VARIABLE_INDICES] = indices
 
 
 def load_layer(load: Any, arguments: tuple[Any, ...], classes: list[type], seeds: list[Any]) -> Any:
+    """Load a layer from an older snapshot or checkpoint, which holds it as Keras saves it."""
     with importlib.import_module("keras").saving.custom_object_scope({cls.__name__: cls for cls in classes}):
         layer = load(*arguments)
     for state, seed in zip(compat.seed_states(layer), seeds, strict=True):
@@ -30,34 +93,23 @@ def load_layer(load: Any, arguments: tuple[Any, ...], classes: list[type], seeds
 
 
 class SavedLayer(State):
-    """A layer or a model. It is updated by taking over the attributes of a loaded copy."""
+    """The patch for such a layer. It is updated by taking over the attributes of a loaded copy."""
 
     def parts(self, obj: Any) -> tuple[Any, Any]:
-        return (*_recipe(obj), None, None), None
+        classes = list({type(part) for part in compat.all_layers(obj) if type(part).__module__ == "__main__"})
+        to_numpy = sys.modules["keras"].ops.convert_to_numpy
+        seeds = [to_numpy(state).tolist() for state in compat.seed_states(obj)]
+        return (load_layer, (*obj.__reduce__(), classes, seeds), None, None), None
 
 
-def _reduce_layer(writer: Writer, layer: Any) -> Any:
-    if writer.direction in ("in", "back", "checkpoint"):
-        _note_shared_parts(writer, layer)
-    return _recipe(layer)
-
-
-def _note_shared_parts(writer: Writer, layer: Any) -> None:
-    """Each model is saved and loaded on its own, so a layer or an optimizer that it shares becomes two."""
-    weights, kind = set(map(id, layer.weights)), sys.modules["keras"].Layer
-    optimizer = getattr(layer, "optimizer", None) or layer
-    sharers = {
-        name: held
-        for name, held in writer.namespace.variables().items()
-        if held is optimizer
-        or (issubclass(type(held), kind) and not weights.isdisjoint(map(id, held.weights)))
-    }
-    if any(held is not layer for held in sharers.values()):
-        writer.notes.append(
-            f"Keras objects that are shared through {', '.join(f'`{name}`' for name in sharers)} become "
-            "separate copies when they cross. Reach them through one model, as in `model.layers[0]` or "
-            "`model.optimizer`."
-        )
-
-
-ADAPTERS = TypeSupport({compat.LAYER_CLASS: TypeAdapter(_reduce_layer, (SavedLayer(),), fragile=True)})
+_ATTRIBUTES = KerasAttributes()
+ADAPTERS = TypeSupport(
+    {
+        compat.GRAPH_CLASS: raw_unless_customised(_ATTRIBUTES, more=(GraphNodes(),)),
+        compat.LAYER_CLASS: raw_unless_customised(_ATTRIBUTES),
+        compat.OPTIMIZER_CLASS: raw_unless_customised(_ATTRIBUTES, more=(VariableIndices(),)),
+        compat.SAVEABLE_CLASS: raw_unless_customised(_ATTRIBUTES),
+        compat.TRACKER_CLASS: lambda cls: raw(cls, _ATTRIBUTES, more=(TrackedIds(),)),
+    },
+    pickles_for_checkpoints=("keras",),
+)

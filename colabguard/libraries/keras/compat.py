@@ -2,10 +2,57 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 GLOBAL_STATE = "keras.src.backend.common.global_state"  # the module that holds its counters
 LAYER_CLASS = "keras.src.layers.layer.Layer"
+SAVEABLE_CLASS = "keras.src.saving.keras_saveable.KerasSaveable"
+GRAPH_CLASS = "keras.src.ops.function.Function"
+OPTIMIZER_CLASS = "keras.src.optimizers.base_optimizer.BaseOptimizer"
+TRACKER_CLASS = "keras.src.utils.tracking.Tracker"
+
+# Attributes that belong to one process, and that Keras makes again when they are None.
+COMPILED = ("train_function", "test_function", "predict_function", "_eval_epoch_iterator")
+# Attributes that file objects under their ids.
+GRAPH_NODES, VARIABLE_INDICES, TRACKED_IDS, LOSS_IDS = BY_ID = (
+    "_nodes", "_trainable_variables_indices", "stored_ids", "_loss_ids",
+)  # fmt: skip
+LOSSES = "_losses"  # that a layer has added in its last call
+
+
+def without_compiled_dependencies(attributes: dict[str, Any]) -> dict[str, Any]:
+    """Return TensorFlow's tables of what a layer depends on, less the compiled functions."""
+    listed, named = "_self_unconditional_checkpoint_dependencies", "_self_unconditional_dependency_names"
+    if named not in attributes or attributes[named].keys().isdisjoint(COMPILED):
+        return {}
+    return {
+        listed: [reference for reference in attributes[listed] if reference.name not in COMPILED],
+        named: {name: held for name, held in attributes[named].items() if name not in COMPILED},
+    }
+
+
+def node_key(operation: Any, index: int) -> str:
+    return str(sys.modules["keras.src.ops.function"].make_node_key(operation, index))
+
+
+def graph_nodes(graph: Any) -> list[tuple[Any, int]]:
+    """Return each call of an operation that is part of a functional model, by its index among all calls."""
+    attributes = vars(graph)
+    return [
+        (operation, index)
+        for operation in attributes.get("_operations", ())
+        for index in range(len(operation._inbound_nodes))
+        if node_key(operation, index) in attributes[GRAPH_NODES]
+    ]
+
+
+def optimized_variables(optimizer: Any) -> list[Any]:
+    return list(vars(optimizer).get("_trainable_variables", ()))
+
+
+def variable_key(optimizer: Any, variable: Any) -> Any:
+    return optimizer._var_key(variable)
 
 
 def all_layers(layer: Any) -> list[Any]:

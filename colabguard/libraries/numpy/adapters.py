@@ -241,5 +241,6 @@ ADAPTERS = TypeSupport(
         "numpy.dtype": TypeAdapter(),
         "numpy.random.mtrand.RandomState": shared_or_copied(*compat.GLOBAL_GENERATOR),
         compat.GENERATOR_CLASS: TypeAdapter(lambda writer, obj: (type(obj), (obj.bit_generator,)), (STATE,)),
-    }
+    },
+    nans=("numpy.nan",),
 )

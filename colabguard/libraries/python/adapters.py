@@ -18,7 +18,14 @@ from colabguard.libraries.python.getstate import GETSTATE_ADAPTERS
 from colabguard.libraries.python.spent import SPENT_ADAPTERS
 from colabguard.libraries.python.typing_objects import TYPING_ADAPTERS
 from colabguard.transfer.adapters.code import lookup
-from colabguard.transfer.adapters.instances import Summary, fill, native_base, raw, shared_or_copied
+from colabguard.transfer.adapters.instances import (
+    Summary,
+    fill,
+    native_base,
+    raw,
+    raw_unless_customised,
+    shared_or_copied,
+)
 from colabguard.transfer.pickling.components import ATTRIBUTES, Attributes, Edge
 from colabguard.transfer.pickling.type_adapter import (
     PROCESS_BOUND,
@@ -173,7 +180,7 @@ _BOUND = (
     "subprocess.Popen", "socket.socket", "asyncio.events.AbstractEventLoop",
     "multiprocessing.process.BaseProcess", "multiprocessing.connection._ConnectionBase",
     "multiprocessing.managers.BaseManager", "multiprocessing.managers.BaseProxy",
-    "builtins.traceback", "builtins.frame",
+    "builtins.traceback", "builtins.frame", "ctypes.CDLL",
 )  # fmt: skip
 _OVER_LOCKS = (
     "threading.Event",
@@ -211,6 +218,7 @@ _BY_TYPE: dict[str, Any] = {
     ),
     "logging.Handler": lambda cls: raw(cls, HandlerAttributes()),
     "functools.cached_property": lambda cls: raw(cls, HandlerAttributes()),
+    "argparse.Namespace": raw_unless_customised(),
     "argparse._AttributeHolder": lambda cls: raw(cls, ParserAttributes()),
     "_csv.writer": TypeAdapter(_reduce_csv_writer),
 }
@@ -219,4 +227,4 @@ _BEFORE_PYTHON_3_11 = {
     "builtins.weakproxy": _BY_TYPE["weakref.ProxyType"],
     "builtins.weakcallableproxy": _BY_TYPE["weakref.CallableProxyType"],
 }
-ADAPTERS = TypeSupport(_BY_TYPE | _BEFORE_PYTHON_3_11)
+ADAPTERS = TypeSupport(_BY_TYPE | _BEFORE_PYTHON_3_11, nans=("math.nan",))

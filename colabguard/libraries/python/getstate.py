@@ -15,7 +15,14 @@ from typing import Any, NamedTuple
 from colabguard.compat.python import slot_names
 from colabguard.log import log
 from colabguard.model.errors import CannotCross
-from colabguard.transfer.adapters.instances import State, has_users_protocol, is_blank, native_base, new
+from colabguard.transfer.adapters.instances import (
+    State,
+    fill_with_dict,
+    has_users_protocol,
+    is_blank,
+    native_base,
+    new,
+)
 from colabguard.transfer.adapters.registry import crosses, trial
 from colabguard.transfer.namespace import Namespace
 from colabguard.transfer.pickling.components import ATTRIBUTES, CLASS, SLOTS, Originals, own_dict
@@ -178,6 +185,9 @@ class OwnState(State):
 
 def _reduce(writer: Writer, obj: Any) -> Any:
     cls, attributes = type(obj), _attributes(obj)
+    is_lent = cls.__dictoffset__ and id(own_dict(obj)) in writer.dicts_in_variables  # `config = vars(obj)`
+    if is_lent and not slot_names(cls) and not _owns_a_resource(cls) and _can_cross(attributes):
+        return new, (cls,), (own_dict(obj), []), None, None, fill_with_dict
     # A checkpoint is taken after any cell, so it runs the user's `__getstate__` only if it must.
     if writer.direction == "checkpoint" and not _owns_a_resource(cls) and _can_cross(attributes):
         return new, (cls,), Content(attributes, [], None), None, None, fill_copy

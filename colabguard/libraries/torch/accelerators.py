@@ -6,7 +6,6 @@ what needs it.
 
 from __future__ import annotations
 
-import os
 from typing import Any
 
 import torch
@@ -56,12 +55,6 @@ def provider() -> str | None:
     function = getattr(modules().get(compat.added_device_type()), "is_available", None)
     package = str(getattr(function, "__module__", None) or "__main__").partition(".")[0]
     return None if package == "__main__" else package
-
-
-def visible_count() -> int:
-    """How many GPUs this process may use with CUDA. torch asks NVML, which does not start the driver."""
-    listed = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")  # for a torch that was built without CUDA
-    return torch.cuda.device_count() or sum(name.strip().isdigit() for name in listed)
 
 
 def is_capturing() -> bool:

@@ -64,6 +64,7 @@ ADAPTERS = TypeSupport(
     links={"storage": lambda tensor, _: storage_of(tensor)},
     unspoken=compat.MODULE_TABLES,
     reduce_function=reduce_compiled,
+    global_hooks=compat.global_hooks,
     patches_lazily=("torch",),
     pickles_for_checkpoints=("torch",),
 )

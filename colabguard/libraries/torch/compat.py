@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -188,6 +189,23 @@ def schema_of(op: Any) -> Any:
 
 
 # Modules, optimizers and loaders
+
+
+def global_hooks() -> list[Any]:
+    """Return the hooks that run for every module or optimizer."""
+    homes = [sys.modules["torch.nn.modules.module"], sys.modules["torch.optim.optimizer"]]
+    tables = [
+        table
+        for home in homes
+        for name, table in vars(home).items()
+        if re.fullmatch(r"_global_\w+_hooks", name)
+    ]
+    return [hook for table in tables for hook in table.values()]
+
+
+def is_replica(module: Any) -> bool:
+    """Return whether DataParallel has made it, for one forward pass."""
+    return bool(vars(module).get("_is_replica"))
 
 
 def own_parameters(module: Any) -> dict[str, Any]:

@@ -35,9 +35,6 @@ class Torch(Framework):
             limitation=self._hooks.limitation,
         )
 
-    def visible_gpus(self) -> int:
-        return accelerators.visible_count()
-
     def training(self, namespace: Namespace) -> Training:
         with BestEffort("numbering the cell's first node"):
             self._first_node = compat.next_node_number()

@@ -112,7 +112,7 @@ class TorchTraining(Training):
             self._record_each_op()
             self._finite.note_inputs(args, kwargs)
             self._before_computing()
-        if id(module) not in self._finite.modules:
+        if id(module) not in self._finite.modules and not compat.is_replica(module):
             with self.unrecorded():
                 self._finite.watch_module(module)
         if self._tracer:
@@ -196,7 +196,8 @@ class TorchTraining(Training):
         ) <= 1 and not accelerators.is_capturing():
             if not self._steps.has_optimizer:
                 self._steps.expect_optimizers(_optimizers_named_in(stack))
-            self._steps.optimizer_stepped(id(optimizer), stack)
+            with _without_what_a_scaler_lends(optimizer):
+                self._steps.optimizer_stepped(id(optimizer), stack)
 
     def before_scaled_step(self, scaler: Any, optimizer: Any, *_: Any) -> None:
         self._stepped = False
@@ -206,6 +207,17 @@ class TorchTraining(Training):
             self._was_skipped = True
             self.after_step(optimizer)
             self._was_skipped = False
+
+
+@contextlib.contextmanager
+def _without_what_a_scaler_lends(optimizer: Any) -> Iterator[None]:
+    """A fused optimizer has these for one step. Restored from a snapshot, they would unscale twice."""
+    attributes = vars(optimizer)
+    lent = {name: attributes.pop(name) for name in ("grad_scale", "found_inf") if name in attributes}
+    try:
+        yield
+    finally:
+        attributes.update(lent)
 
 
 def _optimizers_named_in(stack: list[FrameType]) -> set[int]:

@@ -56,7 +56,9 @@ News = Output | Message | InputRequest | Event
 class Child:
     """A child kernel that has been started. It keeps what the child has said of itself."""
 
-    def __init__(self, scratch: Scratch, blocking: bool | None, *, is_resident: bool) -> None:
+    def __init__(
+        self, scratch: Scratch, blocking: bool | None, hash_secret: str, *, is_resident: bool
+    ) -> None:
         self.is_resident = is_resident
         self.on_event: Callable[[Event], None] | None = None  # whoever happens to be reading
         self.blocking, self.environment = blocking, process_settings.start_environment()
@@ -84,10 +86,15 @@ class Child:
             self._channel, theirs = open_pipe()
             undo.callback(os.close, self._channel)
             command = [sys.executable, "-c", _LAUNCH, str(self.folder.path), str(theirs)]
-            environment = os.environ | {"CUDA_LAUNCH_BLOCKING": str(int(self.runtime.blocks_launches))}
+            environment = (
+                process_settings.CHILD_DEFAULTS
+                | os.environ
+                | {"CUDA_LAUNCH_BLOCKING": str(int(self.runtime.blocks_launches))}
+            )
             environment |= {RESIDENT_FLAG: "1"} if is_resident else {}
             if library := interposer.build(scratch.path):
                 environment |= interposer.preloading(library, environment)
+            environment |= interposer.hashing(hash_secret, is_preloaded=library is not None)
             try:
                 self.process = SupervisedProcess(command, environment, scratch.path, pass_fds=[theirs])
             finally:

@@ -1,7 +1,8 @@
 """The keeper: a small process between the notebook and a child, which leaves no process behind.
 
 It needs no GIL of theirs, and orphans are handed to it, so it can end a hung child and all that
-the child started, even after the notebook was killed. It runs as a script, without the package.
+the child started, even after the notebook was killed. Only a mounted Drive outlives it. It runs as a
+script, without the package.
 
 On its socket it writes the child's pid, and later the child's return code. Any byte that it reads
 means "kill". It signals only the child's group and its own children, by id.
@@ -20,13 +21,35 @@ import sys
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-def _children() -> list[int]:
-    found = []
+def _parents_and_sessions() -> dict[int, tuple[int, int]]:
+    found = {}
     for name in filter(str.isdigit, os.listdir("/proc") if sys.platform == "linux" else ()):
         with contextlib.suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as stat:
-            if int(stat.read().rpartition(b")")[2].split()[1]) == os.getpid():
-                found.append(int(name))
+            fields = stat.read().rpartition(b")")[2].split()
+            found[int(name)] = int(fields[1]), int(fields[3])
     return found
+
+
+def serves_a_mount(pid: int) -> bool:
+    """Return whether it is Colab's Drive, or any other FUSE daemon."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as command:
+        if b"opt/google/drive/" in command.read():
+            return True
+        files = (os.path.realpath(f"/proc/{pid}/fd/{fd}") for fd in os.listdir(f"/proc/{pid}/fd"))
+        return "/dev/fuse" in files
+    return False
+
+
+def _orphans_to_end() -> list[int]:
+    """Return this process's children, but for the sessions of mounts, which hold writes not yet flushed."""
+    processes = _parents_and_sessions()
+    children = [pid for pid, (parent, _) in processes.items() if parent == os.getpid()]
+    family = list(children)
+    for member in family:
+        family += [pid for pid, (parent, _) in processes.items() if parent == member]
+    servers = set(filter(serves_a_mount, family))
+    spared = {processes[pid][1] for pid in servers} - {os.getsid(0)}
+    return [pid for pid in children if pid not in servers and processes[pid][1] not in spared]
 
 
 def _wait(child: int, control: int, notebook: int, wakeup: int) -> bool:
@@ -70,7 +93,7 @@ def main() -> None:
         with contextlib.suppress(OSError):
             kill(child, signal.SIGKILL)
     _tell(control, os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
-    while orphans := _children():
+    while orphans := _orphans_to_end():
         for pid in orphans:
             with contextlib.suppress(OSError):
                 os.kill(pid, signal.SIGKILL)

@@ -6,6 +6,7 @@ import contextlib
 import signal
 import time
 
+from colabguard.compat.set_tables import hash_secret
 from colabguard.diagnosis.deaths import how_it_ended
 from colabguard.diagnosis.freezes import BUILDING
 from colabguard.log import is_logging, log, pass_on
@@ -29,6 +30,7 @@ class ChildPool:
         self._scratch = scratch
         self.current: Child | None = None
         self.are_resident = False  # of those that it starts from now on
+        self.resident_hash_secret = hash_secret()  # the others have this process's
         self.imports: dict[str, None] = {}  # installed modules that the notebook has imported
         self._unloadable: dict[str, str] = {}  # packages whose import has killed a child, and how
 
@@ -101,7 +103,8 @@ class ChildPool:
 
     def _start(self, blocking: bool | None, is_resident: bool) -> Child:
         try:
-            child = Child(self._scratch, blocking, is_resident=is_resident)
+            secret = self.resident_hash_secret if is_resident else hash_secret()
+            child = Child(self._scratch, blocking, secret, is_resident=is_resident)
         except OSError as error:
             raise GuardError(
                 f"The child could not be started ({describe(error)}). The cell did not run."

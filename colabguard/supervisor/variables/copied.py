@@ -35,6 +35,7 @@ from colabguard.supervisor.variables.interface import Checkout, Committed, Input
 from colabguard.supervisor.variables.room import RoomForChild
 from colabguard.supervisor.variables.transit import in_transit
 from colabguard.transfer.adapters.memory import MemoryComponent
+from colabguard.transfer.buffers.devices import refuse_failed_device
 from colabguard.transfer.buffers.store import Store
 from colabguard.transfer.changes import Changes, read_changes
 from colabguard.transfer.checkpoint.loading import load_checkpoint
@@ -103,6 +104,7 @@ class CopiedVariables(Variables):
         self._children.warm(blocking)
 
     def prepare(self, task: Task, listener: Listener) -> Checkout:
+        refuse_failed_device()
         cell, resumed = task.cell, task.resumed
         undo = self._undos.get(resumed.run) if resumed else None
         plan = SendPlan(
@@ -134,6 +136,7 @@ class CopiedVariables(Variables):
         return _Copy(inputs, sent, self._namespace, self._modules, listener, self._undos, self.room)
 
     def restore(self, run: Run, snapshot: Snapshot, *, partial: bool) -> list[str]:
+        refuse_failed_device()
         undo = self._undos.get(run)
         with Interrupts().held():
             return restore_snapshot(

@@ -14,7 +14,7 @@ import psutil
 
 from colabguard.diagnosis.verdict import diagnose
 from colabguard.model.cell import Cell
-from colabguard.model.checkpoint import Manifest, notes_on, size_of
+from colabguard.model.checkpoint import Lost, Manifest, notes_on, size_of
 from colabguard.model.commands import (
     Checkpointing,
     Command,
@@ -86,6 +86,7 @@ class ResidentVariables(Variables):
         self._unsaved: int | None = None  # the first cell whose work is in no checkpoint
         self._unsaved_in: Child | None = None  # the child that has that work
         self._wants_checkpoint = self.has_told_losses = False
+        self._told: list[Lost] = []  # of the checkpoint that is loaded next. Loading may cost more.
         self.last_loaded = Loaded([], [])
         self._notes: list[str] = []
         self._last_problem: list[str] = []
@@ -172,7 +173,7 @@ class ResidentVariables(Variables):
                 f"No checkpoint has been written since before cell [{self._unsaved}], "
                 "so they are as they were then."
             )
-        self._unsaved, self.has_told_losses = None, True
+        self._unsaved, self._told = None, manifest.lost if manifest else []
         return notes + (notes_on(manifest.lost) if manifest else [])
 
     def restore(self, run: Run, snapshot: Snapshot, *, partial: bool) -> list[str]:
@@ -185,7 +186,21 @@ class ResidentVariables(Variables):
         ).notes
 
     def recover(self, checkpoints: Checkpoints, listener: Listener) -> Loaded:
+        self._adopt_hashes(checkpoints.newest(), listener)
         return self._load(LoadCheckpoint(self.checkpointing(), str(checkpoints.folder)), listener)
+
+    def _adopt_hashes(self, theirs: Manifest | None, listener: Listener) -> None:
+        """Restart the child with the hashes of that checkpoint's process, if that costs it nothing."""
+        if theirs and theirs.hash_secret not in ("", self._children.resident_hash_secret):
+            self.host.ready(listener)
+            if not (self.save_whole(listener).lost or self._running_work(listener)):
+                self._children.resident_hash_secret = theirs.hash_secret
+                self._children.reset(self.host.blocking)
+
+    def _running_work(self, listener: Listener) -> list[str]:
+        """Return the user's threads, tasks and programs in the child, as of `save_whole`."""
+        process = self.host.ready(listener).process
+        return [*self._running, *left_running(process.family(), process.pid)]
 
     def _load(self, command: Command, listener: Listener) -> Loaded:
         self.host.ready(listener)
@@ -212,9 +227,8 @@ class ResidentVariables(Variables):
 
     def only_here(self, manifest: Manifest, listener: Listener) -> list[str]:
         """Return what the child alone has: what its checkpoint lacks, what runs, or what cannot be loaded."""
-        process = self.host.ready(listener).process
         unsaved = [lost.what for lost in manifest.lost if not lost.is_missing]
-        if known := [*unsaved, *self._running, *left_running(process.family(), process.pid)]:
+        if known := unsaved + self._running_work(listener):
             return known
         if 2 * size_of(manifest.parts) > MachineMemory().room().free:  # a trial might cost the child itself
             return []
@@ -226,7 +240,7 @@ class ResidentVariables(Variables):
         if manifest.left_out:
             whole = listed([lost.what for lost in manifest.left_out.values()])
             raise GuardError(f"That would cost {whole}. Delete it or make room first. Nothing was changed.")
-        self.host.blocking, self.has_told_losses = blocking, True
+        self.host.blocking, self._told = blocking, manifest.lost
         self._children.reset(blocking)
         self.host.ready(listener)
         return ["The child was restarted, with your variables.", *notes_on(manifest.lost), *self.take_notes()]
@@ -279,8 +293,9 @@ class ResidentVariables(Variables):
                 self.last_loaded = event
                 self._names = set(event.variables)
                 self._sources.by_name = event.sources | self._sources.by_name
-                self._notes += event.notes + ([] if self.has_told_losses else notes_on(event.lost))
-                self.has_told_losses = False
+                told = {each.token for each in (event.lost if self.has_told_losses else self._told)}
+                self._notes += event.notes + notes_on([each for each in event.lost if each.token not in told])
+                self.has_told_losses, self._told = False, []
             case Warned(text) if self.host.is_between_cells:
                 self._notes.append(text)
             case Relocated():

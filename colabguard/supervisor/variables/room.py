@@ -12,15 +12,17 @@ from colabguard.model.options import Options
 from colabguard.model.units import MIB, size_text
 from colabguard.supervisor.interrupts import Interrupts
 from colabguard.supervisor.process.pool import ChildPool
-from colabguard.transfer.buffers.devices import demands
+from colabguard.transfer.buffers.devices import demands, release_device_memory
 from colabguard.transfer.buffers.mailboxes import LARGE, Meter
 from colabguard.transfer.buffers.paging import FileBacking
+from colabguard.transfer.buffers.regions import Region
 from colabguard.transfer.buffers.store import Store
 from colabguard.transfer.namespace import Namespace
 from colabguard.transfer.offload import (
     Offload,
     busy_thread,
     device_regions,
+    is_much_cache_pinned,
     is_worth_offloading,
     read_by_finalizers,
 )
@@ -52,28 +54,49 @@ class RoomForChild:
         self._backing = FileBacking([(region, self._store.folder / name) for region, name in sent.files])
         self._childs_least, self.unsent = math.inf, set()
         copied = [region for region in sent.regions if region.device]
+        release_device_memory()  # the cache of a plain cell, which this one would have used again
         obstacle = None if options.offload else "`offload` is off"
         if options.offload:
             others = device_regions(self._namespace, set(replaced) - sent.names)
             if is_worth_offloading(copied + others):
-                self.needed_first = read_by_finalizers(self._namespace)
-                self.unsent = {id(region.owner) for region in others} - {
-                    id(region.owner) for region in copied
-                }
-                self._offload.empty(copied + others, self._store, meter)
-                obstacle = self._offload.obstacle
+                obstacle = self._offload_beside(copied, others, meter)
+            if self._is_short_of_room(copied, options):
+                everything = device_regions(self._namespace, self._namespace.variables())
+                obstacle = self._offload_beside(copied, everything, meter) or obstacle
+        for device, needed, free in self._shortfalls(copied, options):
+            why = f" The notebook's own tensors stay there, because {obstacle}." if obstacle else ""
+            raise CannotCross(
+                f"The child's copy needs {size_text(needed)} on {device}, and {size_text(free)} is "
+                f"free.{why} After `%guard all`, a model exists only once."
+            )
+
+    def _offload_beside(self, copied: list[Region], others: list[Region], meter: Meter) -> str | None:
+        """Empty what the child gets a copy of, and the others. Returns why some had to stay."""
+        self.needed_first = read_by_finalizers(self._namespace)
+        self.unsent |= {id(region.owner) for region in others} - {id(region.owner) for region in copied}
+        self._offload.empty(
+            (each for each in copied + others if not self._offload.has(each)), self._store, meter
+        )
+        return self._offload.obstacle
+
+    def _is_short_of_room(self, copied: list[Region], options: Options) -> bool:
+        """An allocator hands back only whole segments, so one small tensor can pin gigabytes of cache."""
+        return bool(self._shortfalls(copied, options)) or is_much_cache_pinned()
+
+    def _shortfalls(self, copied: list[Region], options: Options) -> list[tuple[str, int, int]]:
+        """Return each device on which the copy does not fit, with the bytes that it needs and those free."""
         has_context = bool(self._children.get(options.blocking).runtime.gpus)
-        for device, size, room in demands(copied):
-            if (needed := size + (0 if has_context else room.context)) > room.free:
-                why = f" The notebook's own tensors stay there, because {obstacle}." if obstacle else ""
-                raise CannotCross(
-                    f"The child's copy needs {size_text(needed)} on {device}, and {size_text(room.free)} is "
-                    f"free.{why} After `%guard all`, a model exists only once."
-                )
+        return [
+            (device, needed, room.free)
+            for device, size, room in demands(copied)
+            if (needed := size + (0 if has_context else room.context)) > room.free
+        ]
 
     def make_for_all(self, meter: Meter) -> None:
         """For a child that may load any of the variables."""
-        if is_worth_offloading(regions := device_regions(self._namespace, self._namespace.variables())):
+        release_device_memory()
+        regions = device_regions(self._namespace, self._namespace.variables())
+        if is_worth_offloading(regions) or is_much_cache_pinned():
             self._offload.empty(regions, self._store, meter)
 
     def with_own_share(self, full: FullDevice) -> FullDevice:

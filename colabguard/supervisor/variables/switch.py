@@ -13,6 +13,8 @@ from collections.abc import Callable, Sequence
 from IPython.core.getipython import get_ipython
 
 from colabguard.compat.jupyter import forget_outputs
+from colabguard.compat.set_tables import hash_secret
+from colabguard.files.interposer import FIXED_HASH_SECRET
 from colabguard.model.checkpoint import PastCell
 from colabguard.model.errors import GuardError, describe
 from colabguard.model.options import Options
@@ -26,8 +28,9 @@ from colabguard.supervisor.variables.copied import CopiedVariables
 from colabguard.supervisor.variables.interface import Variables
 from colabguard.supervisor.variables.resident import ResidentVariables
 from colabguard.supervisor.variables.transit import in_transit
-from colabguard.transfer.buffers.devices import release_device_memory
+from colabguard.transfer.buffers.devices import refuse_failed_device, release_device_memory
 from colabguard.transfer.buffers.store import Store
+from colabguard.transfer.checkpoint.grouping import pool_of
 from colabguard.transfer.checkpoint.pickles import GroupPickle
 from colabguard.transfer.checkpoint.saving import Checkpointer, Saved
 from colabguard.transfer.graph import locations
@@ -58,6 +61,7 @@ class VariablesSwitch:
 
     def move_to_child(self, options: Options, history: Sequence[str], listener: Listener) -> list[str]:
         """Returns what to tell the user. If it raises, the variables are still here."""
+        refuse_failed_device()
         offload = Offload(self._namespace)
         try:
             return self._move_to_child(options, history, listener, offload)
@@ -74,6 +78,7 @@ class VariablesSwitch:
             resident = self._new_resident()
             resident.host.blocking, resident.disk_limit = options.blocking, options.disk_limit
             self._children.are_resident = True
+            self._children.resident_hash_secret = _hash_secret_for(namespace)
             self._children.get(options.blocking)  # it starts while the variables are written
             saved = self._save(resident, history, listener)
             regions = [region for group in saved.pickles for region in group.writer.outbox.regions]
@@ -154,6 +159,12 @@ class VariablesSwitch:
         if loaded.lost:
             notes.append(f"Could not move: {listed([each.what for each in loaded.lost])}. Make that again.")
         return resident.take_notes() + notes + loaded.notes
+
+
+def _hash_secret_for(namespace: Namespace) -> str:
+    """Return one that is the same in every runtime, unless a variable may depend on this process's."""
+    holds_data = any(pool_of(value) is None for value in namespace.variables().values())
+    return hash_secret() if holds_data else FIXED_HASH_SECRET
 
 
 def _let_go(namespace: Namespace, moved: list[GroupPickle]) -> None:

@@ -131,9 +131,11 @@ def new(cls: type, arguments: tuple[Any, ...] = ()) -> Any:
     return obj
 
 
-def raw(cls: type, attributes: Attributes = ATTRIBUTES, make: Any = None) -> TypeAdapter:
-    """Cross by attributes and items alone, without running any of the class's own code."""
-    components, base, singletons = layout(cls, attributes), native_base(cls), _singletons(cls)
+def raw(
+    cls: type, attributes: Attributes = ATTRIBUTES, make: Any = None, more: tuple[StateComponent, ...] = ()
+) -> TypeAdapter:
+    """Cross by attributes, items and `more` alone, without running any of the class's own code."""
+    components, base, singletons = (*layout(cls, attributes), *more), native_base(cls), _singletons(cls)
     state_components = tuple(component for component in components if component is not CLASS)
     shared = {id(value): name for name, value in vars(cls).items() if type(value) is dict}
 
@@ -148,7 +150,9 @@ def raw(cls: type, attributes: Attributes = ATTRIBUTES, make: Any = None) -> Typ
 
     def may_be_lent(writer: Writer, obj: Any) -> bool:
         # A checkpoint's bytes must not depend on a count of references, which its own pickles raise.
-        return attributes is ATTRIBUTES if writer.direction == "checkpoint" else is_dict_lent(obj)
+        if writer.direction == "checkpoint":
+            return attributes is ATTRIBUTES or id(own_dict(obj)) in writer.dicts_in_variables
+        return is_dict_lent(obj)
 
     def reduce(writer: Writer, obj: Any) -> Any:
         if id(obj) in singletons:
@@ -182,13 +186,13 @@ def raw(cls: type, attributes: Attributes = ATTRIBUTES, make: Any = None) -> Typ
 
 
 def raw_unless_customised(
-    attributes: Attributes = ATTRIBUTES, make: Any = new
+    attributes: Attributes = ATTRIBUTES, make: Any = new, more: tuple[StateComponent, ...] = ()
 ) -> Callable[[type], TypeAdapter | None]:
     """`raw`, for a class whose pickling was written for checkpoints. A subclass's own pickling stands."""
 
     def adapter(cls: type) -> TypeAdapter | None:
         overruled = {package for support in type_support() for package in support.pickles_for_checkpoints}
-        return None if protocol_authors(cls) - overruled else raw(cls, attributes, make)
+        return None if protocol_authors(cls) - overruled else raw(cls, attributes, make, more)
 
     return adapter
 

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from colabguard.model.errors import CannotCross
 from colabguard.plugins import ExtensionPoint
 from colabguard.transfer.buffers.regions import Region
 
@@ -84,6 +85,15 @@ def devices_in_use() -> int:
 
 def device_failure() -> str | None:
     return next(filter(None, (devices.failure() for devices in device_support())), None)
+
+
+def refuse_failed_device() -> None:
+    """In the notebook, whose tensors cannot be read once a plain cell has killed its context."""
+    if device_failure():
+        raise CannotCross(
+            "An earlier cell hit a GPU error, and this kernel cannot use the GPU again. Nothing was run.\n"
+            "Restart the session, run your set-up cells again, and then run the failing cell guarded."
+        )
 
 
 def release_device_memory() -> None:

@@ -24,6 +24,7 @@ from colabguard.transfer.checkpoint.preamble import Preamble, edited_modules
 from colabguard.transfer.checkpoint.shelf import is_intact
 from colabguard.transfer.graph import locations
 from colabguard.transfer.graph.class_code import ClassCode, first_difference
+from colabguard.transfer.graph.shortfalls import name_failures, name_reordered
 from colabguard.transfer.namespace import Namespace, bulk_work
 from colabguard.transfer.pickling.placeholder import Placeholder
 from colabguard.transfer.pickling.reader import Reader
@@ -82,7 +83,8 @@ def load_checkpoint(
         why = f"it holds code of Python {manifest.python}, and this is {PYTHON}"
         problems |= {group.key: why for group in manifest.groups if group.has_code}
     pending = [group for group in manifest.groups if group.key not in problems]
-    for _ in range(2):  # a `__setstate__` may use a variable of a later group
+    for is_last_try in (False, True):  # a `__setstate__` may use a variable of a later group
+        loader.forgives = is_last_try
         for group in pending:
             announce(group.names)
             try:
@@ -94,7 +96,7 @@ def load_checkpoint(
         pending = [group for group in pending if group.key in problems]
     announce([])
 
-    lost = _place_placeholders(namespace, manifest, problems, loader.placeholders)
+    lost = _place_placeholders(namespace, manifest, problems, loader)
     loader.bind_outputs(saved["outputs"])
     sources = {file: Source(*fields) for file, fields in saved["sources"].items() if type(fields[0]) is str}
     for file, source in sources.items():
@@ -141,7 +143,10 @@ class GroupLoader:
         self.placeholders: list[Placeholder] = []
         self.secrets: Values = namespace.secrets.vault.values
         self.lacking_secrets: list[str] = []
-        self.failures: list[str] = []
+        self.forgives = False  # as `Reader` does
+        self.failures: list[str] = []  # of parts of variables
+        self.unreadable: dict[str, str] = {}  # why, for whole variables
+        self._reordered: list[str] = []
         self.edited: set[str] = set()  # modules whose old data must not meet their new code
         self._class_code: ClassCode = {}
         self._outputs: dict[int, Any] = {}
@@ -150,15 +155,28 @@ class GroupLoader:
         folder, entries = self._checkpoints.group_folder(group.key), {}
         with bulk_work(), (folder / OBJECTS).open("rb") as file:
             reader = Reader(file, self._namespace, Inbox(folder, lazy=False))
-            reader.secrets = self.secrets
+            reader.secrets, reader.forgives = self.secrets, self.forgives
             for name in group.names:
                 location, value = reader.read()
                 entries[name] = location or name, value
                 if reader.lacks_a_secret:
                     self.lacking_secrets.append(f"`{name}`")
                 reader.lacks_a_secret = False
+            values = {name: value for name, (_, value) in entries.items()}
+            self._reordered += name_reordered(values, reader.arrange_sets())
         self.placeholders += reader.placeholders
-        self.failures += reader.failures
+        causes = {
+            id(each.stand_in): each.why for each in reader.failures if type(each.stand_in) is Placeholder
+        }
+        whole = {name: causes[id(value)] for name, value in values.items() if id(value) in causes}
+        parts = {name: value for name, value in values.items() if name not in whole}
+        self.unreadable |= whole
+        self.failures += [
+            note
+            for note in name_failures(self._namespace, parts, reader.failures)
+            if note.startswith("`") or not whole
+        ]
+        entries = {name: entry for name, entry in entries.items() if name not in whole}
         self._class_code |= marshal.loads((folder / CLASS_CODE).read_bytes())
         return entries
 
@@ -186,7 +204,7 @@ class GroupLoader:
         return []
 
     def all_notes(self) -> list[str]:
-        notes = list(dict.fromkeys(self.failures))
+        notes = list(dict.fromkeys(self.failures + self._reordered))
         if self.lacking_secrets:
             notes.append(
                 f"Secrets are never stored, so they are missing from {listed(self.lacking_secrets)}. "
@@ -196,7 +214,7 @@ class GroupLoader:
 
 
 def _place_placeholders(
-    namespace: Namespace, manifest: Manifest, problems: dict[str, str], placeholders: list[Placeholder]
+    namespace: Namespace, manifest: Manifest, problems: dict[str, str], loader: GroupLoader
 ) -> list[Lost]:
     """Give each missing variable one, and let each say what it stands for. Returns all that is missing."""
     whole, lost = dict(manifest.left_out), []
@@ -206,11 +224,13 @@ def _place_placeholders(
             whole |= {name: Lost(f"variable {name}", f"`{name}` ({why})") for name in names}
         else:
             lost += [each for each in group.lost if each.token not in namespace.kept]
+    for name in loader.unreadable.keys() & set(manifest.variables):
+        whole[name] = Lost(f"variable {name}", f"`{name}` ({loader.unreadable[name]})")
     for name, each in whole.items():
         namespace.globals[name] = namespace.kept.get(
             each.token, Placeholder(each.what, each.token, "checkpoint")
         )
     described = {each.token: each.what for each in lost}
-    for placeholder in placeholders:
+    for placeholder in loader.placeholders:
         placeholder._what = described.get(placeholder._token or "", placeholder._what)
     return [*(each for each in whole.values() if each.token not in namespace.kept), *lost]

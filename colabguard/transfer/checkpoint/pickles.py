@@ -75,10 +75,11 @@ class CheckpointWriter(Writer):
 
 
 class MaskingWriter(CheckpointWriter):
-    """The same, without the secrets. It looks at every object, so it is used only where one was seen."""
+    """The same, without secrets and with `np.nan` by name. It is slower, so it is used where one was seen."""
 
     def persistent_id(self, obj: object) -> object:
-        return self.namespace.secrets.vault.masked(obj)
+        vault = self.namespace.secrets.vault
+        return self.name_of_nan(obj) if type(obj) is float else vault.masked(obj) if vault.values else None
 
 
 class _Sink:
@@ -174,12 +175,15 @@ class GroupPickle:
 
     def write(self, folder: Path, store: Store, meter: Meter) -> set[str]:
         """Returns the names of its files in the store."""
-        if self._sink.secrets_seen:
+        if self._sink.secrets_seen or (
+            self.writer.output.may_have_nan and type(self.writer) is CheckpointWriter
+        ):
             return self.with_only(self.entries, masks=True).write(folder, store, meter)
         assert self._sink.file is not None
         self._sink.file.seek(0)
         with (folder / OBJECTS).open("wb") as file:
             shutil.copyfileobj(self._sink.file, file)
+            file.write(self.writer.trailer())
         (folder / CLASS_CODE).write_bytes(marshal.dumps(fingerprint(self.writer.classes)))
         self.writer.outbox.write(folder, store, meter)
         return self.writer.outbox.stored

@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from colabguard.compat.set_tables import hash_secret
 from colabguard.log import log
 from colabguard.model.cell import Source
 from colabguard.model.checkpoint import Group, Lost, Manifest, PastCell, size_of
@@ -226,7 +227,17 @@ class Checkpointer:
         variables = self._namespace.variables()
         places = self._namespace.secrets.vault.places_in(variables)
         return Manifest(
-            serial, time.time(), number, PYTHON, process, stored, list(variables), left_out, inputs, places
+            serial,
+            time.time(),
+            number,
+            PYTHON,
+            process,
+            stored,
+            list(variables),
+            left_out,
+            inputs,
+            places,
+            hash_secret(),
         )
 
     def _prune(self, checkpoints: Checkpoints, settings: Checkpointing) -> None:

@@ -14,6 +14,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from colabguard.compat.python import slot_names
+from colabguard.compat.set_tables import Layout, arrange, layout_of
 from colabguard.transfer.buffers.regions import Region
 
 Link = tuple[str, Any]  # how to get from an object to one that it holds: ("attr", "weight")
@@ -102,6 +103,12 @@ class Items(StateComponent):
         return ((("item", index), item) for index, item in enumerate(view))
 
 
+class MemberList(list[Any]):
+    """The members of a set, with what gives them their order."""
+
+    layout: Layout | None
+
+
 class Members(Items):
     """A set."""
 
@@ -110,9 +117,16 @@ class Members(Items):
     def view(self, obj: Any) -> Collection[Any]:
         return list(set.__iter__(obj))
 
+    def content(self, obj: Any) -> Any:
+        members = MemberList(self.view(obj))
+        members.layout = layout_of(obj)
+        return members
+
     def apply(self, obj: Any, content: Any) -> None:
         set.clear(obj)
         set.update(obj, content)
+        if layout := getattr(content, "layout", None):
+            arrange(obj, layout)
 
     def edges(self, obj: Any, view: Any) -> Iterable[Edge]:
         return ((None, member) for member in view)

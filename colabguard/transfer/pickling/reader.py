@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import contextvars
+import functools
 import io
+import marshal
 import pickle
+import pkgutil
 from collections.abc import Callable
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
-from colabguard.model.errors import describe
-from colabguard.model.units import as_sentence
+from colabguard.compat.forgiving_unpickler import ForgivingUnpickler
+from colabguard.compat.set_tables import arrange
+from colabguard.log import log
+from colabguard.model.errors import CannotCross, GuardError, describe
 from colabguard.secrets.vault import Values, unmask, unmask_bytes
 from colabguard.transfer.buffers.mailboxes import Inbox
 from colabguard.transfer.namespace import Namespace
 from colabguard.transfer.pickling.old_names import present_name
-from colabguard.transfer.pickling.placeholder import Placeholder
+from colabguard.transfer.pickling.placeholder import Placeholder, kind_of
 
 _current: contextvars.ContextVar[Reader] = contextvars.ContextVar("reader")
 _UNBOUND = object()
@@ -31,9 +36,29 @@ class _Unpickler(pickle.Unpickler):
         return super().find_class(*present_name(module, name))
 
     def persistent_load(self, number: Any) -> Any:
-        if isinstance(number, list):
-            return _unmasked(number)
-        return load_placeholder(*number) if isinstance(number, tuple) else self.resolve(int(number))
+        return _load_persistent(self.resolve, number)
+
+
+def _load_persistent(resolve: Callable[[int], Any], number: Any) -> Any:
+    if isinstance(number, list):
+        return _unmasked(number)
+    if isinstance(number, str) and "." in number:
+        return pkgutil.resolve_name(number)
+    return load_placeholder(*number) if isinstance(number, tuple) else resolve(int(number))
+
+
+def _is_fatal(error: Exception) -> bool:
+    """Return whether it is about the file or the machine, not about one object."""
+    is_refusal = isinstance(error, GuardError) and not isinstance(error, CannotCross)
+    return is_refusal or "MemoryError" in type(error).__name__ or isinstance(error, pickle.UnpicklingError)
+
+
+class Failure(NamedTuple):
+    """An object that could not be rebuilt."""
+
+    stand_in: object  # a placeholder, or the object without its state
+    what: str
+    why: str
 
 
 class Reader:
@@ -45,23 +70,62 @@ class Reader:
         self.namespace, self.inbox = namespace, inbox
         self.unwatched: set[int] = set()  # objects that were looked up here, not copied
         self.placeholders: list[Placeholder] = []
-        self.failures: list[str] = []
+        self.failures: list[Failure] = []
+        self.forgives = True  # an object that cannot be rebuilt gets a placeholder, and is among the failures
+        self._file, self._causes = file, dict[int, str]()  # by the id of a stand-in
         self.secrets: Values = namespace.secrets.vault.values
         self.lacks_a_secret = False
         self.keep_alive: list[object] = []
         self.bound: dict[str, Any] = {}  # names that loading has bound, with their earlier values
-        self._unpickler = _Unpickler(file)
+        self._unpickler: Any = _Unpickler(file)
         self._unpickler.resolve = namespace.fixtures().__getitem__
         self._unpickler.load()  # see Writer.PREFACE
         if resolve:
             self._unpickler.resolve = resolve
 
     def read(self) -> Any:
-        token = _current.set(self)
+        token, start, failures = _current.set(self), self._file.tell(), len(self.failures)
         try:
+            try:
+                return self._unpickler.load()
+            except Exception as error:
+                if not self.forgives or _is_fatal(error) or type(self._unpickler) is ForgivingUnpickler:
+                    raise
+                log.info("reading again, more slowly, to go on past an error", exc_info=True)
+            del self.failures[failures:]
+            failed = self._unpickler
+            self._unpickler = ForgivingUnpickler(self._file, start, failed, self._stand_in)
+            self._unpickler.find_class = _Unpickler(io.BytesIO()).find_class
+            self._unpickler.persistent_load = functools.partial(_load_persistent, failed.resolve)
+            del failed  # and with it all that was read
             return self._unpickler.load()
         finally:
             _current.reset(token)
+
+    def _stand_in(self, error: Exception, operands: list[Any], was_being_filled: bool) -> object:
+        if _is_fatal(error):
+            raise error
+        if was_being_filled and type(operands[0]) is Placeholder:
+            return operands[0]
+        parts = [*operands, *(part for each in operands if type(each) is tuple for part in each)]
+        causes = [self._causes[id(part)] for part in parts if id(part) in self._causes]
+        what = kind_of(operands[0]) if was_being_filled else "an object"
+        why = causes[0] if causes else describe(error)
+        self.failures.append(Failure(stand_in := Placeholder(what), what, why))
+        self._causes[id(stand_in)] = why
+        return stand_in
+
+    def arrange_sets(self) -> list[Any]:
+        """After the last pickle, give each set its order. Returns the sets of strings that have another."""
+        trailer = self._file.read()
+        layouts, objects = (marshal.loads(trailer), self._unpickler.memo.copy()) if trailer else ({}, {})
+        return [
+            members
+            for number, layout in layouts.items()
+            if type(members := objects[number]) in (set, frozenset)
+            and not arrange(members, layout)
+            and all(type(member) is str for member in members)
+        ]
 
     def finish(self) -> list[Any]:
         """Everything that was read, numbered as the writer's memo numbers it."""
@@ -116,8 +180,8 @@ def try_to_build(what: str, function: Any, args: tuple[Any, ...]) -> Any:
     try:
         return function(*args)
     except Exception as error:
-        current_reader().failures.append(f"{as_sentence(what)} could not be rebuilt ({describe(error)}).")
-        return Placeholder(what)
+        current_reader().failures.append(failure := Failure(Placeholder(what), what, describe(error)))
+        return failure.stand_in
 
 
 def try_to_set(obj: Any, state: tuple[Any, Any]) -> None:
@@ -126,5 +190,4 @@ def try_to_set(obj: Any, state: tuple[Any, Any]) -> None:
         if type(obj) is not Placeholder:
             (setter or type(obj).__setstate__)(obj, value)
     except Exception as error:
-        name = type(obj).__name__
-        current_reader().failures.append(f"The state of a {name} could not be set ({describe(error)}).")
+        current_reader().failures.append(Failure(obj, kind_of(obj), describe(error)))

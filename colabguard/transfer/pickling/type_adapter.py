@@ -53,6 +53,8 @@ class TypeSupport:
     reduce_function: Callable[[Any], Any] | None = None  # for functions that it makes; None for others
     holds: Callable[[], Iterable[object]] = tuple  # the user's objects that its functions change unasked
     show_restored: Callable[[], object] = tuple  # has the page show its objects as a checkpoint had them
+    global_hooks: Callable[[], Iterable[Any]] = tuple  # functions that it calls for all objects of a process
+    nans: tuple[str, ...] = ()  # its constants that are NaN, and so are found only by `is`: "numpy.nan"
     patches_lazily: tuple[str, ...] = ()  # packages that patch classes on first use, in each process
     pickles_for_checkpoints: tuple[str, ...] = ()  # packages whose `__getstate__` drops what a cell needs
 

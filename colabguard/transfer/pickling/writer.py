@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import functools
+import marshal
+import math
 import pickle
+import pkgutil
+import struct
 import types
 import uuid
 from collections.abc import Callable, Mapping
 from typing import IO, Any, Literal
 
+from colabguard.compat.set_tables import layout_of
 from colabguard.log import note_fault
 from colabguard.model.units import as_sentence
 from colabguard.transfer.buffers.mailboxes import Outbox
@@ -15,12 +21,30 @@ from colabguard.transfer.namespace import Namespace
 from colabguard.transfer.pickling.components import Originals
 from colabguard.transfer.pickling.placeholder import Placeholder, kind_of
 from colabguard.transfer.pickling.reader import load_placeholder, try_to_build, try_to_set
-from colabguard.transfer.pickling.type_adapter import TypeAdapter, Unpicklable
+from colabguard.transfer.pickling.type_adapter import TypeAdapter, Unpicklable, type_support
 from colabguard.transfer.source.names import Uses
 
 Direction = Literal["in", "back", "snapshot", "checkpoint", "trial"]
 # What a dump raises for a value that cannot be pickled at all.
 DUMP_ERRORS = (RecursionError, pickle.PicklingError, TypeError, AttributeError, ValueError, RuntimeError)
+
+
+_NAN = pickle.BINFLOAT + struct.pack(">d", math.nan)
+_SET = pickle.EMPTY_SET + pickle.MEMOIZE + pickle.MARK
+_FROZENSET = pickle.FROZENSET + pickle.MEMOIZE
+
+
+class _Output:
+    """Passes a pickle on, and notices floats and sets in it. The pickler asks no adapter about those."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self.file, self.may_have_nan, self.may_have_set = file, False, False
+
+    def write(self, data: Any) -> None:
+        if type(data) is bytes:
+            self.may_have_nan = self.may_have_nan or _NAN in data
+            self.may_have_set = self.may_have_set or _SET in data or _FROZENSET in data
+        self.file.write(data)
 
 
 class Writer(pickle.Pickler):
@@ -40,7 +64,8 @@ class Writer(pickle.Pickler):
         baseline: Originals | None = None,
         attach: Callable[[str], bool] = lambda name: False,
     ) -> None:
-        super().__init__(file, protocol=5)
+        self.output = _Output(file)
+        super().__init__(self.output, protocol=5)
         file.write(self.PREFACE)
         self.memo = {id(obj): (index, obj) for index, obj in enumerate(namespace.fixtures())}
         self.namespace, self.direction, self.baseline, self._attach = namespace, direction, baseline, attach
@@ -100,6 +125,25 @@ class Writer(pickle.Pickler):
         _, token = self.blocked.setdefault(id(obj), (obj, fresh))
         return kind_of(obj), token, {"in": "notebook", "back": "child"}.get(self.direction, "")
 
+    def name_of_nan(self, number: object) -> str | None:
+        """Return the persistent id of a float that is a library's own NaN."""
+        return self._nans.get(id(number))
+
+    @functools.cached_property
+    def _nans(self) -> dict[int, str]:
+        return {id(pkgutil.resolve_name(name)): name for support in type_support() for name in support.nans}
+
+    @functools.cached_property
+    def dicts_in_variables(self) -> set[int]:
+        return {id(value) for value in list(self.namespace.globals.values()) if type(value) is dict}
+
+    def trailer(self) -> bytes:
+        """Return what follows the last pickle in a file: the order of each set. See `Reader.arrange_sets`."""
+        objects = enumerate(self.numbered() if self.output.may_have_set else ())
+        layouts = ((number, layout_of(obj)) for number, obj in objects if type(obj) in (set, frozenset))
+        found = {number: layout for number, layout in layouts if layout}
+        return marshal.dumps(found, 4) if found else b""
+
     def numbered(self) -> list[Any]:
         """Everything that was written, each at its number."""
         memo = self.memo.copy()
@@ -107,6 +151,13 @@ class Writer(pickle.Pickler):
         for number, obj in memo.values():
             objects[number] = obj
         return objects
+
+
+class NanWriter(Writer):
+    """A writer after which `x is np.nan` still holds. It is slower, so it is used where a NaN was seen."""
+
+    def persistent_id(self, obj: object) -> object:
+        return self.name_of_nan(obj) if type(obj) is float else None
 
 
 def reduce_placeholder(writer: Writer, placeholder: Placeholder) -> Any:

@@ -17,6 +17,7 @@ from colabguard.transfer.buffers.store import digest
 from colabguard.transfer.changes import Changes
 from colabguard.transfer.graph import locations
 from colabguard.transfer.graph.live_parts import LiveParts
+from colabguard.transfer.graph.shortfalls import name_failures, name_reordered
 from colabguard.transfer.namespace import Namespace, bulk_work
 from colabguard.transfer.offload import Offload, device_regions
 from colabguard.transfer.pickling.placeholder import Placeholder
@@ -93,6 +94,7 @@ def read_snapshot(
                 if objects[index] is None:
                     objects[index] = function(*args)
             bound, deleted, patches, extra, generators = reader.read()
+            notes = name_reordered(bound, reader.arrange_sets())
             functions = [
                 obj for obj in reader.finish() if type(obj) is types.FunctionType and not is_importable(obj)
             ]
@@ -107,7 +109,7 @@ def read_snapshot(
     ]
     uses.subtract(id(held) for patch in idle for held in patch.held())
     patches = [(patch, changed) for patch, changed in patches if not any(patch is each for each in idle)]
-    reader.failures += [
+    notes += [
         f"`{name}` does not exist here, and was not restored."
         for key, name in absent.items()
         if uses[key] > 0
@@ -124,15 +126,24 @@ def read_snapshot(
         and (changed or id(patch.target) in rebuilt or not made.isdisjoint(map(id, patch.held())))
     ]
     lost = [name for name, value in bound.items() if type(value) is Placeholder]
+    causes = {each.why for each in reader.failures if any(each.stand_in is bound[name] for name in lost)}
+    failures = [each for each in reader.failures if each.why not in causes]
+    notes += name_failures(
+        namespace,
+        {locations.name_of(name): value for name, value in bound.items()},
+        [each for each in reader.failures if each.why in causes],
+    )
     bound = {name: value for name, value in bound.items() if name not in lost}
     lost = list(map(locations.name_of, lost))
     if replaced := extra.get("rebinds"):
         LiveParts(namespace, replaced).keep_finalizers()
-    notes = [*reader.failures, *(f"A snapshot cannot hold `{path}`." for path in extra.get("unsaved", ()))]
+    notes += [f"A snapshot cannot hold `{path}`." for path in extra.get("unsaved", ())]
     if reader.lacks_a_secret:
         notes.append("Secrets are never stored, and one that the snapshot needs is missing. Load it again.")
     extra = {**extra, "lost": lost}
-    return SnapshotChanges(bound, deleted, needed, extra, generators, notes, {}, anchors, objects, functions)
+    return SnapshotChanges(
+        bound, deleted, needed, extra, generators, notes, {}, failures, anchors, objects, functions
+    )
 
 
 def restore_snapshot(

@@ -112,6 +112,8 @@ class _SnapshotWriter(Writer):
     anchors: dict[int, tuple[int, Anchor]]
 
     def persistent_id(self, obj: object) -> object:
+        if type(obj) is float:
+            return self.name_of_nan(obj)
         if id(obj) in self.graph.paths and type(obj) is not tuple:
             return self._anchor(id(obj))
         vault = self.namespace.secrets.vault
@@ -194,6 +196,7 @@ class Snapshotter:
             writer.graph, writer.anchors = graph, {}
             writer.dump([(writer.persistent_id(obj), recipe) for obj, recipe in blanks])
             writer.dump((bound | rebound, deleted, patches, extra, generators))
+            file.write(writer.trailer())
             writer.outbox.write(folder, store, meter)
             anchors = [tuple(anchor) for _, anchor in writer.anchors.values()]
             (folder / ANCHORS).write_bytes(marshal.dumps(anchors, 4))

@@ -6,9 +6,11 @@ the others' elements made finite, it is still not finite. So a masked-out NaN is
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,13 +18,16 @@ import torch
 
 from colabguard.child import frames
 from colabguard.libraries.torch import compat, culprits
+from colabguard.libraries.torch.replay.labels import UNKNOWN, Labels, is_finite
 from colabguard.libraries.torch.replay.lines import Lines, current_line
 from colabguard.log import BestEffort
 from colabguard.model.findings import Finding
 from colabguard.model.report import Frame
-from colabguard.model.units import as_sentence
+from colabguard.model.units import MIB, as_sentence
 
 _HARMLESS, _MOST_SUSPECTS = 0.5, 8
+_SMALL, _MOST_KEPT_ALIVE, _LARGEST_RERUN = 64 << 10, 32 * MIB, 64 * MIB
+_OVER_LISTS = re.compile(r"aten::(_foreach_|_amp_foreach_\w+_$|_fused_(adam|adamw|sgd|adagrad)_\b)")
 Named = list[tuple[str | None, torch.Tensor]]
 
 
@@ -74,23 +79,11 @@ class NanTracker(compat.dispatch_mode_class()):  # type: ignore[misc]
     def __init__(self, lines: Lines) -> None:
         super().__init__()
         self._lines, self._births = lines, [Birth("", None)]
-        self._labels: dict[tuple[int, int], tuple[Any, torch.Tensor]] = {}
+        self._labels = Labels()
         self._escaped = 0  # the birth of the last such value to become a Python number
-        self._forward: dict[int, tuple[str, Named]] = {}
-
-    def _labels_of(self, tensor: torch.Tensor) -> torch.Tensor:
-        """One number for each element, shared with the tensor's views."""
-        storage = tensor.untyped_storage()
-        key, count = (
-            (compat.address_of(storage), tensor.element_size()),
-            storage.nbytes() // tensor.element_size(),
-        )
-        if key not in self._labels or len(self._labels[key][1]) != count:
-            self._labels[key] = storage, torch.zeros(count, dtype=torch.int32, device=tensor.device)
-        return self._labels[key][1].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-
-    def _label(self, tensor: torch.Tensor, where: torch.Tensor, birth: int) -> None:
-        self._labels_of(tensor).data[where.nonzero(as_tuple=True) if where.dim() else where] = birth
+        # By the number of its node: each op of the forward pass, and its inputs.
+        self._forward: dict[int, tuple[str, list[tuple[str | None, Callable[[], torch.Tensor | None]]]]] = {}
+        self._kept_alive = 0  # bytes of those inputs
 
     def _born(self, birth: Birth) -> int:
         self._births.append(birth)
@@ -99,20 +92,25 @@ class NanTracker(compat.dispatch_mode_class()):  # type: ignore[misc]
     def _suspects(self, tensors: list[torch.Tensor]) -> list[int]:
         found: set[int] = set()
         for tensor in tensors:
-            if (bad := ~tensor.isfinite()).any():
-                if (unknown := bad & (self._labels_of(tensor) == 0)).any():
-                    is_mask = not tensor.is_complex() and bool(tensor[unknown].isneginf().all())
-                    self._label(
-                        tensor, unknown, self._born(Birth("", current_line(), is_data=True, is_mask=is_mask))
-                    )
-                found.update(self._labels_of(tensor)[bad].unique().tolist())
+            if is_finite(tensor):
+                continue
+            if isinstance(labels := self._labels.of(tensor), int) and labels != UNKNOWN:
+                found.add(labels)
+                continue
+            bad = ~tensor.isfinite()
+            if (unknown := bad & (labels == UNKNOWN)).any():
+                is_mask = not tensor.is_complex() and not (unknown & ~tensor.isneginf()).any()
+                birth = self._born(Birth("", current_line(), is_data=True, is_mask=is_mask))
+                self._labels.set(tensor, unknown, birth)
+            labels = self._labels.of(tensor)
+            found.update([labels] if isinstance(labels, int) else _distinct(labels, bad))
         return sorted(found)
 
     def enters_model(self, values: Any) -> None:
         for name, tensor in _named(_tensors(values)):
             for number in self._suspects([tensor]):
                 if (birth := self._births[number]).is_data and not birth.entered:
-                    where = ~tensor.isfinite() & (self._labels_of(tensor) == number)
+                    where = ~tensor.isfinite() & (self._labels.of(tensor) == number)
                     birth.entered, birth.line = True, current_line()
                     birth.culprit = culprits.element(name or "input", tensor, where)
 
@@ -121,15 +119,16 @@ class NanTracker(compat.dispatch_mode_class()):  # type: ignore[misc]
         # `set_` only gives a tensor its memory, as for a batch from a loader's worker.
         if getattr(op, "is_view", True) or op.overloadpacket is torch.ops.aten.set_:
             return op(*args, **kwargs)
+        if parts := _one_tensor_at_a_time(op, args, kwargs):
+            return _joined([self.__torch_dispatch__(op, types, *part) for part in parts])
         inputs = _tensors((args, kwargs))
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
-            self._forward.setdefault(compat.next_node_number() - 1, (_name(op), _named(inputs)))
+            self._forward.setdefault(compat.next_node_number() - 1, (_name(op), self._remember(inputs)))
             self.enters_model(inputs)
         with torch.no_grad():
             suspects = self._suspects(inputs)
-            before = (
-                [(tensor.clone(), self._labels_of(tensor).clone()) for tensor in inputs] if suspects else []
-            )
+            needs_reruns = bool(suspects) and not self._is_plain_to_see(inputs, suspects)
+            before = [(each.clone(), self._labels.copy_of(each)) for each in inputs] if needs_reruns else []
         result = op(*args, **kwargs)
         if suspects and type(result) is float:
             self._escaped = suspects[0]
@@ -137,11 +136,32 @@ class NanTracker(compat.dispatch_mode_class()):  # type: ignore[misc]
             self._attribute(op, (args, kwargs), inputs, before, suspects, result)
         return result
 
+    def _remember(self, inputs: list[torch.Tensor]) -> list[tuple[str | None, Callable[[], Any]]]:
+        """Keep inputs for the report on a gradient. Past a budget, only while autograd keeps them too."""
+        remembered: list[tuple[str | None, Callable[[], Any]]] = []
+        for name, tensor in _named(inputs):
+            is_kept = tensor.nbytes < _SMALL or self._kept_alive + tensor.nbytes < _MOST_KEPT_ALIVE
+            self._kept_alive += tensor.nbytes if is_kept and not tensor.is_leaf else 0
+            remembered.append((name, (lambda kept=tensor: kept) if is_kept else weakref.ref(tensor)))  # type: ignore[misc]
+        return remembered
+
+    def _is_plain_to_see(self, inputs: list[torch.Tensor], suspects: list[int]) -> bool:
+        """Return whether the only suspect may take the blame for an op that is too large to run twice."""
+        is_large = sum(tensor.nbytes for tensor in inputs) > _LARGEST_RERUN
+        return is_large and len(suspects) == 1 and not self._births[suspects[0]].is_mask
+
     def _attribute(
         self, op: Any, call: Any, inputs: list[torch.Tensor], before: Any, suspects: list[int], result: Any
     ) -> None:
         # Inputs count as results: BatchNorm writes to its statistics without declaring so.
         outputs = [*_tensors(result), *inputs]
+        if all(map(is_finite, outputs)):
+            return
+        if suspects and not before:
+            written = outputs if getattr(compat.schema_of(op), "is_mutable", False) else _tensors(result)
+            for tensor in itertools.filterfalse(is_finite, written):
+                self._labels.set(tensor, ~tensor.isfinite(), suspects[0])
+            return
         left = [~tensor.isfinite() for tensor in outputs]
         if not getattr(compat.schema_of(op), "is_mutable", False):
             for at, (old, _) in enumerate(before, len(outputs) - len(inputs)):
@@ -169,7 +189,7 @@ class NanTracker(compat.dispatch_mode_class()):  # type: ignore[misc]
                     )
                     verdicts.append((tensor, fresh, new))
         for tensor, where, number in verdicts:
-            self._label(tensor, where, number)
+            self._labels.set(tensor, where, number)
 
     def _returned(self, call: Any) -> int:
         """LBFGS, or a clipping by hand, takes a NaN out with `item()` and brings it back as a number."""
@@ -207,7 +227,8 @@ class NanTracker(compat.dispatch_mode_class()):  # type: ignore[misc]
         if node is None:
             what, line, named = f"{_name(op)} made {value}", current_line(), _named(inputs)
         else:
-            name, named = self._forward.get(compat.node_number(node), (node.name(), []))
+            name, remembered = self._forward.get(compat.node_number(node), (node.name(), []))
+            named = [(variable, held) for variable, get in remembered if (held := get()) is not None]
             what, line = (
                 f"the gradient of {name} ({node.name()}) made {value}",
                 self._lines.of(compat.node_number(node)),
@@ -217,8 +238,8 @@ class NanTracker(compat.dispatch_mode_class()):  # type: ignore[misc]
         ]
         if any(map(math.isnan, numbers)):
             return Birth(what, line, "it was given a Python number that is NaN", in_backward=node is not None)
-        first = torch.zeros_like(where)
-        first[tuple(where.nonzero()[0])] = True
+        first = torch.zeros(where.shape, dtype=torch.bool, device=where.device)
+        first.view(-1)[where.reshape(-1).view(torch.uint8).argmax()] = True
         facts = []
         for number, (variable, tensor) in enumerate(named, 1):
             if tensor.shape == where.shape and tensor is not output:
@@ -250,6 +271,38 @@ class NanTracker(compat.dispatch_mode_class()):  # type: ignore[misc]
         return Finding(
             "It was not made in this step: the origin line read it from an earlier value.", birth.line
         )
+
+
+def _distinct(labels: torch.Tensor, where: torch.Tensor) -> list[int]:
+    """Return the labels of some elements. Indexing by a mask would take 16 bytes or more for each."""
+    left, found = labels * where, []
+    while birth := int(left.max()):
+        found.append(birth)
+        left.masked_fill_(left == birth, UNKNOWN)
+    return found
+
+
+def _one_tensor_at_a_time(op: Any, args: Any, kwargs: Any) -> list[tuple[Any, Any]]:
+    """Split the call of a foreach or fused op, which has all of a model's weights as its inputs."""
+    if not _OVER_LISTS.match(op.name()) or type(args[0]) not in (list, tuple) or (count := len(args[0])) < 2:
+        return []
+    names = [argument.name for argument in compat.schema_of(op).arguments]
+
+    def part(name: str, value: Any, at: int) -> Any:
+        is_listed = type(value) in (list, tuple) or name == "scalars"  # which may be a tensor
+        return value[at : at + 1] if is_listed and len(value) == count else value
+
+    return [
+        (
+            [part(name, value, at) for name, value in zip(names, args, strict=False)],
+            {name: part(name, value, at) for name, value in kwargs.items()},
+        )
+        for at in range(count)
+    ]
+
+
+def _joined(results: list[Any]) -> Any:
+    return None if results[0] is None else [tensor for result in results for tensor in result]
 
 
 def _stand_in(leaf: Any, copies: Iterator[torch.Tensor]) -> Any:

@@ -1,7 +1,8 @@
-"""Child process: run each op of a step on the CPU first, where a mistake raises a readable error."""
+"""Child process: run the ops that may assert on the CPU first, where a mistake raises a readable error."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,19 @@ from colabguard.libraries.torch import accelerators, compat, culprits
 from colabguard.libraries.torch.replay.lines import current_line
 from colabguard.model.errors import describe
 from colabguard.model.findings import Finding
+
+# A kernel asserts on an index, or on a value such as a probability.
+_CHECKS_VALUES = re.compile(
+    r"index|masked_scatter|binary_cross_entropy|multinomial|bernoulli|poisson|normal|assert|linalg|hist"
+)
+# These would take minutes on a CPU, above all in fp16, and their integers are counts or seeds.
+_HEAVY = re.compile(r"attention|convolution|mm$|_foreach_|_fused_|rnn|lstm|batch_norm")
+
+
+def _may_assert(op: Any, tensors: list[torch.Tensor]) -> bool:
+    name = str(op.name()).partition(".")[0]
+    has_indices = any(tensor.dtype in (torch.int32, torch.int64) for tensor in tensors)
+    return not _HEAVY.search(name) and (has_indices or bool(_CHECKS_VALUES.search(name)))
 
 
 def _to_cpu(value: Any) -> Any:
@@ -32,13 +46,12 @@ class CpuFirst(compat.dispatch_mode_class()):  # type: ignore[misc]
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        on_device = any(
-            isinstance(leaf, torch.Tensor) and not leaf.is_cpu for leaf in compat.tree_leaves((args, kwargs))
-        )
+        tensors = [leaf for leaf in compat.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        on_device = not all(tensor.is_cpu for tensor in tensors)
         if getattr(op, "is_view", True):
             return op(*args, **kwargs)
         objected = False
-        if on_device:
+        if on_device and _may_assert(op, tensors):
             try:
                 op(*compat.tree_map(_to_cpu, args), **compat.tree_map(_to_cpu, kwargs))
             except Exception as error:

@@ -15,6 +15,20 @@ GLOBALS = {
 }
 
 
+AUTOLOGGING = "mlflow.utils.autologging_utils"
+
+
+def autologged(module: Any) -> dict[str, dict[str, Any]]:
+    """Return the arguments of each `autolog` that the user has called, by flavor. "mlflow" is for all."""
+    return {
+        flavor: dict(arguments)
+        for flavor, arguments in sorted(
+            module.AUTOLOGGING_INTEGRATIONS.items(), key=lambda each: each[0] != "mlflow"
+        )
+        if not arguments.get("globally_configured")
+    }
+
+
 def _is_thread_local(value: object) -> bool:
     """Newer versions keep some of them for each thread."""
     return type(value).__name__ == "ThreadLocalVariable"

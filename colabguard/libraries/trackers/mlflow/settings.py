@@ -1,10 +1,12 @@
-"""MLflow's active run and experiment.
+"""MLflow's active run and experiment, and its autologging.
 
 They are state of the process. Without them, `log_metric` and `Trainer` quietly start another run.
 """
 
 from __future__ import annotations
 
+import importlib
+import sys
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -36,6 +38,12 @@ def _write_state(_: Any, key: str, value: Any) -> None:
     compat.write_global(key, list(value.runs) if key == "runs" else value)
 
 
+def _autolog(_: Any, flavor: str, arguments: dict[str, Any]) -> None:
+    mlflow = sys.modules["mlflow"]
+    (mlflow if flavor == "mlflow" else importlib.import_module(f"mlflow.{flavor}")).autolog(**arguments)
+
+
 SETTINGS = {
-    "mlflow": Setting("The MLflow run", "mlflow.tracking.fluent", _read_state, _write_state, flush=_flush)
+    "mlflow": Setting("The MLflow run", "mlflow.tracking.fluent", _read_state, _write_state, flush=_flush),
+    "mlflow autolog": Setting("MLflow's autologging", compat.AUTOLOGGING, compat.autologged, _autolog),
 }

@@ -1,0 +1,3 @@
+"""JAX."""
+
+PACKAGES = ("jax",)

@@ -1,0 +1,3 @@
+"""TensorFlow, as far as Keras needs it."""
+
+PACKAGES = ("tensorflow",)

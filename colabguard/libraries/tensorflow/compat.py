@@ -1,0 +1,21 @@
+"""Private names of TensorFlow."""
+
+from __future__ import annotations
+
+from typing import Any
+
+VARIABLE_CLASS = "tensorflow.python.ops.resource_variable_ops.ResourceVariable"
+DEFAULT_STRATEGY_CLASS = "tensorflow.python.distribute.distribute_lib._DefaultDistributionStrategy"
+CONTEXT = "tensorflow.python.eager.context"
+
+
+def read_seed(module: Any) -> tuple[int, Any] | None:
+    """Return the global seed, and the state of the generator that gives each operation its own."""
+    context = module.context_safe()
+    return None if context is None or context._seed is None else (context._seed, context._rng.getstate())
+
+
+def write_seed(module: Any, seed: tuple[int, Any] | None) -> None:
+    module.set_global_seed(seed and seed[0])
+    if seed:
+        module.context()._rng.setstate(seed[1])

@@ -1,0 +1,62 @@
+"""Keras' objects are the user's own after a guarded cell, on each back end that is installed."""
+
+import importlib.util
+
+import pytest
+
+from tests.supervisor.test_checkpoints import crash
+
+SETUP = """
+import keras, numpy as np
+keras.utils.set_random_seed(0)
+X = np.random.rand(16, 4).astype('float32')
+class Penalised(keras.Layer):
+    def call(self, x):
+        self.add_loss(0.1 * keras.ops.mean(x * x))
+        return x
+encoder = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3), keras.layers.BatchNormalization()])
+base = keras.Sequential([keras.Input((3,)), keras.layers.Dense(3), keras.layers.Dropout(0.2)])
+base.trainable = False
+x = keras.Input((4,))
+model = keras.Model(x, keras.layers.Dense(4)(Penalised()(base(encoder(x)))))
+model.notes, optimizer = {'tag': 'a'}, keras.optimizers.Adam(0.01)
+model.compile(optimizer, 'mse', metrics=['mae'])
+def fit(): return model.fit(X, X, batch_size=8, verbose=0, shuffle=False, validation_data=(X, X))
+"""
+CELLS = [  # with whether each is guarded
+    (True, "history = fit(); model.notes['runs'] = 1; code = encoder.predict(X, verbose=0)"),
+    (False, "fit()"),
+    (True, "base.trainable = True; model.compile(keras.optimizers.SGD(0.1, 0.9), 'mse'); fit();"),
+    (False, "fit(); model.save('whole.keras')"),
+    (
+        True,
+        "head = keras.Sequential([encoder, keras.layers.Dense(4)]); head.compile('adam', 'mse'); head(X);",
+    ),
+    (False, "head.fit(X, X, verbose=0, shuffle=False)"),
+]
+STATE = """(
+    [w.round(5).tolist() for part in (encoder, base, model) for w in part.get_weights()],
+    code.round(5).tolist(), int(optimizer.iterations), len(model.trainable_weights), dict(model.notes),
+    sorted(model.history.history), history.model is model, model.layers[1] is encoder is head.layers[0],
+    len(keras.saving.load_model('whole.keras', {'Penalised': Penalised}).layers),
+)"""
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("backend", ["torch", "tensorflow", "jax"])
+def test_shared_layers_history_and_optimizer_are_as_in_a_plain_kernel(start, backend):
+    if not importlib.util.find_spec(backend):
+        pytest.skip(f"{backend} is not installed")
+    plain, copied, whole = (
+        start(torch=True, resident=resident, env={"KERAS_BACKEND": backend})
+        for resident in (False, False, True)
+    )
+    for notebook in (plain, copied, whole):
+        notebook.ok(SETUP)
+    for number, (is_guarded, cell) in enumerate(CELLS):
+        plain.ok(cell)
+        assert "colabguard" not in copied.ok("%%guarded\n" * is_guarded + cell).stderr
+        whole.ok(cell)
+        if number in (0, 3):
+            assert "Not in the checkpoint" not in crash(whole)
+    assert copied.value(STATE) == plain.value(STATE) == whole.value(STATE)
