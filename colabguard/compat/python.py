@@ -7,6 +7,7 @@ import copy
 import copyreg
 import ctypes
 import functools
+import gc
 import multiprocessing.process
 import sys
 from collections.abc import Callable, Mapping
@@ -20,6 +21,14 @@ BUILTIN_TYPE_NAMES, builtin_type, reduce_enum = _BUILTIN_TYPE_NAMES, _builtin_ty
 
 acquire_import_lock = _imp.acquire_lock
 is_import_lock_held = _imp.lock_held
+
+
+def remembered_results(cached: Any) -> list[Any]:
+    """Return what an `lru_cache` holds, which it shows to the garbage collector alone."""
+    held = gc.get_referents(cached)
+    if cached.cache_parameters()["maxsize"] is None:
+        return list(held[1].values())
+    return held[2 : 1 + 3 * cached.cache_info().currsize : 3]  # after its type: key, result, type of link
 
 
 def slot_names(cls: type) -> list[str]:

@@ -196,3 +196,11 @@ def test_a_global_hook_is_never_left_out_in_silence(start):
     assert "global hook `double` cannot cross" in notebook.guarded("pass").traceback
     notebook.ok("handle.remove()")
     assert "`double` runs in guarded cells only" in notebook.guarded(register).text
+
+
+@pytest.mark.parametrize("size", [None, 4])
+def test_a_cache_of_objects_that_stays_behind_is_named(light, size):
+    light.ok(f"import functools\n@functools.lru_cache({size})\ndef get(kind): return kind()\nget(int)")
+    assert light.guarded("get(int)").stderr == ""
+    light.ok("get(list)")
+    assert "`get` has an empty cache" in light.guarded("get(list)").text

@@ -19,8 +19,9 @@ import types
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
-from colabguard.compat.python import BUILTIN_TYPE_NAMES, builtin_type, reduce_enum
-from colabguard.transfer.pickling.components import ATTRIBUTES, CONTENTS, Edge, StateComponent
+from colabguard.compat.python import BUILTIN_TYPE_NAMES, builtin_type, reduce_enum, remembered_results
+from colabguard.log import BestEffort
+from colabguard.transfer.pickling.components import ATTRIBUTES, CONTENTS, KEYS, Edge, StateComponent
 from colabguard.transfer.pickling.old_names import present_name
 from colabguard.transfer.pickling.reader import current_reader
 from colabguard.transfer.pickling.type_adapter import (
@@ -304,6 +305,11 @@ def _reduce_builtin(writer: Writer, function: Any) -> Any:
 def _reduce_cached(writer: Writer, cached: Any) -> Any:
     if is_importable(cached):
         return lookup, (sys.modules[cached.__module__], cached.__qualname__)
+    with BestEffort("looking into a cache"):
+        if writer.direction == "in" and any(type(each) not in KEYS for each in remembered_results(cached)):
+            writer.notes.append(
+                f"`{cached.__name__}` has an empty cache in the guarded cell, so it makes its objects anew."
+            )
     return new_cached, (cached.__wrapped__, cached.cache_parameters())
 
 
