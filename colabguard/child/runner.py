@@ -39,7 +39,6 @@ from colabguard.model.events import (
     Done,
     Ended,
     Faulted,
-    Informed,
     Logged,
     Paused,
     ResultsWritten,
@@ -176,7 +175,7 @@ class Runner:
             self._board.phase = "run"
             execution = await self._shell.execute(command.cell, cell.program, command.allow_stdin)
             if execution.error is None and not command.replay and os.getpid() == self._pid:
-                self._variables.wait_for_background(lambda text: self._send(Informed(text)))
+                self._variables.wait_for_background(command, self._send)
         if os.getpid() != self._pid:  # a bare os.fork() in the cell ran on to here
             os._exit(0)
         if execution.error is None:

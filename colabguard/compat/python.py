@@ -83,5 +83,5 @@ def before_each_process(prepare: Callable[[Any], None]) -> None:
 
 
 def target_of(process: object) -> Any:
-    """The function that a `Process` runs, if it was given one."""
+    """The function that a `Process` or a `Thread` runs, if it was given one."""
     return getattr(process, "_target", None)

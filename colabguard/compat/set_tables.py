@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 _HEAD = struct.Struct("nnnP")  # PySetObject's fill, used, mask and table
 _AT_HEAD = object.__basicsize__
+_AT_FINGER = _AT_HEAD + struct.calcsize("nnnPn")
 _AT_SMALL_TABLE = _AT_HEAD + struct.calcsize("nnnPnn")
 _ENTRY = struct.calcsize("Pn")  # a member, and its hash
 _REMOVED = -1  # the hash in a slot whose member has been removed. Nothing else has it.
@@ -29,8 +30,9 @@ _view = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, c
 )
 _WRITABLE = 0x200
 
-# The number of slots; those in use, and their hashes, as int64; and in order, the members that share a hash.
-Layout = tuple[int, bytes, bytes, list[str]]
+# The number of slots; those in use, and their hashes, as int64; in order, the members that share a hash;
+# and the slot at which `pop` goes on.
+Layout = tuple[int, bytes, bytes, list[str], int]
 
 
 class _Table(NamedTuple):
@@ -84,12 +86,21 @@ def _removed_marker() -> int:
 
 def layout_of(members: Set[Any]) -> Layout | None:
     """Return where a set keeps each hash. None if it has no order to keep."""
-    if not _is_as_expected() or _HEAD.unpack((table := _read(members)).head)[1] < 2:
+    if not _is_as_expected():
+        return None
+    table = _read(members)
+    fill, _, mask, _ = _HEAD.unpack(table.head)
+    if fill < 2 and mask < 8:
         return None
     addresses, hashes = table.columns()
     slots = array.array("q", itertools.compress(itertools.count(), addresses))
     in_use = array.array("q", itertools.compress(hashes, addresses))
-    return len(addresses), slots.tobytes(), in_use.tobytes(), list(_sharing_a_hash(members, table).values())
+    ties = list(_sharing_a_hash(members, table).values())
+    return len(addresses), slots.tobytes(), in_use.tobytes(), ties, _finger(members).value
+
+
+def _finger(members: Set[Any]) -> ctypes.c_ssize_t:
+    return ctypes.c_ssize_t.from_address(id(members) + _AT_FINGER)
 
 
 def _sharing_a_hash(members: Set[Any], table: _Table) -> dict[int, str]:
@@ -129,6 +140,7 @@ def arrange(members: Set[Any], layout: Layout) -> bool:
         entries[2 * slot + 1] = hashed
     if any(by_hash.values()):
         return False
+    _finger(members).value = layout[4]
     return entries.tobytes() == old.entries or _replace(members, old, entries.tobytes(), fill=len(slots))
 
 

@@ -86,6 +86,11 @@ class WentNonFinite:
 
 
 @dataclass(frozen=True)
+class AwaitingThreads:
+    """The cell's code has ended, and the child waits for the threads that it started."""
+
+
+@dataclass(frozen=True)
 class FiniteAgain:
     """The weights and the loss are healthy again, after `WentNonFinite`."""
 
@@ -254,7 +259,7 @@ class Done:
 Event = (
     Preloading | Building | WarmedUp | Accepted | Running | Warned | Informed | SecretsSeen | WentNonFinite
     | FiniteAgain | TracebackHeld | NodesTraced | Found | Described | CommandDied | Surveyed | Ended
-    | ResultsWritten
+    | AwaitingThreads | ResultsWritten
     | ResultsKept | Relocated | RuntimeChanged | Handling | Checkpointed | Loaded | MagicCalled | Refused
     | Paused | Faulted | Logged | Done
 )  # fmt: skip

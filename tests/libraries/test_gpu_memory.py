@@ -72,7 +72,8 @@ FAULTS = {
     "full disk": "big.data += 1; resource.setrlimit(resource.RLIMIT_FSIZE, (0, -1))",
     "cleaned folder": f"shutil.rmtree(os.path.dirname(child_folder)); {SEGFAULT}",
     "results that cannot be read": (
-        "class Bad:\n def __hash__(s): return s.n\nb = Bad(); b.n = 1; b.s = {b}; big.data += 1"
+        "class Bad:\n def __hash__(s):\n  if vars(s): return 1\n  raise MemoryError\n"
+        "b = Bad(); b.n = 1; b.s = {b}; big.data += 1"
     ),
     "a copy that the child keeps": "kept = (row for row in [big])",
 }

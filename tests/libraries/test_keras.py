@@ -1,6 +1,4 @@
-"""Keras' objects are the user's own after a guarded cell, on each back end that is installed."""
-
-import importlib.util
+"""Keras' objects are the user's own after a guarded cell, on each back end."""
 
 import pytest
 
@@ -19,7 +17,8 @@ base = keras.Sequential([keras.Input((3,)), keras.layers.Dense(3), keras.layers.
 base.trainable = False
 x = keras.Input((4,))
 model = keras.Model(x, keras.layers.Dense(4)(Penalised()(base(encoder(x)))))
-model.notes, optimizer = {'tag': 'a'}, keras.optimizers.Adam(0.01)
+model.notes, optimizer = {'tag': 'a'}, keras.optimizers.AdamW(0.01, weight_decay=0.5)
+optimizer.exclude_from_weight_decay([encoder.layers[0].kernel])
 model.compile(optimizer, 'mse', metrics=['mae'])
 def fit(): return model.fit(X, X, batch_size=8, verbose=0, shuffle=False, validation_data=(X, X))
 """
@@ -43,10 +42,10 @@ STATE = """(
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("backend", ["torch", "tensorflow", "jax"])
+@pytest.mark.parametrize(
+    "backend", ["torch", *(pytest.param(name, marks=pytest.mark.backends) for name in ("tensorflow", "jax"))]
+)
 def test_shared_layers_history_and_optimizer_are_as_in_a_plain_kernel(start, backend):
-    if not importlib.util.find_spec(backend):
-        pytest.skip(f"{backend} is not installed")
     plain, copied, whole = (
         start(torch=True, resident=resident, env={"KERAS_BACKEND": backend})
         for resident in (False, False, True)
@@ -60,3 +59,20 @@ def test_shared_layers_history_and_optimizer_are_as_in_a_plain_kernel(start, bac
         if number in (0, 3):
             assert "Not in the checkpoint" not in crash(whole)
     assert copied.value(STATE) == plain.value(STATE) == whole.value(STATE)
+
+
+@pytest.mark.backends
+@pytest.mark.timeout(600)
+def test_lookup_layers_keep_their_tables(start):
+    notebook = start(torch=True, env={"KERAS_BACKEND": "tensorflow"})
+    notebook.ok("""
+        import keras
+        names, words = keras.layers.StringLookup(vocabulary=['a', 'b']), keras.layers.TextVectorization()
+    """)
+    notebook.ok(
+        "%%guarded\nwords.adapt(['b b a']); numbers = keras.layers.IntegerLookup(); numbers.adapt([7])"
+    )
+    state = "[each.numpy().tolist() for each in (names(['b']), words(['a b c']), numbers([7, 8]))]"
+    assert notebook.value(state) == [[2], [[3, 2, 1]], [1, 0]]
+    notebook.ok("%guard all")
+    assert notebook.value(state) == [[2], [[3, 2, 1]], [1, 0]]

@@ -136,7 +136,8 @@ def test_a_mixed_precision_model_works_after_a_restore(nb):
 def test_mlflows_autolog_logs_in_a_guarded_cell(start, call):
     notebook = start(torch=True)
     notebook.ok(f"""
-        import mlflow, os
+        import os; os.environ['MLFLOW_ALLOW_FILE_STORE'] = 'true'
+        import mlflow
         mlflow.set_tracking_uri('file:' + os.path.abspath('mlruns')); {call}(log_models=False)
         from sklearn.linear_model import Ridge
         model = Ridge(alpha=0.5)

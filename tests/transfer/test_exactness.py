@@ -1,7 +1,6 @@
 """What is copied computes what the original would, or the cell is refused, or the loss is named."""
 
 import ast
-import importlib.util
 import pickle
 import random
 
@@ -68,6 +67,16 @@ def test_a_copy_of_any_set_gets_its_order_and_still_works(seed):
         copy.add(member)
         original.add(member)
     assert list(copy) == list(original)
+    original.add(original.pop())
+    assert arrange(copy, layout_of(original)) and copy.pop() == original.pop()
+
+
+def test_a_set_literal_in_a_function_keeps_its_order(light):
+    draw = random.Random(0)
+    literals = [{f"class {draw.randrange(999)}" for _ in range(10)} for _ in range(20)]
+    light.ok(f"def classes(): return [list(each) for each in {literals}], lambda: list({literals[0]})")
+    light.ok("%%guarded\nthere = classes()[0], classes()[1]()")
+    assert light.value("there == (classes()[0], classes()[1]())")
 
 
 def test_a_set_of_other_members_is_left_alone():
@@ -129,6 +138,7 @@ def test_a_nan_is_still_the_librarys_own(start):
         "threading.Thread(target=work).start()",
         "threading.Thread(target=work, daemon=True).start()",
         "threading.Timer(0.2, work).start()",
+        "threading.Timer(0.2, results.extend, [range(3)]).start()",
         "pool = concurrent.futures.ThreadPoolExecutor(1); pool.submit(work);",
     ],
 )
@@ -148,6 +158,21 @@ def test_stop_ends_the_wait_for_a_thread_and_keeps_the_results(start):
     cell = "import signal, threading\nbest = 3; threading.Thread(target=lambda: signal.pause()).start()"
     output = notebook.guarded(cell, on=notebook.when("waiting for", notebook.interrupt))
     assert (notebook.value("best"), "still runs in the child" in output.text) == (3, True)
+
+
+def test_the_wait_for_a_thread_counts_against_no_limit(light):
+    light.ok("import threading, time; results = []")
+    cell = "threading.Thread(target=lambda: (time.sleep(2), results.append(1))).start()"
+    assert light.guarded(cell, "--step-timeout 0.7").error is None
+    assert light.value("results") == [1]
+
+
+def test_work_for_a_pool_that_stayed_behind_comes_back(start):
+    notebook = start()
+    notebook.ok("import concurrent.futures, time; results = []")
+    notebook.guarded("pool = concurrent.futures.ThreadPoolExecutor(1); pool.submit(abs, 1).result();")
+    notebook.guarded("pool.submit(lambda: (time.sleep(0.3), results.append(1)));")
+    assert notebook.value("results") == [1]
 
 
 def test_an_endless_thread_does_not_hold_the_cell_for_ever(start):
@@ -175,7 +200,7 @@ def test_vars_is_still_the_objects_own_dictionary_after_a_crash(whole_light, mak
     assert whole_light.value("config is vars(args)")
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="JAX is not installed")
+@pytest.mark.backends
 def test_the_configuration_of_jax_crosses_both_ways(start):
     notebook = start()
     notebook.ok(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import math
 import pickle
 import shutil
 import sys
@@ -22,7 +23,7 @@ from colabguard.child.variables import threads
 from colabguard.child.variables.interface import Variables, meter_on
 from colabguard.model.commands import Copies, RunCell
 from colabguard.model.errors import GuardError, describe
-from colabguard.model.events import ResultsWritten
+from colabguard.model.events import Event, ResultsWritten
 from colabguard.model.units import MIB
 from colabguard.rundir.scoreboard import Scoreboard
 from colabguard.transfer import process_settings
@@ -49,7 +50,7 @@ class CopiedVariables(Variables):
         self._problems: list[str] = []
         self._notebooks_modules: set[str] = set()  # their paths
         watch_imports(self._notebooks_modules.__contains__)
-        self._threads: set[threading.Thread] = set()  # those from before the cell
+        self._threads: set[threading.Thread] = set()  # those that were at work before the cell
         # Not the shell's own list of hidden names, which lacks `_` until there is a result.
         self.namespace = Namespace(user_ns, hidden=self._empty)
         self._copies: tuple[Received, Snapshotter] | None = None
@@ -78,12 +79,12 @@ class CopiedVariables(Variables):
             )
         self._copies = received, Snapshotter(received)
         received.refuse_other_code(modules_were_edited=bool(self._freshness.notes(command.module_versions)))
-        self._threads = set(threading.enumerate())
+        self._threads = set(threads.at_work(set()))
         return self._problems + received.problems
 
-    def wait_for_background(self, inform: Callable[[str], None]) -> None:
+    def wait_for_background(self, command: RunCell, send: Callable[[Event], None]) -> None:
         with contextlib.suppress(KeyboardInterrupt):
-            threads.wait_for_threads(self._threads, inform)
+            threads.wait_for_threads(self._threads, command.options.timeout or math.inf, send)
 
     def notes(self, command: RunCell) -> list[str]:
         notes = self._freshness.notes(command.module_versions)

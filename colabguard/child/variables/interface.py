@@ -9,7 +9,7 @@ from typing import Any
 
 from colabguard.child.kernel.shell import Execution
 from colabguard.model.commands import RunCell
-from colabguard.model.events import ResultsKept, ResultsWritten
+from colabguard.model.events import Event, ResultsKept, ResultsWritten
 from colabguard.rundir.scoreboard import MOVED, TO_MOVE, Scoreboard
 from colabguard.transfer.buffers.mailboxes import Meter
 from colabguard.transfer.buffers.store import Store
@@ -34,7 +34,7 @@ class Variables(ABC):
     def begin(self) -> None:  # noqa: B027
         """Nothing has refused the cell, and its code is about to run."""
 
-    def wait_for_background(self, inform: Callable[[str], None]) -> None:  # noqa: B027
+    def wait_for_background(self, command: RunCell, send: Callable[[Event], None]) -> None:  # noqa: B027
         """After a cell's last line, wait for work that it has started, and whose results would be lost."""
 
     def free_abandoned(self) -> None:  # noqa: B027

@@ -6,6 +6,7 @@ drops the history and the user's attributes. So these cross by their raw attribu
 
 from __future__ import annotations
 
+import gc
 import importlib
 import sys
 from collections.abc import Collection
@@ -36,6 +37,8 @@ class KerasAttributes(Attributes):
         attributes = own_dict(obj)
         # Those of this process may have been compiled for another optimizer.
         attributes.update((name, None) for name in compat.COMPILED if name in attributes)
+        if compat.IS_DECAYED in attributes:
+            attributes[compat.IS_DECAYED] = {}
         if compat.LOSS_IDS in attributes:
             attributes[compat.LOSS_IDS] = set(map(id, attributes[compat.LOSSES]))
 
@@ -83,6 +86,26 @@ class VariableIndices(StateComponent):
         own_dict(obj)[compat.VARIABLE_INDICES] = indices
 
 
+class UndecayedVariables(StateComponent):
+    """Those of `exclude_from_weight_decay`. The optimizer has only their keys, so they are searched for."""
+
+    order = 4
+
+    def view(self, obj: Any) -> Collection[Any]:
+        return list(own_dict(obj).get(compat.UNDECAYED) or ())
+
+    def content(self, obj: Any) -> Any:
+        keys, kind = set(self.view(obj)), sys.modules["keras"].Variable
+        variables = (each for each in (gc.get_objects() if keys else ()) if issubclass(type(each), kind))
+        return [
+            each for each in variables if compat.has_value(each) and compat.variable_key(obj, each) in keys
+        ]
+
+    def apply(self, obj: Any, content: Any) -> None:
+        keys = {compat.variable_key(obj, variable) for variable in content}
+        own_dict(obj).update({compat.UNDECAYED: keys, compat.IS_DECAYED: {}})
+
+
 def load_layer(load: Any, arguments: tuple[Any, ...], classes: list[type], seeds: list[Any]) -> Any:
     """Load a layer from an older snapshot or checkpoint, which holds it as Keras saves it."""
     with importlib.import_module("keras").saving.custom_object_scope({cls.__name__: cls for cls in classes}):
@@ -107,7 +130,9 @@ ADAPTERS = TypeSupport(
     {
         compat.GRAPH_CLASS: raw_unless_customised(_ATTRIBUTES, more=(GraphNodes(),)),
         compat.LAYER_CLASS: raw_unless_customised(_ATTRIBUTES),
-        compat.OPTIMIZER_CLASS: raw_unless_customised(_ATTRIBUTES, more=(VariableIndices(),)),
+        compat.OPTIMIZER_CLASS: raw_unless_customised(
+            _ATTRIBUTES, more=(VariableIndices(), UndecayedVariables())
+        ),
         compat.SAVEABLE_CLASS: raw_unless_customised(_ATTRIBUTES),
         compat.TRACKER_CLASS: lambda cls: raw(cls, _ATTRIBUTES, more=(TrackedIds(),)),
     },

@@ -15,8 +15,9 @@ TRACKER_CLASS = "keras.src.utils.tracking.Tracker"
 # Attributes that belong to one process, and that Keras makes again when they are None.
 COMPILED = ("train_function", "test_function", "predict_function", "_eval_epoch_iterator")
 # Attributes that file objects under their ids.
-GRAPH_NODES, VARIABLE_INDICES, TRACKED_IDS, LOSS_IDS = BY_ID = (
+GRAPH_NODES, VARIABLE_INDICES, TRACKED_IDS, LOSS_IDS, UNDECAYED, IS_DECAYED = BY_ID = (
     "_nodes", "_trainable_variables_indices", "stored_ids", "_loss_ids",
+    "_exclude_from_weight_decay", "_exclude_from_weight_decay_cache",
 )  # fmt: skip
 LOSSES = "_losses"  # that a layer has added in its last call
 
@@ -63,3 +64,7 @@ def all_layers(layer: Any) -> list[Any]:
 def seed_states(layer: Any) -> list[Any]:
     """The variables that hold where each dropout's seeds have got to."""
     return [generator.state for part in all_layers(layer) for generator in part._seed_generators]
+
+
+def has_value(variable: Any) -> bool:
+    return vars(variable).get("_value") is not None

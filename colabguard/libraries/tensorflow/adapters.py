@@ -1,4 +1,4 @@
-"""TensorFlow's variables, which are updated in place."""
+"""TensorFlow's variables and lookup tables, which are updated in place."""
 
 from __future__ import annotations
 
@@ -23,6 +23,43 @@ class Value(Summary):
         obj.assign(content)
 
 
+class Rows(Summary):
+    """The keys of a lookup table, and their values."""
+
+    def read(self, obj: Any) -> Any:
+        return [column.numpy() for column in obj.export()]
+
+    def apply(self, obj: Any, content: Any) -> None:
+        obj.remove(obj.export()[0])
+        obj.insert(*_as_tensors(content, (obj.key_dtype, obj.value_dtype)))
+
+
+def _as_tensors(rows: list[Any], types: tuple[Any, Any]) -> list[Any]:
+    tensorflow = importlib.import_module("tensorflow")
+    return [tensorflow.constant(column, dtype) for column, dtype in zip(rows, types, strict=True)]
+
+
+def new_static_table(rows: list[Any], types: tuple[Any, Any], default: Any) -> Any:
+    lookup = importlib.import_module("tensorflow").lookup
+    return lookup.StaticHashTable(lookup.KeyValueTensorInitializer(*_as_tensors(rows, types)), default)
+
+
+def new_mutable_table(rows: list[Any], types: tuple[Any, Any], default: Any) -> Any:
+    table = importlib.import_module("tensorflow").lookup.experimental.MutableHashTable(*types, default)
+    ROWS.apply(table, rows)
+    return table
+
+
+def _contents(table: Any) -> tuple[Any, ...]:
+    return ROWS.read(table), (table.key_dtype, table.value_dtype), compat.default_of(table)
+
+
+def _reduce_static_table(writer: Writer, table: Any) -> Any:
+    if int(table.size()):
+        return new_static_table, _contents(table)
+    return type(table), (compat.initializer_of(table), compat.default_of(table))  # it has no rows to export
+
+
 def new_variable(value: Any, name: str, options: dict[str, Any]) -> Any:
     return importlib.import_module("tensorflow").Variable(value, name=name, **options)
 
@@ -36,9 +73,14 @@ def _reduce_variable(writer: Writer, variable: Any) -> Any:
     return new_variable, (variable.numpy(), variable.name.rpartition(":")[0], options)
 
 
+ROWS = Rows()
 ADAPTERS = TypeSupport(
     {
         compat.VARIABLE_CLASS: TypeAdapter(_reduce_variable, (Value(),)),
+        compat.STATIC_TABLE_CLASS: TypeAdapter(_reduce_static_table),
+        compat.MUTABLE_TABLE_CLASS: TypeAdapter(
+            lambda writer, table: (new_mutable_table, _contents(table)), (ROWS,)
+        ),
         compat.DEFAULT_STRATEGY_CLASS: TypeAdapter(lambda writer, strategy: (default_strategy, ())),
     }
 )

@@ -6,7 +6,18 @@ from typing import Any
 
 VARIABLE_CLASS = "tensorflow.python.ops.resource_variable_ops.ResourceVariable"
 DEFAULT_STRATEGY_CLASS = "tensorflow.python.distribute.distribute_lib._DefaultDistributionStrategy"
+STATIC_TABLE_CLASS = "tensorflow.python.ops.lookup_ops.StaticHashTable"
+MUTABLE_TABLE_CLASS = "tensorflow.python.ops.lookup_ops.MutableHashTable"
 CONTEXT = "tensorflow.python.eager.context"
+
+
+def default_of(table: Any) -> Any:
+    """Return what a lookup table gives for a key that it lacks."""
+    return table._default_value.numpy()
+
+
+def initializer_of(table: Any) -> Any:
+    return table._initializer
 
 
 def read_seed(module: Any) -> tuple[int, Any] | None:

@@ -124,9 +124,8 @@ class Monitor:
             # With no step since the interrupt, the stacks that were read then still hold.
             is_known = self._inspected == self.stalls.since
             return [Kill("interrupt")] if is_known else [self._inspect(now), Kill("interrupt")]
-        if stop := time_limits.limit_reached(
-            self._options, self.state.stage, self._stage_began, self.stalls, now
-        ):
+        stop = time_limits.limit_reached(self._options, self.state.stage, self._stage_began, self.stalls, now)
+        if stop and not self.state.awaits_threads:
             return [self._inspect(now), *self._last_snapshot(stop, sample, now), Kill(stop)]
         if now > self._report_at and self.is_spared and self.state.stage is RunStage.RUNNING:
             self._report_at = math.inf

@@ -8,6 +8,7 @@ from typing import Any
 
 from colabguard.model.events import (
     Accepted,
+    AwaitingThreads,
     Described,
     Done,
     Ended,
@@ -47,6 +48,7 @@ class RunState:
     results: ResultsWritten | ResultsKept | None = None
     problem: Refused | Faulted | None = None
     is_done: bool = False
+    awaits_threads: bool = False  # which no time limit may turn into the loss of a finished cell
     nonfinite: NonFinite | None = None
     recovered: NonFinite | None = None  # the first that training got over
     finding: Finding | None = None
@@ -74,7 +76,10 @@ class RunState:
                 self.stage = RunStage.ACCEPTED
             case Running():
                 self.stage = RunStage.RUNNING
+            case AwaitingThreads():
+                self.awaits_threads = True
             case Ended():
+                self.awaits_threads = False
                 self.stage, self.ending, self.payloads = RunStage.ENDED, event.ending, event.payloads
                 self.notes += event.notes
             case ResultsWritten() | ResultsKept():

@@ -20,6 +20,7 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from colabguard.compat.python import BUILTIN_TYPE_NAMES, builtin_type, reduce_enum, remembered_results
+from colabguard.compat.set_tables import Layout, arrange, layout_of
 from colabguard.log import BestEffort
 from colabguard.transfer.pickling.components import ATTRIBUTES, CONTENTS, KEYS, Edge, StateComponent
 from colabguard.transfer.pickling.old_names import present_name
@@ -319,7 +320,26 @@ def new_cached(function: Any, parameters: dict[str, Any]) -> Any:
 
 def _reduce_code(writer: Writer, code: types.CodeType) -> Any:
     writer.code_files.add(code.co_filename)
+    if layouts := list(map(layout_of, _set_literals(code))):
+        return load_code, (marshal.dumps(code), layouts)
     return marshal.loads, (marshal.dumps(code),)
+
+
+def load_code(data: bytes, layouts: list[Layout | None]) -> types.CodeType:
+    """Load code whose set literals give the order that they gave before."""
+    code: types.CodeType = marshal.loads(data)
+    for members, layout in zip(_set_literals(code), layouts, strict=True):
+        if layout:
+            arrange(members, layout)
+    return code
+
+
+def _set_literals(code: types.CodeType) -> Iterator[frozenset[Any]]:
+    for constant in code.co_consts:
+        if type(constant) is frozenset:
+            yield constant
+        elif type(constant) is types.CodeType:
+            yield from _set_literals(constant)
 
 
 def new_cell() -> types.CellType:

@@ -146,9 +146,11 @@ class NanTracker(compat.dispatch_mode_class()):  # type: ignore[misc]
         return remembered
 
     def _is_plain_to_see(self, inputs: list[torch.Tensor], suspects: list[int]) -> bool:
-        """Return whether the only suspect may take the blame for an op that is too large to run twice."""
+        """Return whether the only suspect has ruined most of an input, so a large op need not run twice."""
+        if len(suspects) > 1 or self._births[suspects[0]].is_mask:
+            return False
         is_large = sum(tensor.nbytes for tensor in inputs) > _LARGEST_RERUN
-        return is_large and len(suspects) == 1 and not self._births[suspects[0]].is_mask
+        return is_large and any(2 * int(each.isfinite().count_nonzero()) < each.numel() for each in inputs)
 
     def _attribute(
         self, op: Any, call: Any, inputs: list[torch.Tensor], before: Any, suspects: list[int], result: Any

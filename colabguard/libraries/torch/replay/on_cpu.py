@@ -17,7 +17,7 @@ from colabguard.model.findings import Finding
 
 # A kernel asserts on an index, or on a value such as a probability.
 _CHECKS_VALUES = re.compile(
-    r"index|masked_scatter|binary_cross_entropy|multinomial|bernoulli|poisson|normal|assert|linalg|hist"
+    r"index|_loss|masked_scatter|binary_cross_entropy|multinomial|bernoulli|poisson|normal|assert|linalg|hist"
 )
 # These would take minutes on a CPU, above all in fp16, and their integers are counts or seeds.
 _HEAVY = re.compile(r"attention|convolution|mm$|_foreach_|_fused_|rnn|lstm|batch_norm")
