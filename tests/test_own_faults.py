@@ -89,7 +89,8 @@ def test_the_log_is_private_and_hides_a_key_from_a_file(start, tmp_path):
             def __reduce__(self): return connect, ('x ' * 132 + open('key.txt').read(),)
         client = Client()
     """)
-    assert notebook.guarded("client").error == "GuardError"
+    output = notebook.guarded("client")
+    assert output.error == "CannotCross" and key[:8] not in output.text
     logged = (tmp_path / "guard.log").read_text()
     assert "refused" in logged and key[:8] not in logged
     assert (tmp_path / "guard.log").stat().st_mode & 0o077 == 0

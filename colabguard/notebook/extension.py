@@ -79,7 +79,7 @@ class Extension:
             sources,
         )
         identity.names = lambda: variables.current.names()
-        dispatcher = Dispatcher(children, sources, machine)
+        dispatcher = Dispatcher(children, sources, machine, secrets.hide)
         self._guard = guard = Guard(variables, dispatcher, children, archive, sources, secrets, last_failure)
         replayer = Replayer(dispatcher, archive, variables)
         reproducer = Reproducer(replayer, scratch, secrets)

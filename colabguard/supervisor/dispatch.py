@@ -37,8 +37,11 @@ class Job:
 class Dispatcher:
     """Sends a job to a child, and has it supervised to its end."""
 
-    def __init__(self, children: ChildPool, sources: Sources, machine: MachineMemory) -> None:
-        self._children, self._sources, self._machine = children, sources, machine
+    def __init__(
+        self, children: ChildPool, sources: Sources, machine: MachineMemory, hide: Callable[[str], str]
+    ) -> None:
+        """`hide` takes the secrets out of a text. A refusal may quote an error of the user's code."""
+        self._children, self._sources, self._machine, self._hide = children, sources, machine, hide
 
     def run(
         self,
@@ -68,7 +71,7 @@ class Dispatcher:
             self._children.discard()  # its imports are out of date, or it died while idle
         match observed.state.problem:
             case Refused() as refusal:
-                raise as_error(refusal)
+                raise as_error(dataclasses.replace(refusal, reason=self._hide(refusal.reason)))
             case Faulted() as fault:
                 self._children.discard()
                 raise _error_for(fault, observed.state.stage)

@@ -181,9 +181,11 @@ def test_a_fault_in_a_replay(trapped, start, fault, resident):
     if fault == "notebook-killed":
         assert_lost(notebook, start, listed=False)
         return
-    said = {"interrupt": "KeyboardInterrupt", "full-disk": "It happened again"}.get(
-        fault, "did not happen again"
-    )
+    said = {
+        "interrupt": "KeyboardInterrupt",
+        "full-disk": "It happened again",
+        "hang": "ran out of time",
+    }.get(fault, "did not happen again")
     assert said in output.text
     assert (notebook.report()["kind"], notebook.value("state")) == ("exception", NEW)
     assert leftovers(notebook) == ([], [])

@@ -46,7 +46,7 @@ def names_in(path):
 
     with path.open("rb") as file:
         lister = Lister(file)
-        while file.peek(1):
+        while file.peek(1).startswith(pickle.PROTO):  # the order of the sets may follow
             lister.load()
     return {(module, name) for module, name in found if module.startswith("colabguard.")}
 

@@ -180,6 +180,7 @@ def try_to_build(what: str, function: Any, args: tuple[Any, ...]) -> Any:
     try:
         return function(*args)
     except Exception as error:
+        log.warning("an object cannot be rebuilt", exc_info=True)
         current_reader().failures.append(failure := Failure(Placeholder(what), what, describe(error)))
         return failure.stand_in
 
