@@ -1,12 +1,12 @@
 """Both sides of a transfer in one process, for tests that need many of them."""
 
+from colabguard.code.names import needs_of
 from colabguard.transfer.buffers.mailboxes import Meter
 from colabguard.transfer.buffers.store import Store
 from colabguard.transfer.changes import read_changes
 from colabguard.transfer.namespace import Namespace
 from colabguard.transfer.receive import Received
 from colabguard.transfer.send import SendPlan, send
-from colabguard.transfer.source.names import needs_of
 
 
 def run_across(namespace, code, folder):

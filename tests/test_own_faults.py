@@ -67,7 +67,7 @@ def test_an_object_that_cannot_be_compared_is_named(light):
 def test_a_moved_name_of_torchs_is_not_called_a_missing_torch(start, tmp_path):
     (tmp_path / "site").mkdir()
     (tmp_path / "site" / "sitecustomize.py").write_text(
-        "import sys; sys.modules['colabguard.libraries.torch.hooks'] = None"
+        "import sys; sys.modules['colabguard.libraries.torch.watch.hooks'] = None"
     )
     notebook = start(
         torch=True, env={"PYTHONPATH": f"{tmp_path / 'site'}:{os.environ.get('PYTHONPATH', '')}"}

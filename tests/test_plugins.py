@@ -42,7 +42,7 @@ def test_one_file_makes_a_librarys_setting_cross(with_library):
 
 
 def test_a_broken_one_costs_only_itself(with_library):
-    notebook = with_library("from gauge import moved")
+    notebook = with_library("from gauge import moved\nSETTINGS = {}")
     notebook.ok("import gauge")
     output = notebook.ok("%%guarded\nprint(gauge.level)")
     assert output.stdout == "0\n"

@@ -10,34 +10,29 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from colabguard.child.debugging.stop import LineStop
-from colabguard.child.kernel.shell import Halt
+from colabguard.child.debugger import LineStop
 from colabguard.child.program import instrument
 from colabguard.child.program.functions import Functions
-from colabguard.child.program.sites import LoopSite, find_loops, is_risky
-from colabguard.child.replay.replaying import Replaying
 from colabguard.child.resume import data_order
+from colabguard.child.resume.agreement import AgreementCheck, PatchCheck, SequelRecorder
 from colabguard.child.resume.resumption import Resumption
 from colabguard.child.resume.settings import CellSettings
-from colabguard.child.scene.describe import describe_early
-from colabguard.child.steps.agreement import AgreementCheck, SequelRecorder
-from colabguard.child.steps.counter import StepCounter
-from colabguard.child.steps.framework import Training
-from colabguard.child.steps.health import Health
 from colabguard.child.steps.loops import Loops
-from colabguard.child.steps.observers import StepObserver
-from colabguard.child.steps.patches import PatchCheck
+from colabguard.child.steps.replaying import Replaying
 from colabguard.child.steps.snapshots import Snapshots
 from colabguard.child.variables.interface import Variables
+from colabguard.code.loops import LoopSite, find_loops, is_risky
+from colabguard.code.names import parse
 from colabguard.log import BestEffort
 from colabguard.model.commands import RunCell
-from colabguard.model.errors import GuardError, describe
+from colabguard.model.errors import GuardError, Halt, describe
 from colabguard.model.events import CommandDied, Described, Event, Warned
-from colabguard.model.process import this_process
-from colabguard.rundir.childdir import ChildDir
-from colabguard.rundir.scoreboard import LINE, Scoreboard
+from colabguard.rundir.process_dir import ChildDir
+from colabguard.rundir.scoreboard import LINE
 from colabguard.rundir.snapshots import read_info
-from colabguard.transfer.source.names import parse
+from colabguard.watch.scene.describe import describe_early
+from colabguard.watch.steps import StepObserver
+from colabguard.watch.watcher import Watcher
 
 _DEATHS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE, signal.SIGILL, signal.SIGKILL)
 
@@ -59,22 +54,22 @@ class WatchedCell:
         self,
         command: RunCell,
         variables: Variables,
-        training: Training,
-        board: Scoreboard,
+        watcher: Watcher,
         folder: ChildDir,
         send: Callable[[Event], None],
     ) -> None:
         """If there is a snapshot to resume from, this applies it."""
-        self._variables, self._training, self._send = variables, training, send
+        self._variables = variables
+        self._send = send
+        board = watcher.board
         self.program = parse(command.cell.program)
         sites, scope = find_loops(self.program), variables.namespace.globals
         self._line = board.words[LINE : LINE + 1]
         replayed_step = command.replay.step if command.replay else None
-        self.health = health = Health(
-            training, command.options.nan, board, send, replayed_step, lambda: self._steps.last
-        )
-        self._steps: StepCounter = StepCounter(board, health.examine)
-        steps = self._steps
+        self._watch = watcher.watch_steps(variables.namespace, command.options.nan, replayed_step)
+        self._training = training = self._watch.training
+        self._steps = steps = self._watch.counter
+        self.health = health = self._watch.health
         takes_snapshots = command.options.snapshots.enabled and bool(sites or is_risky(self.program))
         self._loops = loops = Loops(sites, scope, steps, self._line, remember=takes_snapshots)
         self._functions = Functions(self.program, scope, sites, loops.may_follow)
@@ -140,12 +135,10 @@ class WatchedCell:
             instrument.COMMAND_ENDED: self._command_ended,
         }
         vars(builtins).update({**hooks, instrument.LINE: self._line})
-        this_process.on_step = self._mark
         try:
-            with self._functions, self._training.watching(self._steps), self._replaying:
+            with self._functions, self._watch.active(), self._replaying:
                 yield
         finally:
-            this_process.on_step = None
             for name in hooks:  # they would keep the cell's tensors alive
                 del vars(builtins)[name]
             data_order.stop_skipping()
@@ -171,7 +164,3 @@ class WatchedCell:
         code = self._variables.namespace.globals.get("_exit_code")
         if type(code) is int and (number := -code if code < 0 else code - 128) in _DEATHS:
             self._send(CommandDied(program, number))
-
-    def _mark(self, metrics: dict[str, object]) -> None:
-        with self._training.unrecorded():
-            self._steps.mark(metrics)

@@ -8,9 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from colabguard.child.kernel import crash_handlers
-from colabguard.child.kernel.app import ChildApp
-from colabguard.child.kernel.magics import register_stand_ins
+from colabguard.child.kernel.app import ChildApp, register_stand_ins
 from colabguard.child.kernel.output import unbuffer_c_streams
 from colabguard.child.runner import Runner
 from colabguard.child.variables.resident import ResidentVariables
@@ -28,7 +26,8 @@ from colabguard.model.commands import (
 )
 from colabguard.model.process import this_process
 from colabguard.rundir.channel import Sender
-from colabguard.rundir.childdir import RESIDENT_FLAG, ChildDir
+from colabguard.rundir.process_dir import RESIDENT_FLAG, ChildDir
+from colabguard.watch.watcher import Watcher
 
 
 def main() -> None:
@@ -38,12 +37,13 @@ def main() -> None:
     interposer.adopt()
     os.environ.setdefault("PYTHONFAULTHANDLER", "1")  # so that a `!python train.py` dies with a stack
     unbuffer_c_streams()
-    crash_handlers.protect(folder)
+    sender = Sender(channel)
+    watcher = Watcher(folder, sender.event)
 
     app: Any = ChildApp.instance()
-    app.sender = sender = Sender(channel)
+    app.sender = sender
     app.initialize(["-f", str(folder.connection), "--HistoryManager.enabled=False"])
-    runner = Runner(app.kernel, folder, sender, is_resident=bool(os.environ.pop(RESIDENT_FLAG, "")))
+    runner = Runner(app.kernel, folder, watcher, sender, is_resident=bool(os.environ.pop(RESIDENT_FLAG, "")))
 
     def warm_up(stream: Any, ident: Any, message: Any) -> None:
         runner.warm_up(decode(WarmUp, message["content"]), *message["buffers"])

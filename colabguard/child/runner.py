@@ -12,27 +12,22 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from colabguard.child import frames
 from colabguard.child.cell import WatchedCell
-from colabguard.child.debugging.post_mortem import HeldFailure
-from colabguard.child.kernel import crash_handlers, output
+from colabguard.child.debugger import HeldFailure
+from colabguard.child.kernel import output
 from colabguard.child.kernel.outside_effects import outside_effects_refused, switch_off_trackers
 from colabguard.child.kernel.secrets import SecretSpotter
-from colabguard.child.kernel.shell import Execution, Halt, Shell
+from colabguard.child.kernel.shell import Execution, Shell, register
 from colabguard.child.kernel.signals import Signals, wait_to_be_killed
-from colabguard.child.preload import Preloader
-from colabguard.child.scene import batches
-from colabguard.child.scene.describe import describe_scene, present_places
-from colabguard.child.scene.memory_holders import survey
-from colabguard.child.scene.raised import summarise
-from colabguard.child.steps.loop_variables import forget_sources
 from colabguard.child.variables.copied import CopiedVariables
 from colabguard.child.variables.interface import Variables
 from colabguard.child.variables.resident import ResidentVariables
+from colabguard.code.origins import import_quietly
+from colabguard.compat.frames import cleared_afterwards
 from colabguard.files.hiding import hide_all_changes
 from colabguard.log import BestEffort, OptionalFeature, log, log_to, take_fault_notes
 from colabguard.model.commands import Command, PostMortem, RunCell, WarmUp
-from colabguard.model.errors import GuardError, describe
+from colabguard.model.errors import GuardError, Halt, describe
 from colabguard.model.events import (
     Accepted,
     Described,
@@ -52,15 +47,19 @@ from colabguard.model.events import (
 from colabguard.model.findings import Ending
 from colabguard.model.process import this_process
 from colabguard.model.report import Op
-from colabguard.plugins import preloaded_packages
+from colabguard.plugins.discovery import preloaded_packages
 from colabguard.rundir import ring
 from colabguard.rundir.channel import Sender
-from colabguard.rundir.childdir import ChildDir, map_file
-from colabguard.rundir.scoreboard import Scoreboard
+from colabguard.rundir.process_dir import ChildDir
 from colabguard.transfer import process_settings
 from colabguard.transfer.buffers.devices import device_failure
 from colabguard.transfer.namespace import bulk_work
-from colabguard.transfer.source.origins import import_quietly
+from colabguard.watch import crash_handlers
+from colabguard.watch.loops import forget_sources
+from colabguard.watch.scene import batches
+from colabguard.watch.scene.describe import describe_scene, present_places, summarise
+from colabguard.watch.scene.memory_holders import survey
+from colabguard.watch.watcher import Watcher
 
 CommandT = TypeVar("CommandT", bound=Command)
 
@@ -68,11 +67,13 @@ CommandT = TypeVar("CommandT", bound=Command)
 class Runner:
     """The child's side of the protocol in model/commands.py and model/events.py."""
 
-    def __init__(self, kernel: Any, folder: ChildDir, sender: Sender, *, is_resident: bool) -> None:
+    def __init__(
+        self, kernel: Any, folder: ChildDir, watcher: Watcher, sender: Sender, *, is_resident: bool
+    ) -> None:
         self._kernel, self._folder, self._send, self._pid = kernel, folder, sender.event, os.getpid()
-        self._ring, self._board = map_file(folder.ring), Scoreboard(map_file(folder.board))
+        self._watcher = watcher
+        self._board = watcher.board
         self._shell = Shell(kernel, lambda: sender.event(TracebackHeld()), is_resident=is_resident)
-        self._preloader = Preloader(self._ring, folder.path, sender.event)
         self.resident = ResidentVariables(kernel.shell, self._board, sender.event) if is_resident else None
         self._variables: Variables = self.resident or CopiedVariables(kernel.shell.user_ns, self._board)
         self._secrets = SecretSpotter(kernel, self._variables.namespace, sender.event)
@@ -84,28 +85,28 @@ class Runner:
 
     def warm_up(self, command: WarmUp, early: bytes) -> None:
         self._begin(command)
-        self._preloader.unloadable |= command.unloadable
+        self._watcher.unloadable |= command.unloadable
         with output.muted():
             process_settings.apply(pickle.loads(early), process_settings.EARLY, whole=True)
-            self._preloader.blocking.choose(command.blocking)
+            self._watcher.blocking.choose(command.blocking)
             with bulk_work():  # collections would take a sixth of the time
                 if self.resident:
-                    self._preloader.wait_for_import()
+                    self._watcher.attach_on_import()
                 else:
-                    self._preloader.load()
+                    self._watcher.import_frameworks()
                     import_quietly(command.imports)
         self._own_threads = set(threading.enumerate())
         gc.collect()
         if not self._held:
             gc.freeze()  # later collections skip all that the imports made
-        self._send(WarmedUp(self._preloader.runtime()))
+        self._send(WarmedUp(self._watcher.runtime()))
 
     async def run(self, command: RunCell, early: bytes, data: bytes) -> None:
         self._begin(command)
         self._is_between_cells = False
         with self._answering_errors():
-            if self._variables.catch_up(command, early, has_failed_imports=bool(self._preloader.unloadable)):
-                await frames.cleared_afterwards(self._run(command, data))
+            if self._variables.catch_up(command, early, has_failed_imports=bool(self._watcher.unloadable)):
+                await cleared_afterwards(self._run(command, data))
         self._shell.forget()
         batches.forget()
         self._variables.release()
@@ -118,7 +119,7 @@ class Runner:
         with self._answering_errors():
             if command.opens:
                 self._send(Accepted())
-                self._send(Running(self._preloader.runtime()))
+                self._send(Running(self._watcher.runtime()))
                 self._send(Paused())
                 with self._signals.interruptible():
                     await self._shell.call_with_stdin(lambda: self._held.debug(command.modules))
@@ -151,7 +152,7 @@ class Runner:
         self._accept(command)
         if not self.resident:
             with output.muted():
-                self._preloader.load()
+                self._watcher.import_frameworks()
                 import_quietly(command.imports)
             self._held.before_cell()
         self._board.phase = "send"
@@ -164,12 +165,11 @@ class Runner:
         if command.replay:
             switch_off_trackers()  # again, as a checkpoint brings its environment
             with output.muted():  # its tracer is needed before the cell begins
-                import_quietly(set(preloaded_packages()) - self._preloader.unloadable.keys())
-        training = self._preloader.training(self._variables.namespace)
-        cell = WatchedCell(command, self._variables, training, self._board, self._folder, self._send)
+                import_quietly(set(preloaded_packages()) - self._watcher.unloadable.keys())
+        cell = WatchedCell(command, self._variables, self._watcher, self._folder, self._send)
         self._variables.begin()
 
-        self._send(Running(self._preloader.runtime()))
+        self._send(Running(self._watcher.runtime()))
         refusals = contextlib.nullcontext() if command.allows_commands else outside_effects_refused()
         with refusals, cell.watching(), self._signals.interruptible():
             self._board.phase = "run"
@@ -185,7 +185,7 @@ class Runner:
         if not ending.device_error:
             cell.health.cell_ended()
         notes = self._variables.notes(command) + take_fault_notes()
-        self._send(Ended(ending, self._preloader.runtime(), notes, execution.payloads))
+        self._send(Ended(ending, self._watcher.runtime(), notes, execution.payloads))
         if ending.device_error:  # freeing a tensor of a dead context may abort
             wait_to_be_killed()
         if not (command.replay or cell.health.has_stopped_the_cell):
@@ -204,10 +204,10 @@ class Runner:
         self._secrets.start_cell(command)
         self._board.clear()
         batches.forget()
-        ring.forget_history(self._ring)
+        ring.forget_history(self._watcher.ring)
         crash_handlers.start_run(self._own_threads)
         self._send(Accepted())
-        frames.register(command.sources, self._kernel.shell)
+        register(command.sources, self._kernel.shell)
         forget_sources()
 
     def _ending(self, execution: Execution, cell: WatchedCell) -> Ending:
@@ -218,13 +218,13 @@ class Runner:
             return Ending(None, device_error)
         running: list[Op] = []
         with BestEffort("finding the ops that raised"):
-            running = self._preloader.framework.failing_ops(error)
+            running = self._watcher.failing_ops(error)
         summary, scene = summarise(error, execution.traceback, running, can_read_values=device_error is None)
         self._send(Described(scene))
         full = None
         with OptionalFeature("What holds the GPU's memory could not be found"):
             if not device_error:
-                full = self._preloader.framework.survey_full_device(error, self._variables.free_abandoned)
+                full = self._watcher.survey_full_device(error, self._variables.free_abandoned)
         return Ending(
             summary, device_error, full and dataclasses.replace(full, per_step=cell.health.device_growth())
         )

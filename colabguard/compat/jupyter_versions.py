@@ -14,16 +14,6 @@ from typing import Any
 
 import IPython
 
-from colabguard.model.report import TOP_LEVEL
-
-
-def function_name(code_name: str) -> str:
-    """Return the name that Python itself gives to this code.
-
-    IPython 7.34 renames the top-level code of a cell to `<cell line: N>`.
-    """
-    return TOP_LEVEL if code_name.startswith("<cell line: ") else code_name
-
 
 def number_cell_file(shell: Any, filename: str, number: int) -> None:
     """Make tracebacks call this file `Cell In[number]`. IPython 7 shows the file's name instead."""

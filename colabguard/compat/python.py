@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import _imp
+import contextlib
 import copy
 import copyreg
-import ctypes
 import functools
 import gc
 import multiprocessing.process
-import sys
-from collections.abc import Callable, Mapping
-from types import FrameType
+from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any
 
+import wrapt
 from cloudpickle.cloudpickle import _BUILTIN_TYPE_NAMES, _builtin_type, _dynamic_class_reduce
 
 # Pickle looks these up by their own names.
@@ -41,34 +41,6 @@ def rebuild(original: object, *reduced: Any) -> Any:
     return copy._reconstruct(original, None, *reduced)  # type: ignore[attr-defined]
 
 
-def top_level_variables(frame: FrameType) -> Mapping[str, Any]:
-    """Return the variables of a cell's or a module's frame, without copying them if that can be avoided.
-
-    On Python 3.13 a comprehension runs in that frame, whose `f_locals` then has only the comprehension's own.
-    """
-    own = frame.f_locals
-    return own if own is frame.f_globals else {**frame.f_globals, **own}
-
-
-def set_variable(frame: FrameType, name: str, value: object) -> None:
-    """Assign to a variable of a running function. Before Python 3.13, `f_locals` is only a copy."""
-    frame.f_locals[name] = value
-    if sys.version_info < (3, 13):
-        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
-
-
-def start_tracing(trace: Callable[..., Any]) -> None:
-    """Do what `sys.settrace` does, and allow for `trace_opcodes`."""
-    sys._getframe().f_trace_opcodes = True  # Python 3.12 sends no such events unless a frame has asked before
-    sys.settrace(trace)
-
-
-def trace_opcodes(frame: FrameType, trace: Callable[..., Any]) -> None:
-    """Have a trace function called for each instruction of a frame."""
-    frame.f_trace = trace  # Python 3.13 ignores the flag of a frame that has no trace function yet
-    frame.f_trace_opcodes = True
-
-
 def before_each_process(prepare: Callable[[Any], None]) -> None:
     """Have each process of `multiprocessing` call `prepare` with its `Process`, before its target."""
     process: Any = multiprocessing.process.BaseProcess
@@ -85,3 +57,19 @@ def before_each_process(prepare: Callable[[Any], None]) -> None:
 def target_of(process: object) -> Any:
     """The function that a `Process` or a `Thread` runs, if it was given one."""
     return getattr(process, "_target", None)
+
+
+@contextlib.contextmanager
+def once_imported(name: str, then: Callable[[ModuleType], object]) -> Iterator[None]:
+    """Call `then` with a module, at once or as soon as it is imported within the block."""
+    pending = [then]  # wrapt cannot take a hook back, so the end of the block empties this
+
+    def hook(module: ModuleType) -> None:
+        if pending:
+            pending.pop()(module)
+
+    wrapt.register_post_import_hook(hook, name)
+    try:
+        yield
+    finally:
+        pending.clear()

@@ -1,13 +1,17 @@
-"""Which known error, if any, is behind a failure, and which lines show it."""
+"""Find the cause of a failure: in a known message, or in the stack, the variables and the batch."""
 
 from __future__ import annotations
 
+import dataclasses
 import re
 
-from colabguard.diagnosis.rules import BY_CAUSE, MISTAKES, RULES, UNKNOWN_ASSERT, Rule, match
+from colabguard.diagnosis.draft import Draft
+from colabguard.diagnosis.rules import UNKNOWN_ASSERT, all_rules, match, mistakes, rule_for
 from colabguard.model.evidence import Evidence
-from colabguard.model.report import Op
-from colabguard.model.units import counted
+from colabguard.model.findings import Raised, Scene
+from colabguard.model.report import Frame, Op, innermost_own
+from colabguard.model.units import counted, size_text
+from colabguard.plugins.errors import Rule
 
 _LAST_LINES = 8
 # What every CUDA error says, whatever it is. In a guarded cell the advice in it has been followed.
@@ -17,8 +21,10 @@ _BOILERPLATE = re.compile(
     r"Search for `cuda|frame #\d"
 )
 
+_RECURSIVE, _FEW = 60, 8  # frames, of so few different lines
 
-def find(evidence: Evidence, running: list[Op]) -> tuple[Rule, str] | None:
+
+def find(evidence: Evidence) -> tuple[Rule, str] | None:
     """An assert line outranks the exception, which is often only cuBLAS or cuDNN tripping over it."""
     said, raised = [], evidence.raised
     if raised:
@@ -26,26 +32,16 @@ def find(evidence: Evidence, running: list[Op]) -> tuple[Rule, str] | None:
     if evidence.ending and evidence.ending.device_error:
         said.append(evidence.ending.device_error)
     if evidence.asserts:
-        rule, line = match("\n".join(evidence.asserts), MISTAKES) or (UNKNOWN_ASSERT, "")
-        return _refine(rule, running)._replace(sticky=True), line
-    found, written = match("\n".join(said), RULES), match(evidence.native_output, RULES)
+        rule, line = match("\n".join(evidence.asserts), mistakes()) or (UNKNOWN_ASSERT, "")
+        return dataclasses.replace(rule, sticky=True), line
+    found, written = match("\n".join(said), all_rules()), match(evidence.native_output, all_rules())
     if written and (found is None or _vagueness(found[0]) > _vagueness(written[0])):
         found = written
-    return found and (_refine(found[0], running), found[1])
+    return found
 
 
 def _vagueness(rule: Rule) -> int:
     return {"cublas-error": 2, "cudnn-error": 2, UNKNOWN_ASSERT.cause: 1}.get(rule.cause, 0)
-
-
-def _refine(rule: Rule, running: list[Op]) -> Rule:
-    """Several ops share one kernel or one message."""
-    names = " ".join(op.name for op in running if op.role == "op")
-    if rule.cause == "gather-index-out-of-range" and "embedding" in names:
-        return BY_CAUSE["embedding-index-out-of-range"]
-    if rule.cause == "tensor-index-out-of-range" and ("gather" in names or "scatter" in names):
-        return BY_CAUSE["gather-index-out-of-range"]
-    return rule
 
 
 def assert_lines(asserts: dict[str, int]) -> list[str]:
@@ -64,3 +60,78 @@ def last_lines(text: str, most: int = _LAST_LINES) -> list[str]:
     """Of a line that a progress bar rewrote, only what was last visible."""
     lines = (line.rstrip().rpartition("\r")[2] for line in text.split("\n")[-400:])
     return [line[:2000] for line in lines if line.strip() and not _BOILERPLATE.search(line)][-most:]
+
+
+def scene_of(evidence: Evidence, stack: list[Frame]) -> Scene:
+    """Without variables that are of another line than the one that failed."""
+    scene, raised = evidence.scene, evidence.raised
+    shown = innermost_own(raised.in_worker.stack if raised and raised.in_worker else stack)
+    is_of_it = shown and scene.line and (shown.file, shown.line) == (scene.line.file, scene.line.line)
+    return (
+        scene
+        if is_of_it or (evidence.stall and not scene.is_early)
+        else dataclasses.replace(scene, variables=[])
+    )
+
+
+def with_paths(running: list[Op], scene: Scene) -> list[Op]:
+    """The stack and the ring list the same modules, unless a thread or a limit came between."""
+    modules = [op for op in running if op.role == "module"]
+    if [op.name for op in modules] != [name for name, _ in scene.modules]:
+        return running
+    paths = (path for _, path in scene.modules)
+    return [dataclasses.replace(op, path=next(paths)) if op.role == "module" else op for op in running]
+
+
+def explain_exception(draft: Draft, raised: Raised, scene: Scene) -> None:
+    """After the rules on messages, whose cause it may make more exact."""
+    real = raised.in_worker or raised
+    if real.cause:
+        draft.follows(rule_for(real.cause))
+    if draft.cause == "allocation-refused" and (
+        asked := re.search(r"allocate (\d{1,18}) bytes", real.message)
+    ):
+        draft.explanation = (
+            f"this line asks for {size_text(int(asked[1]))} at once, more than the machine has"
+        )
+    elif draft.cause:
+        draft.explanation = real.culprit or draft.explanation
+    elif real.name == "SystemExit" and any(frame.file.endswith("argparse.py") for frame in real.stack):
+        if innermost_own(real.stack) and re.search(
+            r"parse_args\(\s*\)", "".join(frame.source for frame in real.stack)
+        ):
+            draft.follows(rule_for("argparse-in-notebook"))
+    elif real.name == "RecursionError":
+        explain_recursion(draft, real.stack)
+    elif scene.sample and not _is_slip_in_the_code(real):
+        draft.follows(rule_for("bad-sample"))
+        draft.explanation = f"{scene.sample} could not be loaded"
+    else:
+        _blame_smaller_batch(draft, real, scene)
+
+
+def _is_slip_in_the_code(raised: Raised) -> bool:
+    """But `cv2.imread` gives None for a file that it cannot read."""
+    return raised.name in ("NameError", "AttributeError", "ImportError") and "NoneType" not in raised.message
+
+
+def _blame_smaller_batch(draft: Draft, raised: Raised, scene: Scene) -> None:
+    """Only if both the message and the failing call show one of the two sizes."""
+    numbers = set(map(int, re.findall(r"\d{1,9}", raised.message)))
+    on_the_line = {size for variable in scene.variables for size in variable.shape or ()}
+    in_the_ops = {size for op in raised.running for shape in op.shapes for size in shape}
+    for batch in scene.batches:
+        sizes = {batch.size, usual := batch.earlier_size or 0}
+        if usual > batch.size and sizes & numbers and (sizes & on_the_line or batch.size in in_the_ops):
+            draft.follows(rule_for("smaller-batch"))
+            draft.explanation = (
+                f"this batch has {counted(batch.size, 'sample')}, and those before it had {usual}"
+            )
+
+
+def explain_recursion(draft: Draft, stack: list[Frame]) -> None:
+    innermost = stack[-_RECURSIVE:]
+    if len(innermost) == _RECURSIVE and len(set(innermost)) <= _FEW:
+        draft.follows(rule_for("stack-overflow"))
+        function = (innermost_own(innermost) or innermost[-1]).function
+        draft.explanation = f"a stack overflow: `{function}` calls itself too deeply"

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from colabguard.diagnosis.rules import Rule
 from colabguard.model.report import Frame, Kind, Stack
+from colabguard.plugins.errors import Rule
 
 
 @dataclass

@@ -1,13 +1,15 @@
-"""What a replay should look for, and what it adds to the report of the failure."""
+"""What a replay adds to a report, and whether a script of `%guard repro` failed as its cell did."""
 
 from __future__ import annotations
 
 import bisect
 import dataclasses
+import re
 
-from colabguard.diagnosis.rules import BY_CAUSE, MISTAKES, match
-from colabguard.model.commands import Goal, Replay
-from colabguard.model.evidence import Attempt
+from colabguard.diagnosis.deaths import how_it_ended, signal_name
+from colabguard.diagnosis.rules import all_rules, match, mistakes, rule_for
+from colabguard.model.commands import NOT_FINITE, Goal, Replay
+from colabguard.model.evidence import Attempt, ScriptError, ScriptTrial
 from colabguard.model.findings import Finding, NodeRange
 from colabguard.model.report import Frame, Op, Report
 
@@ -71,8 +73,8 @@ def with_replay(first: Attempt, again: Attempt, start: int) -> Report:
     report = dataclasses.replace(
         report, replay=[*lines, finding.text], origin=finding.origin or report.origin
     )
-    if goal == "cpu" and (found := match(finding.text, MISTAKES)):
-        rule = BY_CAUSE[finding.cause] if finding.cause else found[0]
+    if goal == "cpu" and (found := match(finding.text, mistakes())):
+        rule = rule_for(finding.cause) if finding.cause else found[0]
         explanation = finding.culprit or rule.explanation
         return dataclasses.replace(
             report, cause=rule.cause, explanation=explanation, advice=rule.advice, sample=finding.sample
@@ -153,3 +155,41 @@ def _line_of(node: Op, ranges: list[NodeRange]) -> Frame | None:
     """The forward line that made a node."""
     index = bisect.bisect_right(ranges, node.sequence, key=lambda nodes: nodes.first) - 1
     return ranges[index].line if index >= 0 else None
+
+
+def reproduces(first: Attempt, trial: ScriptTrial) -> bool:
+    report, raised, code = first.report, first.evidence.raised, trial.returncode
+    if trial.survived:
+        return False
+    if first.evidence.stall:
+        return code is None
+    if first.nonfinite:
+        return ScriptError("AssertionError", NOT_FINITE) in trial.errors
+    if report.kind == "cuda":
+        if (found := match(trial.output, all_rules())) is None:
+            return False
+        rule, line = found
+        return rule.cause == report.cause or any(line[-60:] in shown for shown in report.errors)
+    if raised:
+        gist = _gist(raised.message)
+        return any(
+            error.name == raised.name and _gist(error.message).startswith(gist) for error in trial.errors
+        )
+    if code is not None and code < 0:
+        return signal_name(-code) == report.signal
+    return code is not None and code == report.exit_code and not trial.errors
+
+
+def what_it_did(trial: ScriptTrial) -> str:
+    """Completes the sentence "In a fresh process it ..."."""
+    if trial.returncode is None:
+        return "did not end"
+    if trial.survived:
+        return "did not fail"
+    last_line = trial.output.strip().rpartition("\n")[2][:200] if trial.returncode == 1 else ""
+    return how_it_ended(trial.returncode) + (f" ({last_line})" if last_line else "")
+
+
+def _gist(message: str) -> str:
+    """The start of a message, without sizes, ids and addresses."""
+    return re.sub(r"\d+", "", message.partition("\n")[0])[:64].rstrip()

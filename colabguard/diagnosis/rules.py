@@ -1,129 +1,19 @@
-"""Known errors and what they mean. To add one, add a row: the first that matches wins."""
+"""The known errors of CUDA, the system and Python, and the look-up among those and the libraries' own.
+
+To add one, add a row: the first that matches wins.
+"""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Iterable
 
-
-class Rule(NamedTuple):
-    """A known error: the text that shows it, its cause, and what to try."""
-
-    cause: str
-    signs: tuple[str, ...]  # plain text, so matching stays linear; " ... " skips part of a line
-    explanation: str
-    advice: str
-    sticky: bool = False  # it leaves a CUDA context dead
-
+from colabguard.plugins.errors import Rule, Symptoms, known_errors
 
 _CPU = "`%guard why` runs the step on the CPU, which names the bad value."
 _KERNEL_BUG = (
     "Check the inputs of the running op, then try a newer torch or the library that owns the kernel."
 )
 
-# Mistakes in the data. Each has the sign that the GPU asserts with, and the one that the CPU raises.
-MISTAKES = (
-    Rule(
-        "label-out-of-range",
-        (
-            "t >= 0 && t < n_classes",
-            "`t < n_classes`",
-            "cur_target >= 0 && cur_target < n_classes",
-            "Target ... is out of bounds.",
-        ),
-        "a label is outside 0 to the number of classes minus 1",
-        "Look for labels that start at 1, padding of -1 or 255 without `ignore_index`, or too few outputs.",
-    ),
-    Rule(
-        "embedding-index-out-of-range",
-        (
-            "srcIndex < srcSelectDimSize",
-            "index out of range in self",
-            "input_idx < numRows",
-            "Index out of range in embedding",
-            "of embedding_bag",
-            "Expected idx >= 0 && idx < num_embeddings",
-        ),
-        "an id is outside the embedding table",
-        "Compare the largest id with `num_embeddings`: an added token or a long sequence is typical.",
-    ),
-    Rule(
-        "embedding-bag-offsets",
-        ("end >= begin",),
-        "the offsets of an EmbeddingBag decrease",
-        "Offsets must start at 0 and never decrease.",
-    ),
-    Rule(
-        "index-copy-out-of-range",
-        ("index_copy_(): index",),
-        "an index of index_copy_ is out of range, often because a static KV cache is full",
-        "Make the cache long enough for the prompt and all new tokens, or check the indices.",
-    ),
-    Rule(
-        "compiled-index-out-of-range",
-        ("index out of bounds: ",),
-        "an index is out of range in compiled code; the last number is the size of the dimension",
-        "Run it once without `torch.compile` to see which op it is.",
-    ),
-    Rule(
-        "gather-index-out-of-range",
-        ("gather kernel index out of bounds", "idx_dim >= 0 && idx_dim < index_size", "Class values must be"),
-        "an index of gather, scatter, one_hot or a row lookup is out of range",
-        "Negative values such as -100 are invalid here: mask or clamp them first.",
-    ),
-    Rule(
-        "tensor-index-out-of-range",
-        (
-            "-sizes[i] <= index",
-            "index >= -sizes[i]",
-            " is out of bounds for dimension ",
-            "dstIndex < dstAddDimSize",
-            "cuda_take_put_kernel()",
-        ),
-        "an index lies beyond the dimension that it indexes",
-        "Compare the smallest and the largest index with the tensor's shape.",
-    ),
-    Rule(
-        "bce-input-not-probability",
-        (
-            "input_val >= zero",
-            "input >= 0. && input <= 1.",
-            "all elements of input should be between 0 and 1",
-        ),
-        "binary cross-entropy got an input that is NaN, or outside 0 to 1",
-        "Give logits to `BCEWithLogitsLoss`. If the input is NaN, the cause lies upstream.",
-    ),
-    Rule(
-        "bce-target-not-probability",
-        ("target_val >= zero", "all elements of target should be between 0 and 1"),
-        "binary cross-entropy got a target outside 0 to 1",
-        "Map labels such as -1 and 1, or 0 and 255, to 0 and 1.",
-    ),
-    Rule(
-        "invalid-probabilities",
-        (
-            "probability tensor contains",
-            "input[0] != 0",
-            "::ge(val, zero)",
-            "invalid multinomial distribution",
-            "Expected p_in >= 0",
-            *(f"0 <= p{n} && p{n} <= 1" for n in ("", 1, 2, 3, 4)),
-        ),
-        "sampling got probabilities that are NaN, infinite or out of range",
-        "The cause lies upstream: check the logits for NaN, the temperature for 0, and fp16 for overflow.",
-    ),
-    Rule(
-        "masked-scatter-size-mismatch",
-        ("totalElements <= srcSize", "Number of elements of source < number of ones in mask"),
-        "a mask has more true entries than there are values to put there",
-        "In a multimodal model, compare the number of image tokens with the number of image features.",
-    ),
-    Rule(
-        "repeat-interleave-size-mismatch",
-        ("result_size == cumsum_ptr[size - 1]", "allocated size does not match required size"),
-        "`output_size` of repeat_interleave differs from the sum of the repeats",
-        "Leave `output_size` out, or compute it from the repeats.",
-    ),
-)
 
 UNKNOWN_ASSERT = Rule(
     "device-assert-unknown",
@@ -365,24 +255,6 @@ EVERYDAY = (
         "this line asks for more memory at once than the machine has",
         "Check the shapes for a broadcast that you did not mean, or work in pieces.",
     ),
-    Rule(
-        "changed-in-place",
-        ("has been modified by an inplace operation",),
-        "a tensor was changed in place after the forward pass had used it",
-        "Write `x = x + y` for `x += y`, turn `inplace=True` off, or `.clone()` it first.",
-    ),
-    Rule(
-        "backward-twice",
-        ("backward through the graph a second time",),
-        "two backward passes share a part of one graph, which the first has freed",
-        "Add the losses and call backward once, or `.detach()` what they share.",
-    ),
-    Rule(
-        "uneven-samples",
-        ("stack expects each tensor to be equal size",),
-        "tensors of different shapes were stacked",
-        "Resize, pad or convert them to one shape: in a data set, do so in `__getitem__` or a `collate_fn`.",
-    ),
 )
 
 # What a cell has printed before it froze.
@@ -400,25 +272,6 @@ STALLS = (
 # Causes that no message shows by itself.
 INFERRED = (
     Rule(
-        "sequence-too-long",
-        (),
-        "a sequence is longer than the model's table of positions",
-        "Shorten it, as with `truncation=True, max_length=...` in the tokenizer.",
-    ),
-    Rule(
-        "stepped-before-backward",
-        (),
-        "an optimizer stepped between a forward pass and its backward pass",
-        "Run that forward pass again after the step, or step only after both backward passes.",
-    ),
-    Rule(
-        "graph-from-earlier-step",
-        (),
-        "a value from an earlier step, such as a recurrent state, still has that step's graph, "
-        "which is freed",
-        "Use `.detach()` on what is carried from step to step. `retain_graph=True` is not the cure.",
-    ),
-    Rule(
         "argparse-in-notebook",
         (),
         "argparse read the command line of the notebook's kernel",
@@ -432,22 +285,10 @@ INFERRED = (
         "A higher recursion limit only makes it a crash.",
     ),
     Rule(
-        "numba-out-of-bounds",
-        (),
-        "an index in a numba function is probably out of bounds, which numba does not check",
-        "Compile it with `boundscheck=True`, or call its `.py_func`, to get an IndexError.",
-    ),
-    Rule(
         "smaller-batch",
         (),
         "this batch is smaller than those before it",
         "Take the size from the batch itself (`x.size(0)`), or give the loader `drop_last=True`.",
-    ),
-    Rule(
-        "index-is-a-label",
-        (),
-        "pandas took the sample's position for a row's label, and a split or a filter has left gaps in those",
-        "Use `.iloc[i]`, or call `.reset_index(drop=True)` on the table.",
     ),
     Rule(
         "bad-sample",
@@ -457,12 +298,29 @@ INFERRED = (
     ),
 )
 
-RULES = (*MISTAKES, *FAULTS, *EVERYDAY)
-BY_CAUSE = {rule.cause: rule for rule in (*RULES, *STALLS, *INFERRED)}
+
+def mistakes() -> list[Rule]:
+    """Return the rules for mistakes in the data, on which a GPU asserts."""
+    return [rule for errors in known_errors.of_all_libraries() for rule in errors.mistakes]
 
 
-def match(text: str, rules: tuple[Rule, ...]) -> tuple[Rule, str] | None:
-    """The first rule with a sign in the text, and the line that holds the sign."""
+def all_rules() -> list[Rule]:
+    """Return the rules that a failure's messages are held against, in order."""
+    of_libraries = [rule for errors in known_errors.of_all_libraries() for rule in errors.others]
+    return [*mistakes(), *FAULTS, *EVERYDAY, *of_libraries]
+
+
+def rule_for(cause: str) -> Rule:
+    return next(rule for rule in (*all_rules(), *STALLS, *INFERRED) if rule.cause == cause)
+
+
+def rule_shown_by(symptoms: Symptoms) -> Rule | None:
+    """Return the rule that the circumstances point to, where the messages say too little."""
+    return next((rule for rule in all_rules() if rule.shown_by and rule.shown_by(symptoms)), None)
+
+
+def match(text: str, rules: Iterable[Rule]) -> tuple[Rule, str] | None:
+    """Return the first rule with a sign in the text, and the line that holds the sign."""
     for rule in rules:
         for sign in rule.signs:
             head, _, tail = sign.rpartition(" ... ")

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 
-from colabguard.diagnosis import causes, deaths, everyday, freezes, full_device, memory, nonfinite
+from colabguard.diagnosis import causes, deaths, freezes, full_device, memory, nonfinite
+from colabguard.diagnosis.deaths import dead_worker, scene_in_worker
 from colabguard.diagnosis.draft import Draft
-from colabguard.diagnosis.workers import dead_worker, scene_in_worker
+from colabguard.diagnosis.rules import rule_shown_by
 from colabguard.model.errors import describe
 from colabguard.model.evidence import Attempt, Evidence
 from colabguard.model.findings import Raised, Scene
 from colabguard.model.report import TOP_LEVEL, Frame, Op, Report, Stack, Step, innermost_own
 from colabguard.model.units import as_sentence, counted, duration_text
+from colabguard.plugins.errors import Symptoms
 
 _PHASES = {
     "start": "while the child was starting, before the cell began",
@@ -65,8 +67,8 @@ def _after_nonfinite(first: Report, later: Report, evidence: Evidence) -> Report
 def _diagnose_ending(evidence: Evidence) -> Report:
     raised = evidence.raised
     stack = _stack(evidence, raised)
-    scene = everyday.scene_of(evidence, stack)
-    running = everyday.with_paths(evidence.running or (raised.running if raised else []), scene)
+    scene = causes.scene_of(evidence, stack)
+    running = causes.with_paths(evidence.running or (raised.running if raised else []), scene)
     draft = _draft(evidence, raised, stack)
     if raised and draft.kind == "worker":
         scene = scene_in_worker(evidence, raised)
@@ -208,9 +210,7 @@ def _errors(draft: Draft, evidence: Evidence, raised: Raised | None, running: li
         full_device.explain(draft, full, raised, running, evidence.good_steps)
     if draft.cause or draft.kind not in ("crash", "exit", "cuda", "exception", "worker"):
         return errors
-    if (found := causes.find(evidence, running)) and not (
-        draft.kind == "worker" and draft.signal == "SIGBUS"
-    ):
+    if (found := causes.find(evidence)) and not (draft.kind == "worker" and draft.signal == "SIGBUS"):
         rule, line = found
         draft.follows(rule)
         if draft.kind == "exception" and line and line in evidence.native_output:
@@ -232,16 +232,25 @@ def _errors(draft: Draft, evidence: Evidence, raised: Raised | None, running: li
 def _add_circumstances(
     draft: Draft, evidence: Evidence, stack: list[Frame], running: list[Op], scene: Scene
 ) -> None:
-    """What the stack, the variables and the batch add to the messages."""
+    """Add what the stack, the variables and the batch say beyond the messages."""
     if draft.kind == "memory":
         memory.explain_memory(draft, evidence, stack, running, scene.variables)
-    elif draft.kind == "crash":
-        everyday.explain_crash(draft, stack, scene)
-    elif (raised := evidence.raised) and draft.kind in ("exception", "cuda"):
-        everyday.explain_exception(draft, raised, scene, evidence.good_steps)
-        if raised.in_worker:
-            draft.origin = innermost_own(raised.in_worker.stack)
-            draft.other_stacks.append(Stack("The DataLoader worker", raised.in_worker.stack))
+        return
+    has_crashed = draft.kind == "crash"
+    if has_crashed and draft.signal == "SIGSEGV":
+        causes.explain_recursion(draft, stack)
+
+    raised = evidence.raised if draft.kind in ("exception", "cuda") else None
+    at_its_source = raised and (raised.in_worker or raised)
+    symptoms = Symptoms(draft.cause, at_its_source, has_crashed, scene, running, evidence.good_steps)
+    if rule := rule_shown_by(symptoms):
+        draft.follows(rule)
+
+    if raised:
+        causes.explain_exception(draft, raised, scene)
+    if raised and raised.in_worker:
+        draft.origin = innermost_own(raised.in_worker.stack)
+        draft.other_stacks.append(Stack("The DataLoader worker", raised.in_worker.stack))
 
 
 def _memory_curves(draft: Draft, evidence: Evidence) -> dict[str, list[list[float]]]:

@@ -1,7 +1,4 @@
-"""Fill a journal from Python's audit events, in a process that lacks the preloaded library.
-
-That is the notebook's own process, and every process on a machine without a compiler.
-"""
+"""Keep the journal of changed files from Python, by an audit hook and by wrapping native savers."""
 
 from __future__ import annotations
 
@@ -11,10 +8,11 @@ import functools
 import os
 import sys
 import threading
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType
+from typing import Any, NamedTuple
 
-from colabguard.files import savers
+from colabguard.compat.python import once_imported
 from colabguard.files.exempt import exempt_patterns
 from colabguard.rundir.journal import Journal
 
@@ -25,6 +23,70 @@ _EVENTS = {
 }  # fmt: skip
 
 _auditor: _Auditor | None = None
+
+
+class Saver(NamedTuple):
+    """A function that writes the file which one of its arguments names."""
+
+    module: str
+    name: str
+    position: int
+    keyword: str
+
+
+# It renames its file by a system call of its own, which a preloaded library does not see either.
+BYPASSING_LIBC = [Saver("safetensors._safetensors_rust", "serialize_file", 1, "filename")]
+KNOWN = [
+    *BYPASSING_LIBC,
+    Saver("torch.serialization", "_open_zipfile_writer", 0, "name_or_buffer"),
+    Saver("h5py._hl.files", "make_fid", 0, "name"),
+]
+
+
+@contextlib.contextmanager
+def wrapped(savers: Sequence[Saver], prepare: Callable[[str], str]) -> Iterator[None]:
+    """Pass each path through `prepare`, also in libraries that are imported meanwhile."""
+    with contextlib.ExitStack() as stack:
+
+        def wrap(saver: Saver, module: ModuleType) -> None:
+            stack.enter_context(_wrapped(saver, prepare))
+
+        for saver in savers:
+            stack.enter_context(once_imported(saver.module, functools.partial(wrap, saver)))
+        yield
+
+
+@contextlib.contextmanager
+def _wrapped(saver: Saver, prepare: Callable[[str], str]) -> Iterator[None]:
+    if (real := getattr(sys.modules[saver.module], saver.name, None)) is None:
+        yield
+        return
+
+    def prepared(path: Any) -> Any:
+        if isinstance(path, bytes):
+            return os.fsencode(prepare(os.fsdecode(path)))
+        return prepare(os.fsdecode(path)) if isinstance(path, str | os.PathLike) else path
+
+    @functools.wraps(real)
+    def save(*args: Any, **kwargs: Any) -> Any:
+        args = tuple(prepared(arg) if at == saver.position else arg for at, arg in enumerate(args))
+        if saver.keyword in kwargs:
+            kwargs[saver.keyword] = prepared(kwargs[saver.keyword])
+        return real(*args, **kwargs)
+
+    _replace(saver, real, save)
+    try:
+        yield
+    finally:
+        _replace(saver, save, real)
+
+
+def _replace(saver: Saver, old: object, new: object) -> None:
+    """Replace the function in each of its library's modules that has imported it."""
+    package = saver.module.partition(".")[0]
+    for name, module in list(sys.modules.items()):
+        if name.partition(".")[0] == package and getattr(module, "__dict__", {}).get(saver.name) is old:
+            setattr(module, saver.name, new)
 
 
 class _Auditor:
@@ -111,7 +173,7 @@ def auditing(journal: Journal, *, all_threads: bool) -> Iterator[None]:
     _install_hook()
     _auditor = _Auditor(journal, None if all_threads else threading.get_ident())
     try:
-        with savers.wrapped(savers.KNOWN, _auditor.prepare):
+        with wrapped(KNOWN, _auditor.prepare):
             yield
     finally:
         _auditor = None

@@ -6,8 +6,8 @@ import contextlib
 import os
 from pathlib import Path
 
-from colabguard.files import interposer, savers
-from colabguard.files.auditing import auditing
+from colabguard.files import interposer
+from colabguard.files.auditing import BYPASSING_LIBC, auditing, wrapped
 from colabguard.model.process import this_process
 from colabguard.rundir.journal import JOURNAL, Journal
 
@@ -23,7 +23,7 @@ def hide_all_changes(folder: str) -> None:
         (overlay := Path(folder, "overlay")).mkdir()
         library.begin(str(overlay), is_overlay=True)
         os.environ.update(interposer.overlaying(library.path, overlay))
-        _until_exit.enter_context(savers.wrapped(savers.BYPASSING_LIBC, library.prepare))
+        _until_exit.enter_context(wrapped(BYPASSING_LIBC, library.prepare))
     else:
         os.mkdir(journal := os.path.join(folder, JOURNAL))
         _until_exit.enter_context(auditing(Journal(journal), all_threads=True))

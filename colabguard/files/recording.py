@@ -15,8 +15,8 @@ from typing import NamedTuple
 
 import psutil
 
-from colabguard.files import interposer, savers
-from colabguard.files.auditing import auditing
+from colabguard.files import interposer
+from colabguard.files.auditing import BYPASSING_LIBC, auditing, wrapped
 from colabguard.model.process import this_process
 from colabguard.rundir.folders import SCRATCH_PREFIX
 from colabguard.rundir.journal import ANY_SIZE, JOURNAL, Journal, has_same_content
@@ -44,7 +44,7 @@ class Recording:
         if library := interposer.loaded():
             library.begin(folder, is_overlay=False, largest_opened=largest_opened)
             self._stack.callback(library.end)
-            self._stack.enter_context(savers.wrapped(savers.BYPASSING_LIBC, library.prepare))
+            self._stack.enter_context(wrapped(BYPASSING_LIBC, library.prepare))
         else:
             self._stack.enter_context(auditing(self._journal, all_threads=all_threads))
         this_process.guards_files = True

@@ -1,4 +1,4 @@
-"""All that knows one outside library: a file named for its package, or a folder that lists `PACKAGES`.
+"""All that knows one outside library, as one file or one folder.
 
-Nothing imports these. colabguard/plugins.py finds them, and docs/architecture.md shows how to add one.
+Nothing imports these. plugins/discovery.py finds them, and docs/architecture.md shows how to add one.
 """

@@ -37,3 +37,7 @@ def describe(error: BaseException) -> str:
     line = f"{type(error).__name__}: {error}".splitlines()[0]
     # Between words, as half of a secret would not be recognised.
     return line if len(line) <= _LONGEST else line[:_LONGEST].rpartition(" ")[0] + " ..."
+
+
+class Halt(BaseException):
+    """Ends a cell on our account. `except Exception` in the cell does not catch it."""

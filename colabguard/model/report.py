@@ -9,7 +9,6 @@ from typing import Any, Literal
 from colabguard.model.units import MIB, size_text
 
 REPORT_VERSION = 1
-COMPILED_BY_NUMBA = "numba function"  # a `Variable.kind`
 TOP_LEVEL = "<module>"  # the `Frame.function` of code that is in no function
 
 Kind = Literal[

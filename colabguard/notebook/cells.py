@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 from IPython.core.error import UsageError
 from IPython.core.inputtransformer2 import TransformerManager
 
+from colabguard.code.cells import is_our_magic, line_magic_in
+from colabguard.code.names import has_code, parse
 from colabguard.model.cell import TIMED, Cell, Source
 from colabguard.supervisor.evidence.sources import Sources
-from colabguard.transfer.source.magics import is_our_magic, line_magic_in
-from colabguard.transfer.source.names import has_code, parse
 
 _MAGIC = re.compile(r"\s*%%guarded(\s|$)")
 

@@ -15,7 +15,7 @@ from colabguard.model.errors import CellFailed, GuardError
 from colabguard.model.events import Event, Paused
 from colabguard.model.evidence import Progress
 from colabguard.model.output import Message
-from colabguard.notebook.raising import was_raised_in_child
+from colabguard.notebook.guarded_cell import was_raised_in_child
 from colabguard.notebook.relay import Relay
 from colabguard.notebook.view import View, Views
 from colabguard.supervisor.failure import Failure, LastFailure

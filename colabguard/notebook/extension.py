@@ -14,8 +14,8 @@ from colabguard.log import log_to
 from colabguard.model.errors import GuardError, describe
 from colabguard.model.options import Options
 from colabguard.notebook import cells
+from colabguard.notebook.buttons import Clicks
 from colabguard.notebook.child_commands import ChildCommands
-from colabguard.notebook.clicks import Clicks
 from colabguard.notebook.config import ColabGuard
 from colabguard.notebook.debug_commands import DebugCommands
 from colabguard.notebook.front_end import is_hosted

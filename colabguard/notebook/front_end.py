@@ -1,13 +1,15 @@
-"""Notebook process: front ends that differ from Jupyter's."""
+"""Notebook process: front ends that differ from Jupyter's, and the files in js/ that a page loads."""
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from colabguard.model.output import Message
-from colabguard.plugins import ExtensionPoint
+from colabguard.plugins.discovery import ExtensionPoint
 from colabguard.supervisor.listener import Answer
 
 
@@ -38,8 +40,20 @@ class FrontEnd(ABC):
         """For one cell."""
 
 
-front_ends = ExtensionPoint[FrontEnd]("front_end", without_it="A guarded cell gets no replies from {}")
+front_ends = ExtensionPoint[FrontEnd]("FRONT_END", without_it="A guarded cell gets no replies from {}")
 
 
 def is_hosted(shell: Any) -> bool:
     return any(front_end.hosts(shell) for front_end in front_ends())
+
+
+@functools.cache
+def asset(name: str) -> str:
+    package = Path(__file__).parents[1]
+    folder = package / "js" if (package / "js").is_dir() else package.parent / "js"
+    return (folder / name).read_text(encoding="utf-8")
+
+
+def styled(html: str) -> str:
+    """On Colab each cell's output is a page of its own, so each view brings its style."""
+    return f"<style>{asset('widget.css')}</style>{html}"

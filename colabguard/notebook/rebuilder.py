@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from colabguard.code.names import has_code
 from colabguard.model.checkpoint import Lost, PastCell
 from colabguard.model.commands import REBUILD_HOOK, Rebuilding
 from colabguard.model.errors import GuardError, describe
@@ -13,10 +14,9 @@ from colabguard.model.options import Cadence, Options
 from colabguard.model.units import listed
 from colabguard.notebook.guarded_cell import GuardedCells
 from colabguard.notebook.view import Views
-from colabguard.secrets.vault import unmask
+from colabguard.secrets.mask import unmask
 from colabguard.supervisor.history.secrets import NotebookSecrets
 from colabguard.supervisor.variables.switch import VariablesSwitch
-from colabguard.transfer.source.names import has_code
 
 
 @dataclass

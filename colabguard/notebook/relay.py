@@ -8,14 +8,13 @@ import getpass
 import time
 from typing import Any
 
-from colabguard.diagnosis.redaction import redact
 from colabguard.model.events import Event, MagicCalled, SecretsSeen, TracebackHeld
 from colabguard.model.evidence import Progress
 from colabguard.model.output import InputRequest, Message
 from colabguard.notebook.front_end import front_ends
-from colabguard.notebook.side_relay import send_as_ours
-from colabguard.notebook.streams import Streams
+from colabguard.notebook.streams import Streams, send_as_ours
 from colabguard.notebook.view import View
+from colabguard.secrets.mask import redact
 from colabguard.supervisor.guard import CellRequest
 from colabguard.supervisor.history.secrets import NotebookSecrets
 from colabguard.supervisor.listener import Answer, Listener

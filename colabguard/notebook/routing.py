@@ -15,7 +15,7 @@ from colabguard.compat.jupyter_versions import call_handler, ignore_unknown_comm
 from colabguard.model.errors import GuardError
 from colabguard.model.output import Message
 from colabguard.notebook.cells import Magic, is_marked, split
-from colabguard.notebook.side_relay import SideRelay
+from colabguard.notebook.streams import SideRelay
 from colabguard.supervisor.history.secrets import NotebookSecrets
 from colabguard.supervisor.variables.resident_child import ResidentChild
 

@@ -13,22 +13,20 @@ from typing import Any
 from colabguard.model.errors import GuardError
 from colabguard.model.report import Report
 from colabguard.model.units import counted, listed
-from colabguard.notebook.buttons import Action, Buttons, Say
-from colabguard.notebook.clicks import Clicks
+from colabguard.notebook.buttons import Action, Buttons, Clicks, Say
 from colabguard.notebook.view import View, Views
 from colabguard.render.afterwards import NOTHING_YET, Since, can_replay
 from colabguard.render.text import progress_text
-from colabguard.rundir.drive import mount_advice, unmounted_drive
+from colabguard.rundir.disk import mount_advice, unmounted_drive
 from colabguard.rundir.runs import Run, this_notebook
 from colabguard.supervisor.failure import LastFailure
 from colabguard.supervisor.history import choosing
 from colabguard.supervisor.history.archive import Archive, notebook_of, read_report
 from colabguard.supervisor.history.earlier_kernels import commands_for, earlier_checkpoints
-from colabguard.supervisor.history.recovery import with_snapshots
+from colabguard.supervisor.history.snapshots import use_last_snapshot, with_snapshots
 from colabguard.supervisor.listener import Listener, ProgressOnly
 from colabguard.supervisor.replay.replayer import Replayer
 from colabguard.supervisor.replay.repro import Reproducer
-from colabguard.supervisor.variables.restore import use_last_snapshot
 from colabguard.supervisor.variables.switch import VariablesSwitch
 
 _LISTED, _KEPT_UP_TO_DATE = 30, 50

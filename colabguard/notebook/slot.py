@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from colabguard.model.output import Message
-from colabguard.notebook.side_relay import send_as_ours
+from colabguard.notebook.streams import send_as_ours
 
 Bundle = dict[str, Any]  # one output, by MIME type
 

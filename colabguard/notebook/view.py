@@ -18,10 +18,9 @@ import psutil
 
 from colabguard.model.evidence import Progress
 from colabguard.model.report import Report
-from colabguard.notebook.assets import styled
 from colabguard.notebook.buttons import Buttons
 from colabguard.notebook.config import ColabGuard
-from colabguard.notebook.front_end import is_hosted
+from colabguard.notebook.front_end import is_hosted, styled
 from colabguard.notebook.slot import Bundle, Slot
 from colabguard.render.afterwards import NOTHING_YET, Since
 from colabguard.render.html import progress_html, report_html

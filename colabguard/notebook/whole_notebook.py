@@ -10,6 +10,8 @@ import threading
 from dataclasses import dataclass, field
 from typing import Any
 
+from colabguard.code.cells import is_our_magic, line_magic_in
+from colabguard.code.names import parse
 from colabguard.model.checkpoint import notes_on
 from colabguard.model.errors import GuardError
 from colabguard.model.options import Options
@@ -24,10 +26,8 @@ from colabguard.supervisor.history.archive import Archive
 from colabguard.supervisor.history.earlier_kernels import candidates, commands_for, to_recover
 from colabguard.supervisor.history.identity import NotebookIdentity
 from colabguard.supervisor.history.secrets import NotebookSecrets
-from colabguard.supervisor.slow_disks import unless_stalled
 from colabguard.supervisor.variables.switch import VariablesSwitch
-from colabguard.transfer.source.magics import is_our_magic, line_magic_in
-from colabguard.transfer.source.names import parse
+from colabguard.supervisor.waiting import unless_stalled
 
 
 @dataclass

@@ -9,8 +9,8 @@ from typing import Any
 import anywidget
 from traitlets import Int, List, Unicode
 
-from colabguard.notebook.assets import asset
 from colabguard.notebook.buttons import Buttons
+from colabguard.notebook.front_end import asset
 
 
 class GuardWidget(anywidget.AnyWidget):

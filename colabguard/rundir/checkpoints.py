@@ -13,8 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from colabguard.model.checkpoint import CHECKPOINT_VERSION, Group, Manifest
-from colabguard.rundir.documents import read_document, write_document
-from colabguard.rundir.drive import delete, listing
+from colabguard.rundir.disk import delete, listing, read_document, write_document
 from colabguard.rundir.runs import RUN_NAME, Owner
 
 CHECKPOINTS = "checkpoints"  # in the folder of runs

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from colabguard.model.report import Op
+from colabguard.rundir import ring
 
 MAGIC = b"CGRING\x00\x01"
 LANES, DEPTH, RECENT, TENSORS, DIMS = 32, 48, 32, 6, 7
@@ -177,3 +178,8 @@ class LaneWriter:
         """Keep the stack as it is, before an exception unwinds it."""
         self._ring.move(self._at + RAISED_AT, self._at + STACK_AT, min(self.depth, DEPTH) * RECORD_SIZE)
         self._words[8], self._words[9], self._counts[5] = self.depth, line, self._counts[1]
+
+
+def short_dtype(name: str) -> str:
+    """`f32` for `float32`."""
+    return ring.DTYPES.get(name, name)

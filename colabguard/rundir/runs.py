@@ -23,10 +23,9 @@ import psutil
 from colabguard.model.errors import GuardError
 from colabguard.model.report import REPORT_VERSION, Report
 from colabguard.rundir import ring, scoreboard
-from colabguard.rundir.documents import read_document, write_document
-from colabguard.rundir.drive import delete, listing
+from colabguard.rundir.disk import delete, disk_use, listing, read_document, write_document
 from colabguard.rundir.folders import LAST_SEEN
-from colabguard.rundir.snapshots import Snapshot, disk_use, read_snapshots
+from colabguard.rundir.snapshots import Snapshot, read_snapshots
 
 RUN_VERSION = 1
 HEARTBEAT = 10.0

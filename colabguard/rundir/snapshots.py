@@ -10,10 +10,9 @@ import xxhash
 
 from colabguard.model.report import Step
 from colabguard.model.secret import Places
-from colabguard.rundir.documents import read_document, write_document
-from colabguard.rundir.drive import delete, listing
+from colabguard.rundir.disk import delete, listing, read_document, write_document
 
-SNAPSHOT_VERSION = 5  # earlier ones are read as they are, through transfer/pickling/old_names.py
+SNAPSHOT_VERSION = 5  # earlier ones are read as they are, through rundir/old_formats.py
 STORE = "store"
 _INFO = "snapshot.json"
 
@@ -107,10 +106,3 @@ def keep_only(folder: Path, keep: list[Snapshot]) -> None:
     for path in listing(folder / STORE):
         if path.name not in stored:
             delete(path)
-
-
-def disk_use(folder: Path) -> int:
-    try:
-        return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
-    except OSError:
-        return 0

@@ -6,13 +6,13 @@ import contextlib
 import sys
 from dataclasses import dataclass
 
+from colabguard.code.names import imports_in, parse
+from colabguard.code.origins import is_local
 from colabguard.supervisor.history.archive import Archive
 from colabguard.supervisor.history.identity import NotebookIdentity
 from colabguard.supervisor.history.secrets import NotebookSecrets
 from colabguard.supervisor.process.pool import ChildPool
 from colabguard.supervisor.variables.switch import VariablesSwitch
-from colabguard.transfer.source.names import imports_in, parse
-from colabguard.transfer.source.origins import is_local
 
 
 @dataclass

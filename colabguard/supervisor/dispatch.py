@@ -17,7 +17,7 @@ from colabguard.model.evidence import Evidence
 from colabguard.model.units import as_sentence
 from colabguard.supervisor.evidence.collect import Observed, collect
 from colabguard.supervisor.evidence.sources import Sources
-from colabguard.supervisor.history.pending import PendingRun
+from colabguard.supervisor.history.archive import PendingRun
 from colabguard.supervisor.listener import Listener
 from colabguard.supervisor.monitor.state import RunStage
 from colabguard.supervisor.process.child import Child

@@ -7,6 +7,7 @@ import sys
 from dataclasses import dataclass, field
 from typing import Any
 
+from colabguard.code.names import imports_in, parse
 from colabguard.diagnosis.verdict import diagnose, first_failure
 from colabguard.log import log, take_fault_notes
 from colabguard.model.cell import Cell
@@ -23,19 +24,16 @@ from colabguard.supervisor.dispatch import Dispatcher, Job
 from colabguard.supervisor.evidence.collect import Observed, add_snapshot, collect
 from colabguard.supervisor.evidence.sources import Sources
 from colabguard.supervisor.failure import Failure, LastFailure
-from colabguard.supervisor.history import choosing, recovery
-from colabguard.supervisor.history.archive import Archive
-from colabguard.supervisor.history.pending import PendingRun
-from colabguard.supervisor.history.recovery import Resumed
+from colabguard.supervisor.history import choosing
+from colabguard.supervisor.history.archive import Archive, PendingRun
 from colabguard.supervisor.history.secrets import NotebookSecrets
-from colabguard.supervisor.interrupts import Interrupts
+from colabguard.supervisor.history.snapshots import Resumed, resumable_snapshot, with_snapshots
 from colabguard.supervisor.listener import Listener
 from colabguard.supervisor.process.child import early_settings
 from colabguard.supervisor.process.pool import ChildPool
-from colabguard.supervisor.slow_disks import unless_stalled
 from colabguard.supervisor.variables.interface import Checkout, Committed, Inputs, Task
 from colabguard.supervisor.variables.switch import VariablesSwitch
-from colabguard.transfer.source.names import imports_in, parse
+from colabguard.supervisor.waiting import Interrupts, unless_stalled
 
 
 @dataclass(frozen=True)
@@ -151,8 +149,8 @@ class Guard:
 
     def _to_resume(self, name: str, source: str, uses: set[str], listener: Listener) -> Resumed:
         chosen = self.archive.named(name) if name else choosing.to_resume(self.archive, source, uses)
-        run = recovery.with_snapshots(chosen)
-        snapshot = recovery.resumable_snapshot(run)
+        run = with_snapshots(chosen)
+        snapshot = resumable_snapshot(run)
         if introduction := self.archive.introduce(chosen):
             listener.text("stdout", f"{introduction}\n")
         if replaced := sorted(self.archive.assigned_since(chosen).intersection(snapshot.info.names)):

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
-from collections.abc import Callable
+import threading
+import time
+from collections.abc import Callable, Iterator
 
 from colabguard.model.events import Event
 from colabguard.model.evidence import Progress
 from colabguard.model.output import InputRequest, Message
+from colabguard.model.report import Phase
+from colabguard.transfer.buffers.mailboxes import Meter
 
 Answer = Callable[[object], None]  # gives the child a reply on its stdin
 
@@ -43,3 +48,23 @@ class ProgressOnly(WarningsOnly):
 
     def progress(self, progress: Progress) -> None:
         self._show(progress)
+
+
+@contextlib.contextmanager
+def in_transit(listener: Listener, phase: Phase) -> Iterator[Meter]:
+    meter, done, began = Meter(), threading.Event(), time.monotonic()
+
+    def report() -> None:
+        while not done.wait(0.5):
+            listener.progress(
+                Progress(time.monotonic() - began, phase, moved=meter.moved, to_move=meter.total)
+            )
+
+    thread = threading.Thread(target=report, name="colabguard progress", daemon=True)
+    try:
+        thread.start()  # it waits for the thread, so an interrupt can land in it
+        yield meter
+    finally:
+        done.set()
+        if thread.is_alive():
+            thread.join()

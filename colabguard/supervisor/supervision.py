@@ -16,35 +16,34 @@ from colabguard.model.events import CommandDied, Event, Informed, Logged, Warned
 from colabguard.model.evidence import Memory, Stop
 from colabguard.model.output import InputRequest, Message, Output
 from colabguard.model.report import Report
-from colabguard.rundir.childdir import SURVEY_SIGNAL
+from colabguard.rundir.process_dir import SURVEY_SIGNAL
 from colabguard.rundir.scoreboard import LAST_SNAPSHOT, WANTED
 from colabguard.supervisor.evidence import stacks
 from colabguard.supervisor.evidence.collect import Inspection, Observed, collect
-from colabguard.supervisor.evidence.curves import Curves
-from colabguard.supervisor.evidence.progress import progress_of
+from colabguard.supervisor.evidence.progress import Curves, progress_of
 from colabguard.supervisor.evidence.sources import Sources
 from colabguard.supervisor.evidence.transcript import Transcript
-from colabguard.supervisor.interrupts import Interrupts, handled_by
 from colabguard.supervisor.listener import Listener
 from colabguard.supervisor.monitor import time_limits
-from colabguard.supervisor.monitor.actions import (
+from colabguard.supervisor.monitor.memory_limits import is_running_out
+from colabguard.supervisor.monitor.monitor import (
     Action,
     Inspect,
     Interrupt,
     Kill,
     LastSnapshot,
+    Monitor,
     Spare,
     Survey,
     Thaw,
 )
-from colabguard.supervisor.monitor.clock import AwakeClock
-from colabguard.supervisor.monitor.memory_limits import is_running_out
-from colabguard.supervisor.monitor.monitor import Monitor
 from colabguard.supervisor.monitor.state import RunStage
+from colabguard.supervisor.monitor.time_limits import AwakeClock
 from colabguard.supervisor.process.child import Child
-from colabguard.supervisor.process.heartbeat import Heartbeat
 from colabguard.supervisor.process.machine import MachineMemory
 from colabguard.supervisor.process.probes import Probe
+from colabguard.supervisor.process.scratch import Heartbeat
+from colabguard.supervisor.waiting import Interrupts, handled_by
 
 _TICK, _TIGHT_TICK, _REFRESH = 0.1, 0.02, 0.5
 

@@ -1,4 +1,4 @@
-"""In the notebook: decode all that a cell changed, and only then patch the notebook's own objects."""
+"""Decode all that a cell changed, and patch the objects only then: as a whole, or not at all."""
 
 from __future__ import annotations
 
@@ -10,21 +10,21 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from colabguard.code.origins import import_quietly
+from colabguard.files.second_imports import second_imports
 from colabguard.log import log
-from colabguard.model.errors import describe
+from colabguard.model.errors import NotApplied, describe
 from colabguard.model.units import as_sentence
 from colabguard.transfer import process_settings
 from colabguard.transfer.buffers.mailboxes import Inbox, Meter
 from colabguard.transfer.graph import locations, paths
 from colabguard.transfer.graph.class_code import ClassCode, first_difference
-from colabguard.transfer.graph.shortfalls import name_failures, name_reordered
+from colabguard.transfer.graph.paths import name_failures, name_reordered
 from colabguard.transfer.namespace import Namespace, bulk_work
 from colabguard.transfer.pickling.components import Patch
 from colabguard.transfer.pickling.placeholder import Placeholder, kind_of
 from colabguard.transfer.pickling.reader import Failure, Reader
 from colabguard.transfer.send import OBJECTS, Sent
-from colabguard.transfer.source.origins import import_quietly
-from colabguard.transfer.source.second_imports import second_imports
 
 
 @dataclass
@@ -151,3 +151,46 @@ def read_changes(namespace: Namespace, sent: Sent, folder: Path, meter: Meter) -
     # Rebuilding an object may draw from a generator, as a Keras model does. That must not show.
     settings |= {name: values | settings.get(name, {}) for name, values in generators.items()}
     return Changes(bound, deleted, patches, extra, settings, notes, code, reader.failures)
+
+
+class Transaction:
+    """A block that takes back the changes applied through it, if it raises.
+
+    With `partial`, an object that refuses its changes is passed over instead.
+    """
+
+    def __init__(self, namespace: Namespace, *, partial: bool) -> None:
+        self._namespace, self._partial = namespace, partial
+        self._variables, self._generators = (
+            namespace.variables(),
+            process_settings.capture(process_settings.GENERATORS),
+        )
+        self._inverses: list[Changes] = []
+
+    def __enter__(self) -> Transaction:
+        return self
+
+    def apply(self, changes: Changes) -> None:
+        try:
+            self._inverses.append(changes.inverse(self._namespace))
+        except Exception as error:
+            if not self._partial:
+                raise NotApplied(f"An object's present state cannot be saved ({describe(error)}).") from None
+        if (failed := changes.apply(self._namespace)) and not self._partial:
+            name, why = next(iter(failed.items()))
+            raise NotApplied(f"{name} cannot be set to its state in the snapshot ({why}).")
+
+    def __exit__(self, cls: object, error: BaseException | None, traceback: object) -> None:
+        if error is None:
+            return
+        damaged = self.take_back()
+        if isinstance(error, NotApplied):
+            but = f", except perhaps within {', '.join(dict.fromkeys(damaged))}" if damaged else ""
+            error.args = (f"{error} Nothing was changed{but}.",)
+
+    def take_back(self) -> list[str]:
+        """Returns the names of the objects that could not be put back."""
+        damaged = [name for inverse in reversed(self._inverses) for name in inverse.apply(self._namespace)]
+        new = list(self._namespace.variables().keys() - self._variables.keys())
+        Changes(self._variables, new, settings=self._generators).apply(self._namespace)
+        return damaged

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from colabguard.secrets.collection import Secrets
+from colabguard.secrets.collect import Secrets
 
 # Made by IPython, Python or Dynamo in each process for itself.
 _OWN = re.compile(

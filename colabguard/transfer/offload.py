@@ -19,19 +19,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from colabguard.code.origins import is_importable, is_local_file
 from colabguard.log import log
 from colabguard.model.errors import describe
 from colabguard.model.units import counted, listed
-from colabguard.plugins import preloaded_packages
+from colabguard.plugins.discovery import preloaded_packages
 from colabguard.transfer.adapters.registry import trial
 from colabguard.transfer.buffers.devices import Devices, demands, device_support, release_device_memory
 from colabguard.transfer.buffers.mailboxes import LARGE, Meter
 from colabguard.transfer.buffers.regions import MappedFile, Region, allocate
 from colabguard.transfer.buffers.store import Store, digest
 from colabguard.transfer.graph import paths
-from colabguard.transfer.graph.finalizers import has_finalizer
+from colabguard.transfer.graph.live_parts import has_finalizer
 from colabguard.transfer.namespace import Namespace, bulk_work
-from colabguard.transfer.source.origins import is_importable, is_local_file
 
 _WORTH_IT = 0.1  # the share of a device from which a second copy matters
 _DRIVER_LAG = 10.0  # seconds, until the memory of a process that has died is free

@@ -18,7 +18,7 @@ from typing import Any
 from colabguard.log import log
 from colabguard.model.errors import describe
 from colabguard.model.process import this_process
-from colabguard.plugins import ExtensionPoint
+from colabguard.plugins.discovery import ExtensionPoint
 
 Values = dict[str, dict[Any, Any]]  # by the name of the setting
 
@@ -93,7 +93,7 @@ _OWN = {
     "environment": Setting("The environment", "os", _read_environment, _write_environment, Stage.EARLY),
     "process": Setting("The path or the working folder", "sys", _read_process, _write_process, Stage.EARLY),
 }
-_provided = ExtensionPoint[dict[str, Setting]]("settings", without_it="The settings of {} do not cross")
+_provided = ExtensionPoint[dict[str, Setting]]("SETTINGS", without_it="The settings of {} do not cross")
 
 
 def in_use(stages: Sequence[Stage] = _ALL) -> dict[str, Setting]:
@@ -206,4 +206,25 @@ def start_environment() -> dict[str, str]:
         name: value
         for name, value in environment.items()
         if _START_ONLY.fullmatch(name) and name not in set_by_imports
+    }
+
+
+@dataclass(frozen=True)
+class Service:
+    """A helper process of one library, which provides this as `SERVICE`."""
+
+    start: Callable[[], None]
+    address: str  # the environment variable by which it is found
+
+
+services = ExtensionPoint[Service]("SERVICE", without_it="What {} starts ends with the child")
+
+
+def start_services(code: str) -> dict[str, str]:
+    """Those that this code may use. Returns their addresses, for the child's environment."""
+    wanted = services.named_in(code.lower())
+    for service in wanted:
+        service.start()
+    return {
+        service.address: os.environ[service.address] for service in wanted if service.address in os.environ
     }

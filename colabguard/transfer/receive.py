@@ -11,6 +11,7 @@ from typing import Any
 
 import cloudpickle
 
+from colabguard.code.origins import import_quietly, local_modules
 from colabguard.log import OptionalFeature, log
 from colabguard.model.errors import CannotCross
 from colabguard.model.units import as_sentence, listed
@@ -20,15 +21,14 @@ from colabguard.transfer.buffers.mailboxes import Inbox, Meter
 from colabguard.transfer.buffers.store import Store
 from colabguard.transfer.graph import class_code, locations, paths
 from colabguard.transfer.graph.baseline import Baseline
-from colabguard.transfer.graph.finalizers import disarm, has_finalizer
-from colabguard.transfer.graph.shortfalls import name_failures, name_reordered, users_global_hooks
+from colabguard.transfer.graph.live_parts import disarm, has_finalizer
+from colabguard.transfer.graph.paths import name_failures, name_reordered, users_global_hooks
 from colabguard.transfer.namespace import Namespace, bulk_work
 from colabguard.transfer.pickling.components import Patch
 from colabguard.transfer.pickling.placeholder import kind_of
 from colabguard.transfer.pickling.reader import Failure, Reader
 from colabguard.transfer.pickling.writer import DUMP_ERRORS, NanWriter, Writer
 from colabguard.transfer.send import OBJECTS, Header
-from colabguard.transfer.source.origins import import_quietly, local_modules
 
 _MOST_NAMED = 4
 _VALUES = (int, float, bool, type(None))

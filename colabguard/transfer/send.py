@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
+from colabguard.code.names import Needs
+from colabguard.code.origins import is_local, local_modules
 from colabguard.model.errors import CannotCross, describe
 from colabguard.model.units import listed, size_text
 from colabguard.transfer import process_settings
@@ -20,14 +22,12 @@ from colabguard.transfer.buffers.mailboxes import LARGE, Meter
 from colabguard.transfer.buffers.store import Store
 from colabguard.transfer.graph import locations, paths
 from colabguard.transfer.graph.class_code import ClassCode, fingerprint
-from colabguard.transfer.graph.shortfalls import users_global_hooks
+from colabguard.transfer.graph.paths import users_global_hooks
 from colabguard.transfer.namespace import Namespace, bulk_work
 from colabguard.transfer.pickling.components import own_dict
 from colabguard.transfer.pickling.placeholder import kind_of
 from colabguard.transfer.pickling.writer import DUMP_ERRORS, NanWriter, Writer
-from colabguard.transfer.services import start_services
-from colabguard.transfer.source.names import Needs
-from colabguard.transfer.source.origins import is_local, local_modules
+from colabguard.transfer.process_settings import start_services
 
 OBJECTS = "objects"
 _PER_OBJECT = 250  # bytes: its copy, and its number in both processes

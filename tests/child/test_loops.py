@@ -4,14 +4,14 @@ import ast
 
 import pytest
 
-from colabguard.child import frames
 from colabguard.child.program import instrument
-from colabguard.child.program.sites import find_loops
-from colabguard.child.steps.counter import StepCounter
 from colabguard.child.steps.loops import Loops
+from colabguard.code import frames
+from colabguard.code.loops import find_loops
 from colabguard.model.cell import Source
 from colabguard.rundir import scoreboard
 from colabguard.rundir.scoreboard import Scoreboard
+from colabguard.watch.steps import StepCounter
 
 
 class Watched:

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from colabguard.child.steps.plan import planned_steps
+from colabguard.watch.loops import planned_steps
 from tests.cells import SETUP, loop
 from tests.differential import scenarios
 

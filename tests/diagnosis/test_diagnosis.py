@@ -2,15 +2,14 @@ import html.parser
 
 import pytest
 
-from colabguard.diagnosis.rules import RULES
+from colabguard.diagnosis.rules import all_rules
 from colabguard.diagnosis.verdict import diagnose
 from colabguard.model.evidence import Evidence, Memory, Stall, Subprocess, Thread
 from colabguard.model.findings import Ending, Raised, Runtime
 from colabguard.model.options import Options
 from colabguard.model.report import Frame, Op, Report, Step
 from colabguard.render.html import report_html
-from colabguard.render.markdown import report_markdown
-from colabguard.render.text import report_text
+from colabguard.render.text import report_markdown, report_text
 from colabguard.supervisor.process.machine import MachineMemory
 
 GIB = 1 << 30
@@ -21,7 +20,7 @@ def raising(message, **evidence):
     return diagnose(Evidence(ending=Ending(Raised("RuntimeError", "builtins", message, [])), **evidence))
 
 
-@pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.cause)
+@pytest.mark.parametrize("rule", [rule for rule in all_rules() if rule.signs], ids=lambda rule: rule.cause)
 def test_no_rule_is_shadowed_by_an_earlier_one(rule):
     for sign in rule.signs:
         report = diagnose(Evidence(returncode=-6, native_output=f"noise\n{sign} and more\n" + "later\n" * 50))

@@ -11,7 +11,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from colabguard.diagnosis.asserts import Asserts
 from colabguard.diagnosis.verdict import diagnose
 from colabguard.model.errors import GuardError
 from colabguard.model.events import Warned, encode_event
@@ -19,14 +18,13 @@ from colabguard.model.evidence import Evidence
 from colabguard.model.output import Output
 from colabguard.model.report import Step
 from colabguard.render.html import report_html
-from colabguard.render.markdown import report_markdown
-from colabguard.render.text import report_text
+from colabguard.render.text import report_markdown, report_text
 from colabguard.rundir import channel, ring, scoreboard
 from colabguard.rundir.dumps import parse_dump, parse_native
 from colabguard.rundir.runs import Run, RunInfo, Runs, this_notebook
 from colabguard.supervisor.evidence.collect import collect_lost
-from colabguard.supervisor.evidence.curves import Curves
-from colabguard.supervisor.evidence.transcript import Transcript
+from colabguard.supervisor.evidence.progress import Curves
+from colabguard.supervisor.evidence.transcript import Asserts, Transcript
 from tests.cells import ASSERT
 
 DUMP = """#thread 16 the main thread

@@ -8,8 +8,8 @@ import psutil
 import pytest
 
 from colabguard.rundir.checkpoints import all_checkpoints
+from colabguard.rundir.disk import disk_use
 from colabguard.rundir.runs import Runs
-from colabguard.rundir.snapshots import disk_use
 from tests.cells import SEGFAULT
 from tests.folders import INSTALLED
 

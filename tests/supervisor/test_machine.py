@@ -1,7 +1,7 @@
 """Reading how much memory is left, from a simulated cgroup."""
 
 from colabguard.supervisor.monitor.memory_limits import is_running_out
-from colabguard.supervisor.monitor.samples import Room
+from colabguard.supervisor.monitor.state import Room
 from colabguard.supervisor.process.machine import MachineMemory
 
 GIB, MIB = 1 << 30, 1 << 20

@@ -11,12 +11,10 @@ from colabguard.model.options import Options
 from colabguard.model.report import Op
 from colabguard.model.units import GIB, MIB
 from colabguard.supervisor.monitor import time_limits
-from colabguard.supervisor.monitor.actions import Inspect, Interrupt, Kill, Survey, Thaw
-from colabguard.supervisor.monitor.clock import AwakeClock
 from colabguard.supervisor.monitor.memory_limits import MemoryLimits
-from colabguard.supervisor.monitor.monitor import Monitor
-from colabguard.supervisor.monitor.samples import MemorySample, Room, Sample
-from colabguard.supervisor.monitor.state import RunStage
+from colabguard.supervisor.monitor.monitor import Inspect, Interrupt, Kill, Monitor, Survey, Thaw
+from colabguard.supervisor.monitor.state import MemorySample, Room, RunStage, Sample
+from colabguard.supervisor.monitor.time_limits import AwakeClock
 
 TICK = 0.125  # exact in binary
 

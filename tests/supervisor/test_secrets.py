@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from colabguard.diagnosis.redaction import redact_text
-from colabguard.secrets.collection import Secrets
+from colabguard.secrets.collect import Secrets
+from colabguard.secrets.mask import redact_text
 from colabguard.secrets.recognise import in_variables
 
 SECRET = "Zq8madeUP77xk"

@@ -9,8 +9,8 @@ from typing import ClassVar
 import pytest
 
 import colabguard
+from colabguard.rundir.old_formats import present_name
 from colabguard.transfer.pickling.components import StateComponent
-from colabguard.transfer.pickling.old_names import present_name
 from tests.differential import scenarios
 from tests.folders import STORED
 

@@ -6,15 +6,20 @@ On Colab the child is therefore Colab's own kernel, with its `!`, its reprs and 
 
 from __future__ import annotations
 
+import os
 import sys
+from collections.abc import Callable
 from typing import Any
 
+import traitlets
 from ipykernel.displayhook import ZMQDisplayHook
 from ipykernel.iostream import IOPubThread
 from ipykernel.kernelapp import IPKernelApp
+from traitlets.config import Configurable
 
 from colabguard.child.kernel.output import Stream
 from colabguard.compat.jupyter import disable_pipe_for_forks
+from colabguard.model.events import Event, MagicCalled
 from colabguard.rundir.channel import STDERR, STDOUT, Sender
 
 
@@ -41,3 +46,22 @@ class ChildApp(IPKernelApp):
 
     def init_code(self) -> None:
         """Start-up files are the user's code, and have run in the notebook."""
+
+
+def register_stand_ins(shell: Any, send: Callable[[Event], None]) -> None:
+    def guard(line: str) -> None:
+        """Look after guarded cells. `%guard --help` lists the commands."""
+        send(MagicCalled("guard", line))
+
+    class ColabGuard(Configurable):
+        """The options of colabguard. `%config ColabGuard` lists them."""
+
+        directory = traitlets.Unicode().tag(config=True)  # `%config` passes over a class without one
+
+        def update_config(self, config: Any) -> None:
+            for name, value in config.get(type(self).__name__, {}).items():
+                value = os.fspath(value) if isinstance(value, os.PathLike) else value
+                send(MagicCalled("config", f"ColabGuard.{name} = {value!r}"))
+
+    shell.register_magic_function(guard)
+    shell.configurables.append(ColabGuard())

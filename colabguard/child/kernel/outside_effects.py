@@ -11,13 +11,13 @@ import re
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any
 
-from colabguard.child import frames
-from colabguard.child.kernel.shell import Halt
-from colabguard.compat.import_hook import after_import
-from colabguard.model.errors import GuardError
-from colabguard.transfer.services import services
+from colabguard.code import frames
+from colabguard.compat.python import once_imported
+from colabguard.model.errors import GuardError, Halt
+from colabguard.transfer.process_settings import services
 
 _STARTERS = ((subprocess.Popen, "__init__"), (os, "system"), (os, "forkpty"))  # IPython's `!` uses the last
 _GO_BETWEENS = {"IPython", "ipykernel", "google", "pexpect", "ptyprocess", "decorator", "colabguard"}
@@ -46,19 +46,16 @@ def outside_effects_refused() -> Iterator[None]:
         stack.callback(setattr, owner, name, real)
         setattr(owner, name, checked)
 
-    def refuse_in_httpx(module: str) -> None:
-        refuse(sys.modules[module].Client, "send", _httpx_request)
-        refuse(sys.modules[module].AsyncClient, "send", _httpx_request)
+    def refuse_in_httpx(httpx: ModuleType) -> None:
+        refuse(httpx.Client, "send", _httpx_request)
+        refuse(httpx.AsyncClient, "send", _httpx_request)
 
     is_on = True
     with contextlib.ExitStack() as stack:
         for owner, name in _STARTERS:
             refuse(owner, name, _command)
         refuse(http.client.HTTPConnection, "putrequest", _http_request)
-        if "httpx" in sys.modules:
-            refuse_in_httpx("httpx")
-        else:
-            stack.callback(after_import(["httpx"], refuse_in_httpx).remove)
+        stack.enter_context(once_imported("httpx", refuse_in_httpx))
         try:
             yield
         finally:

@@ -9,14 +9,15 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from colabguard.child import frames
 from colabguard.child.program.instrument import BOUND
+from colabguard.code import frames
+from colabguard.code.names import needs_of, parse
+from colabguard.compat.frames import variables_of
 from colabguard.compat.jupyter import watch_secret_answers
 from colabguard.model.commands import RunCell
 from colabguard.model.events import Event, SecretsSeen
-from colabguard.secrets import files
+from colabguard.secrets.collect import in_files, mentions_in
 from colabguard.transfer.namespace import Namespace
-from colabguard.transfer.source.names import needs_of, parse
 
 _MOST_LOOKS = 8  # at one variable in one cell. A name that a loop binds more often goes through data.
 
@@ -55,9 +56,9 @@ class SecretSpotter:
         """Look at those that the cell names, and at its files, before they are stored."""
         uses = needs_of(command.cell.program).uses
         self._secrets.look_at((name, self._scope.get(name)) for name in sorted(uses.read | uses.written))
-        self._secrets.add(files.in_files(files.mentions_in(command.cell.program), self._scope))
+        self._secrets.add(in_files(mentions_in(command.cell.program), self._scope))
 
     def look_at_traceback(self, error: BaseException) -> None:
         for entry in list(frames.walk(error.__traceback__))[-100:]:
             if frames.is_users(entry.tb_frame):
-                self._secrets.look_at(frames.variables_of(entry.tb_frame).items())
+                self._secrets.look_at(variables_of(entry.tb_frame).items())

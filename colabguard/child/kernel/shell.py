@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import builtins
+import linecache
 import sys
 import warnings
 from collections.abc import Callable
@@ -13,23 +14,31 @@ from typing import Any
 
 from IPython.core import interactiveshell
 
-from colabguard.child import frames
+from colabguard.code import frames
+from colabguard.code.frames import sources
+from colabguard.code.names import parse
 from colabguard.compat.jupyter import replace_traceback_sender
 from colabguard.compat.jupyter_versions import (
     keep_no_output_history,
     mend_display_of_exits,
+    number_cell_file,
     set_output,
     swallows_errors,
 )
 from colabguard.log import log
-from colabguard.model.cell import Cell
-from colabguard.transfer.source.names import parse
+from colabguard.model.cell import TIMED, Cell, Source
+from colabguard.model.errors import Halt
 
 _CALLED = "__guard_call__"
 
 
-class Halt(BaseException):
-    """Ends a cell on our account. `except Exception` in the cell does not catch it."""
+def register(new: dict[str, Source], shell: Any) -> None:
+    sources.update(new)
+    for name, source in new.items():
+        if name != TIMED:
+            linecache.cache[name] = len(source.text), None, source.text.splitlines(keepends=True), name
+        if source.cell is not None:
+            number_cell_file(shell, name, source.cell)
 
 
 @dataclass

@@ -9,7 +9,7 @@ from types import FrameType
 from typing import NoReturn
 
 from colabguard.log import BestEffort
-from colabguard.rundir.childdir import SURVEY_SIGNAL
+from colabguard.rundir.process_dir import SURVEY_SIGNAL
 
 
 class Signals:

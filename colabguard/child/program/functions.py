@@ -18,13 +18,14 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from colabguard.child import frames
-from colabguard.child.program.definitions import definition_of
 from colabguard.child.program.instrument import BRINGS_CODE, DEFINED, code_at, instrument
-from colabguard.child.program.reach import Named, is_users_function, named, nested_in, reach, words_of
-from colabguard.child.program.sites import LoopSite, blocks, called, find_loops, names_in, statements_in
+from colabguard.code.definitions import definition_of
+from colabguard.code.loops import LoopSite, blocks, called, find_loops, names_in, statements_in
+from colabguard.code.origins import note_rewritten, original_of
+from colabguard.compat.bytecode import nested_in, words_of
+from colabguard.compat.frames import is_function, variables_of
 from colabguard.log import BestEffort
-from colabguard.transfer.source.originals import note_rewritten, original_of
+from colabguard.transfer.graph.reach import Named, is_users_function, named, reach
 
 _TRAINING = {"backward", "zero_grad", "colabguard", "fit", "train"}
 _PASSED_IN = re.compile("step|train|fit|update", re.IGNORECASE)  # a parameter that may be such a function
@@ -64,8 +65,8 @@ class Functions:
     def _look_again(self) -> None:
         """After a `def`, a `class` or an import."""
         frame = sys._getframe(1)
-        if frames.is_function(frame):
-            self._look([*frames.variables_of(frame).items(), *named(words_of(frame.f_code), frame.f_globals)])
+        if is_function(frame):
+            self._look([*variables_of(frame).items(), *named(words_of(frame.f_code), frame.f_globals)])
         else:
             self._look(named(self._names, self._namespace))
 

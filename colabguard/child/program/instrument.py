@@ -14,17 +14,9 @@ import ast
 from collections import Counter
 from typing import Any
 
-from colabguard.child.program.sites import (
-    DEFINITIONS,
-    LoopSite,
-    Scope,
-    blocks,
-    called,
-    is_risky,
-    wraps,
-)
+from colabguard.code.loops import DEFINITIONS, LoopSite, Scope, blocks, called, is_risky, wraps
+from colabguard.code.names import changed_by
 from colabguard.secrets.recognise import is_secret_name
-from colabguard.transfer.source.names import changed_by
 
 GUARD, LINE, BOUND, DEFINED = "__guard__", "__guard_line__", "__guard_bound__", "__guard_defined__"
 BEGINS, COMMAND_ENDED = "__guard_begins__", "__guard_command_ended__"

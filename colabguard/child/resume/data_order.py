@@ -18,19 +18,19 @@ from typing import Any
 import xxhash
 
 from colabguard.child.kernel.output import say
-from colabguard.child.program.reach import is_users_function
-from colabguard.child.resume.support import layers_of, resume_support
-from colabguard.child.values import first_answer
+from colabguard.code.origins import is_importable, is_local
+from colabguard.compat.bytecode import scan
 from colabguard.log import BestEffort
 from colabguard.model.errors import GuardError
 from colabguard.model.position import DrawStates, LoopEntry, RandomState
 from colabguard.model.units import MIB
+from colabguard.plugins.training import layers_of, resume_support
+from colabguard.plugins.values import first_answer
 from colabguard.transfer import process_settings
 from colabguard.transfer.graph.paths import is_leaf
+from colabguard.transfer.graph.reach import is_users_function
 from colabguard.transfer.pickling.components import CONTENTS, ENTRIES, ITEMS
 from colabguard.transfer.pickling.placeholder import Placeholder
-from colabguard.transfer.source.names import scan
-from colabguard.transfer.source.origins import is_importable, is_local
 
 _MOST_OBJECTS, _SHORT, _MOST_COPIED, _MOST_DRAWS = 300, 16, 128 * MIB, 256
 

@@ -15,7 +15,8 @@ from types import CodeType, FunctionType
 import xxhash
 
 from colabguard.child.kernel.output import say
-from colabguard.child.program.sites import DEFINITIONS, Scope, names_in, statements_in
+from colabguard.code.loops import DEFINITIONS, Scope, names_in, statements_in
+from colabguard.compat.bytecode import qualified_name
 
 
 def digests_of(scope: Scope) -> list[str]:
@@ -38,11 +39,6 @@ def digest(node: ast.stmt) -> str:
 
 def _hash(node: ast.stmt) -> str:
     return xxhash.xxh3_64_hexdigest(ast.unparse(node).encode(errors="replace"))
-
-
-def qualified_name(function: FunctionType) -> str:
-    """That of its code, which `functools.wraps` does not change. Python 3.10 has none."""
-    return getattr(function.__code__, "co_qualname", function.__qualname__)
 
 
 def refresh(functions: Iterable[FunctionType], outer: Iterable[CodeType], prefix: str = "") -> None:

@@ -13,14 +13,15 @@ from collections.abc import Callable
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
-from colabguard.child.program.definitions import definition_of, first_line
 from colabguard.child.program.functions import take_declarations
 from colabguard.child.program.instrument import DEFINED, code_at
-from colabguard.child.program.sites import called, statements_in
-from colabguard.child.resume.edits import qualified_name, refresh
+from colabguard.child.resume.edits import refresh
 from colabguard.child.resume.reentry import refusal
+from colabguard.code.definitions import definition_of, first_line
+from colabguard.code.loops import called, statements_in
+from colabguard.code.origins import note_rewritten
+from colabguard.compat.bytecode import qualified_name
 from colabguard.transfer.pickling.components import CONTENTS, KEYS
-from colabguard.transfer.source.originals import note_rewritten
 
 _OUTER, _INNER = "__guard_outer__", "__guard_inner__"
 

@@ -11,23 +11,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from colabguard.child.kernel.output import say
-from colabguard.child.program.calls import CallSite, find_calls, operand_before
 from colabguard.child.program.instrument import GUARD, code_at, instrument
-from colabguard.child.program.sites import (
-    DEFINITIONS,
-    LoopSite,
-    Scope,
-    blocks,
-    called,
-    find_loops,
-    holds,
-    names_in,
-)
 from colabguard.child.resume.edits import has_kept_its_number, is_edited, namesakes_of, places_in
-from colabguard.child.resume.support import resume_support
+from colabguard.code.calls import CallSite, find_calls, operand_before
+from colabguard.code.loops import DEFINITIONS, LoopSite, Scope, blocks, called, find_loops, holds, names_in
+from colabguard.code.names import assigned_attributes, bound_by, parse, read_before_bound
 from colabguard.model.errors import GuardError
 from colabguard.model.position import Call, LoopEntry
-from colabguard.transfer.source.names import assigned_attributes, bound_by, parse, read_before_bound
+from colabguard.plugins.training import resume_support
 
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
 

@@ -10,24 +10,24 @@ from types import FunctionType
 from typing import Any
 
 from colabguard.child.kernel.output import say
-from colabguard.child.program.calls import callee_of, leads_to_library_loop
-from colabguard.child.program.definitions import compile_like
 from colabguard.child.program.functions import Functions
-from colabguard.child.program.sites import LoopSite, Scope, find_loops
 from colabguard.child.resume import data_order
 from colabguard.child.resume.edits import digests_of, refresh
 from colabguard.child.resume.functions import ResumedFunction
 from colabguard.child.resume.reentry import Reentry, SavedScope, refusal
 from colabguard.child.resume.settings import CellSettings
-from colabguard.child.resume.support import LoopSupport, layers_of, loop_support, resume_support
+from colabguard.code.calls import callee_of, leads_to_library_loop
+from colabguard.code.definitions import compile_like
+from colabguard.code.loops import LoopSite, Scope, find_loops
+from colabguard.code.names import parse
 from colabguard.model.cell import Cell
 from colabguard.model.errors import describe
 from colabguard.model.position import Call, Epoch, LoopEntry, Route
+from colabguard.plugins.training import LoopSupport, layers_of, loop_support, resume_support
 from colabguard.transfer.adapters.registry import trial
 from colabguard.transfer.namespace import Namespace
 from colabguard.transfer.pickling.placeholder import Placeholder
 from colabguard.transfer.snapshots.reading import SnapshotChanges
-from colabguard.transfer.source.names import parse
 
 
 def what_resuming_needs(cell: Cell, variables: dict[str, Any], calls: list[Call]) -> dict[str, Any]:

@@ -9,10 +9,9 @@ import cloudpickle
 
 from colabguard.log import BestEffort, OptionalFeature
 from colabguard.model.units import listed
-from colabguard.secrets.vault import Vault
+from colabguard.secrets.mask import Vault
 from colabguard.transfer import process_settings
-from colabguard.transfer.process_settings import Stage
-from colabguard.transfer.services import services
+from colabguard.transfer.process_settings import Stage, services
 
 _STAGES = (Stage.EARLY, Stage.LATE)
 

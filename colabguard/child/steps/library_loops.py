@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 
 from colabguard.child.program.instrument import GUARD
 from colabguard.child.resume import data_order
-from colabguard.child.scene import batches
-from colabguard.child.steps.counter import StepCounter
 from colabguard.child.steps.loops import Loops
-from colabguard.child.steps.observers import LibraryLoop
 from colabguard.model.position import Epoch
+from colabguard.watch.loops import LibraryLoop
+from colabguard.watch.scene import batches
+from colabguard.watch.steps import StepCounter
 
 LoopT = TypeVar("LoopT", bound="EpochLoop")
 

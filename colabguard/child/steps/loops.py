@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dis
 import itertools
 import os
 import sys
@@ -12,15 +11,16 @@ from dataclasses import dataclass
 from types import GeneratorType
 from typing import Any
 
-from colabguard.child import frames
-from colabguard.child.program.sites import LoopSite
 from colabguard.child.resume import data_order
-from colabguard.child.resume.contexts import warn_unless_harmless
 from colabguard.child.resume.reentry import refusal
 from colabguard.child.resume.resumption import Seek
-from colabguard.child.steps.counter import StepCounter
-from colabguard.child.steps.observers import Loop
+from colabguard.child.resume.seeking import warn_unless_harmless
+from colabguard.code.loops import LoopSite
+from colabguard.compat.bytecode import is_counting
+from colabguard.compat.frames import variables_of
 from colabguard.model.position import DrawStates, LoopEntry
+from colabguard.watch.loops import Loop
+from colabguard.watch.steps import StepCounter
 
 # Gets the loop, or None for a library's, and its item, which is None for a `while`.
 ItemWatcher = Callable[[LoopSite | None, Any], bool]
@@ -40,15 +40,6 @@ class _Active:
 
     def __exit__(self, *_: object) -> None:
         self.steps.loops.remove(self.loop)
-
-
-def _counts(iterator: Iterator[Any], item: object) -> bool:
-    """Is the item a global that the generator itself advances? That is put back after the winding."""
-    frame = iterator.gi_frame if isinstance(iterator, GeneratorType) else None
-    return frame is not None and any(
-        instruction.opname == "STORE_GLOBAL" and frame.f_globals.get(instruction.argval) is item
-        for instruction in dis.get_instructions(frame.f_code)
-    )
 
 
 class Loops:
@@ -137,7 +128,7 @@ class Loops:
         elif not self.remember or (site.entries > 2 and not site.trains and not site.is_range):
             entry = None  # remembering costs tens of microseconds, too much for a loop inside a step
         elif site.header and not site.is_range:
-            scope = self.namespace if site.in_cell else frame.f_globals | frames.variables_of(frame)
+            scope = self.namespace if site.in_cell else frame.f_globals | variables_of(frame)
             names = {name: scope[name] for name in site.reads if name in scope}
             entry = LoopEntry(
                 site.key, site.header, names, data_order.random_state(self.namespace, names.values())
@@ -208,7 +199,7 @@ class Loops:
             if (held := [next(iterator, _END)])[0] is _END:
                 return
             entry.item = (held[0],) if type(held[0]) in (str, int) else None
-            if expected and number == last and entry.item != expected and not _counts(iterator, held[0]):
+            if expected and number == last and entry.item != expected and not is_counting(iterator, held[0]):
                 raise refusal(
                     f"the loop in line {loop.site.node.lineno} was at {expected[0]!r}, but its items "
                     "come out differently when they are drawn again"

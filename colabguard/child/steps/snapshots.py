@@ -11,19 +11,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from colabguard.child import frames
 from colabguard.child.kernel.signals import wait_to_be_killed
+from colabguard.child.resume.agreement import SequelRecorder, patches_in_use
+from colabguard.child.resume.position import Locator, Obstacle, Position
 from colabguard.child.resume.resumption import what_resuming_needs
 from colabguard.child.resume.settings import CellSettings
-from colabguard.child.resume.support import resume_support
-from colabguard.child.steps.agreement import SequelRecorder
-from colabguard.child.steps.counter import StepCounter
-from colabguard.child.steps.framework import Training
-from colabguard.child.steps.health import Health
-from colabguard.child.steps.observers import StepObserver
-from colabguard.child.steps.patches import patches_in_use
-from colabguard.child.steps.position import Locator, Obstacle, Position
 from colabguard.child.variables.interface import Variables
+from colabguard.code import frames
 from colabguard.log import log
 from colabguard.model.commands import RunCell
 from colabguard.model.errors import describe
@@ -32,8 +26,9 @@ from colabguard.model.options import Options
 from colabguard.model.report import Step
 from colabguard.model.secret import Places
 from colabguard.model.units import size_text
+from colabguard.plugins.training import resume_support
 from colabguard.rundir import snapshots
-from colabguard.rundir.drive import has_local_room
+from colabguard.rundir.disk import disk_use, has_local_room
 from colabguard.rundir.runs import Run
 from colabguard.rundir.scoreboard import (
     FAILED_SNAPSHOTS,
@@ -44,6 +39,9 @@ from colabguard.rundir.scoreboard import (
     Scoreboard,
 )
 from colabguard.transfer.buffers.store import Store
+from colabguard.watch.framework import Training
+from colabguard.watch.health import Health
+from colabguard.watch.steps import StepCounter, StepObserver
 
 _REST = 100  # times a snapshot's cost, between two of them: that keeps the total to 1%
 _SHORTEST_REST = 2.0
@@ -193,9 +191,7 @@ class Snapshots(StepObserver):
         info = snapshots.SnapshotInfo(
             step, bool(position), *written, obstacle=obstacle, patches=patches, secrets=places
         )
-        size = snapshots.disk_use(partial) + sum(
-            (self._store.folder / name).stat().st_size for name in info.stored
-        )
+        size = disk_use(partial) + sum((self._store.folder / name).stat().st_size for name in info.stored)
         self._check_size(size)
         newest = snapshots.commit(partial, next(self._serials), info)
         # A second one in case this is damaged. If this cannot be resumed, one that can is preferred.

@@ -15,12 +15,14 @@ from typing import Any
 
 import psutil
 
-from colabguard.child import frames
 from colabguard.child.kernel import output
-from colabguard.child.kernel.freshness import ImportFreshness
 from colabguard.child.kernel.shell import Execution
-from colabguard.child.variables import threads
+from colabguard.child.variables.background import at_work, wait_for_threads
 from colabguard.child.variables.interface import Variables, meter_on
+from colabguard.code import frames
+from colabguard.code.module_versions import ImportFreshness
+from colabguard.code.names import assigned_attributes, imports_in, parse
+from colabguard.files.second_imports import SecondImports
 from colabguard.model.commands import Copies, RunCell
 from colabguard.model.errors import GuardError, describe
 from colabguard.model.events import Event, ResultsWritten
@@ -35,8 +37,6 @@ from colabguard.transfer.offload import Offload
 from colabguard.transfer.receive import Received
 from colabguard.transfer.snapshots.reading import SnapshotChanges, read_snapshot
 from colabguard.transfer.snapshots.writing import Snapshotter, Written
-from colabguard.transfer.source.names import assigned_attributes, imports_in, parse
-from colabguard.transfer.source.second_imports import watch_imports
 
 _LARGE_RESULTS = 64 * MIB
 
@@ -49,7 +49,7 @@ class CopiedVariables(Variables):
         self._freshness = ImportFreshness()
         self._problems: list[str] = []
         self._notebooks_modules: set[str] = set()  # their paths
-        watch_imports(self._notebooks_modules.__contains__)
+        SecondImports(self._notebooks_modules.__contains__)
         self._threads: set[threading.Thread] = set()  # those that were at work before the cell
         # Not the shell's own list of hidden names, which lacks `_` until there is a result.
         self.namespace = Namespace(user_ns, hidden=self._empty)
@@ -79,16 +79,16 @@ class CopiedVariables(Variables):
             )
         self._copies = received, Snapshotter(received)
         received.refuse_other_code(modules_were_edited=bool(self._freshness.notes(command.module_versions)))
-        self._threads = set(threads.at_work(set()))
+        self._threads = set(at_work(set()))
         return self._problems + received.problems
 
     def wait_for_background(self, command: RunCell, send: Callable[[Event], None]) -> None:
         with contextlib.suppress(KeyboardInterrupt):
-            threads.wait_for_threads(self._threads, command.options.timeout or math.inf, send)
+            wait_for_threads(self._threads, command.options.timeout or math.inf, send)
 
     def notes(self, command: RunCell) -> list[str]:
         notes = self._freshness.notes(command.module_versions)
-        if thread := next(iter(threads.at_work(self._threads)), None):
+        if thread := next(iter(at_work(self._threads)), None):
             notes.append(
                 f"Thread {thread.name!r} still runs in the child; what it changes now does not come back. "
                 "After `%guard all`, it does."

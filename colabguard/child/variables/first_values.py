@@ -5,22 +5,22 @@ from __future__ import annotations
 import pickle
 from typing import Any
 
+from colabguard.code.names import changed_by, parse
 from colabguard.model.checkpoint import Input, PastCell
 from colabguard.model.errors import GuardError
 from colabguard.model.units import listed
 from colabguard.rundir.checkpoints import Checkpoints
 from colabguard.transfer import process_settings
 from colabguard.transfer.buffers.store import Digests
+from colabguard.transfer.checkpoint.group_files import is_intact
 from colabguard.transfer.checkpoint.grouping import pool_of
 from colabguard.transfer.checkpoint.inputs import PROCESS, UNKNOWN, key_of_left_out
 from colabguard.transfer.checkpoint.loading import GroupLoader
 from colabguard.transfer.checkpoint.pickles import Entry
 from colabguard.transfer.checkpoint.saving import Checkpointer
-from colabguard.transfer.checkpoint.shelf import is_intact
 from colabguard.transfer.graph import locations
 from colabguard.transfer.namespace import Namespace
 from colabguard.transfer.receive import CODE
-from colabguard.transfer.source.names import changed_by, parse
 
 
 class FirstValues:

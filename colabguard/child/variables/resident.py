@@ -12,13 +12,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from colabguard.child import frames
 from colabguard.child.kernel import output
-from colabguard.child.kernel.shell import Execution, add_to_history
+from colabguard.child.kernel.shell import Execution, add_to_history, register
 from colabguard.child.variables.background import BackgroundWork, users_tasks, users_threads
 from colabguard.child.variables.interface import Variables, meter_on
 from colabguard.child.variables.rebuild import Rebuild
-from colabguard.child.variables.undo import Undo, notes_on_later_changes
+from colabguard.code import frames
+from colabguard.code.names import changed_by, needs_of, parse
 from colabguard.log import BestEffort, log, take_fault_notes
 from colabguard.model.checkpoint import Manifest, PastCell, size_of
 from colabguard.model.commands import (
@@ -37,20 +37,19 @@ from colabguard.rundir.checkpoints import Checkpoints
 from colabguard.rundir.scoreboard import Scoreboard
 from colabguard.transfer import process_settings
 from colabguard.transfer.buffers.store import Store
-from colabguard.transfer.changes import Changes
+from colabguard.transfer.changes import Changes, Transaction
 from colabguard.transfer.checkpoint.loading import load_checkpoint
 from colabguard.transfer.checkpoint.saving import Checkpointer
-from colabguard.transfer.checkpoint.snapshots import GroupSnapshotter
 from colabguard.transfer.namespace import Namespace
 from colabguard.transfer.offload import Offload, device_regions, is_worth_offloading
 from colabguard.transfer.pickling.type_adapter import type_support
 from colabguard.transfer.receive import CODE
 from colabguard.transfer.snapshots.anchors import buffers_needed, read_anchors, variables_needed
 from colabguard.transfer.snapshots.export import export_snapshot
+from colabguard.transfer.snapshots.group_writer import GroupSnapshotter
 from colabguard.transfer.snapshots.reading import SnapshotChanges, read_snapshot, restore_snapshot
+from colabguard.transfer.snapshots.undo import Undo, notes_on_later_changes
 from colabguard.transfer.snapshots.writing import Written
-from colabguard.transfer.source.names import changed_by, needs_of, parse
-from colabguard.transfer.transaction import Transaction
 
 _MOST_UNDOS = 2
 
@@ -254,7 +253,7 @@ class ResidentVariables(Variables):
                 skip=settings.skip,
                 announce=self._announce,
             )
-        frames.register(
+        register(
             {file: text for file, text in restored.sources.items() if file not in frames.sources}, self._shell
         )
         self._checkpointer.lost |= {lost.token: lost for lost in restored.lost}

@@ -7,8 +7,16 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from colabguard.libraries.colab import compat
 from colabguard.transfer.graph.locations import Registry
+
+CALLBACK_MODULES = ("google.colab.output", "google.colab.output._js")  # each has `register_callback`
+_TABLE_HINTS = ("google.colab._quickchart_hint_button", "google.colab._interactive_table_hint_button")
+
+
+def disable_table_hints() -> None:
+    for name in _TABLE_HINTS:
+        if disable := getattr(sys.modules.get(name), "_disable_df_interactive_hint_formatter", None):
+            disable()
 
 
 class Callbacks(Registry):
@@ -21,11 +29,11 @@ class Callbacks(Registry):
 
     def start_cell(self) -> None:
         self.entries.clear()
-        for name in compat.CALLBACK_MODULES:
+        for name in CALLBACK_MODULES:
             if hasattr(module := sys.modules.get(name), "register_callback"):
                 vars(module)["register_callback"] = register_callback
         # Their button asks the notebook for a frame by a key that only this process would know.
-        compat.disable_table_hints()
+        disable_table_hints()
 
     def register(self, name: str, value: Any) -> None:
         importlib.import_module("google.colab.output").register_callback(name, value)

@@ -1,4 +1,4 @@
-"""Pretrained models, and what accelerate wraps around a model and its optimizer."""
+"""How Hugging Face's models cross, and the state of Accelerate."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Any
 from colabguard.libraries.huggingface import compat
 from colabguard.transfer.adapters.instances import new, raw, raw_unless_customised
 from colabguard.transfer.pickling.type_adapter import TypeSupport
+from colabguard.transfer.process_settings import Setting
 
 
 def new_pretrained(cls: Any) -> Any:
@@ -23,3 +24,17 @@ ADAPTERS = TypeSupport(
     },
     pickles_for_checkpoints=("accelerate",),
 )
+
+
+def _read_state(module: Any) -> dict[str, Any]:
+    names = "PartialState", "AcceleratorState"
+    return {name: dict(compat.shared_state(getattr(module, name))) for name in names}
+
+
+def _write_state(module: Any, name: str, values: dict[str, Any]) -> None:
+    shared = compat.shared_state(getattr(module, name))
+    shared.clear()
+    shared.update(values)
+
+
+SETTINGS = {"accelerate": Setting("The state of accelerate", "accelerate.state", _read_state, _write_state)}

@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-from colabguard.child import frames
-from colabguard.compat.python import set_variable
+from colabguard.compat.frames import set_variable, variables_of
 
 
 def shared_state(state_class: Any) -> dict[str, Any]:
@@ -37,7 +36,7 @@ class Progress:
     def __init__(self, frame: FrameType, trainer: Any) -> None:
         self._frame = frame
         self._trainer = trainer
-        self._variables = frames.variables_of(frame)
+        self._variables = variables_of(frame)
         self.epoch: int = self._variables["epoch"]
         self.steps_per_epoch: int = self._variables["num_update_steps_per_epoch"]
 

@@ -24,12 +24,12 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
-from colabguard.child.program.reach import is_users_function
-from colabguard.child.resume.support import LoopSupport
 from colabguard.child.steps.library_loops import EpochLoop, running, stand_in
 from colabguard.libraries.huggingface import compat
 from colabguard.model.position import Epoch
+from colabguard.plugins.training import LoopSupport
 from colabguard.transfer import process_settings
+from colabguard.transfer.graph.reach import is_users_function
 
 _NAME = "transformers.Trainer"
 _PASSED_ON = ("trial", "ignore_keys_for_eval")  # the arguments of `train` that a resumed one gets too

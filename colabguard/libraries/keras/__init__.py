@@ -1,4 +1,3 @@
 """Keras 3."""
 
-PACKAGES = ("keras",)
 LOOP_MODULES = ("keras",)

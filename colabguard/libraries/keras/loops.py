@@ -9,13 +9,14 @@ import weakref
 from types import ModuleType
 from typing import Any
 
-from colabguard.child import frames
-from colabguard.child.resume.support import LoopSupport
-from colabguard.child.scene.naming import name_of
-from colabguard.child.steps.framework import Hit
 from colabguard.child.steps.library_loops import cells_steps
+from colabguard.code import frames
+from colabguard.compat.frames import variables_of
 from colabguard.log import BestEffort
 from colabguard.model.findings import Circumstances
+from colabguard.plugins.training import LoopSupport
+from colabguard.watch.framework import Hit
+from colabguard.watch.scene.variables import name_of
 
 
 def _ruined_weight(model: Any) -> Any:
@@ -49,7 +50,7 @@ def _circumstances(model: Any, stack: list[Any]) -> Circumstances:
     with BestEffort("reading the learning rate and the input"):
         rates = [float(ops.convert_to_numpy(model.optimizer.learning_rate))]
         given = next(
-            frames.variables_of(frame).get("x") for frame in reversed(stack) if frame.f_code.co_name == "fit"
+            variables_of(frame).get("x") for frame in reversed(stack) if frame.f_code.co_name == "fit"
         )
         if given is not None and hasattr(given, "shape"):
             scale = float(ops.max(ops.abs(ops.convert_to_tensor(given[:10_000]))))

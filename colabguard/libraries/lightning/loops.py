@@ -10,14 +10,14 @@ import contextlib
 import functools
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
-from colabguard.child.resume.support import LoopSupport
 from colabguard.child.steps.library_loops import EpochLoop, running, stand_in
 from colabguard.libraries.lightning import compat
 from colabguard.model.position import Epoch
+from colabguard.plugins.training import LoopSupport, StepSupport
 
 _NAME = "lightning.Trainer"
 
@@ -114,3 +114,15 @@ class Fits(LoopSupport):
 
 
 LOOPS = Fits()
+
+
+class Epochs(StepSupport):
+    """Lightning's loop counts batches, and keeps the epoch on its trainer."""
+
+    def outer_counters(self, counters: dict[str, Any], scope: Mapping[str, Any]) -> dict[str, Any]:
+        if "batch_idx" in counters and hasattr(trainer := scope.get("trainer"), "current_epoch"):
+            return {"epoch": trainer.current_epoch}  # type: ignore[union-attr]
+        return {}
+
+
+STEPS = Epochs()

@@ -11,15 +11,18 @@ from typing import Any
 
 import numpy as np
 
-from colabguard.libraries.numpy import compat
 from colabguard.model.units import MIB
-from colabguard.secrets.vault import Vault
+from colabguard.secrets.mask import Vault
 from colabguard.transfer.adapters import memory
 from colabguard.transfer.adapters.instances import STATE, fill, shared_or_copied
 from colabguard.transfer.buffers.regions import Region, allocate
 from colabguard.transfer.pickling.components import ATTRIBUTES, Attributes, Edge, Originals, StateComponent
 from colabguard.transfer.pickling.type_adapter import TypeAdapter, TypeSupport, Unpicklable
 from colabguard.transfer.pickling.writer import Writer
+
+GLOBAL_GENERATOR = "numpy.random.mtrand", "_rand"  # its module and its name
+GENERATOR_CLASS = "numpy.random._generator.Generator"
+MAPPING = "_mmap"  # the attribute of a memmap that holds its `mmap` object
 
 Array = np.ndarray[Any, Any]
 _BULK = 50_000  # elements
@@ -125,7 +128,7 @@ class MemmapAttributes(Attributes):
     """The attributes of a `np.memmap`."""
 
     def local(self, obj: Any) -> dict[str, Any]:
-        return {compat.MAPPING: None if vars(obj).get(compat.MAPPING) is None else MappedAgain()}
+        return {MAPPING: None if vars(obj).get(MAPPING) is None else MappedAgain()}
 
 
 class MappedAgain:
@@ -239,8 +242,8 @@ ADAPTERS = TypeSupport(
         "numpy.ma.core.MaskedConstant": TypeAdapter(),
         "numpy.generic": TypeAdapter(),
         "numpy.dtype": TypeAdapter(),
-        "numpy.random.mtrand.RandomState": shared_or_copied(*compat.GLOBAL_GENERATOR),
-        compat.GENERATOR_CLASS: TypeAdapter(lambda writer, obj: (type(obj), (obj.bit_generator,)), (STATE,)),
+        "numpy.random.mtrand.RandomState": shared_or_copied(*GLOBAL_GENERATOR),
+        GENERATOR_CLASS: TypeAdapter(lambda writer, obj: (type(obj), (obj.bit_generator,)), (STATE,)),
     },
     nans=("numpy.nan",),
 )

@@ -1,4 +1,4 @@
-"""Child process: describe arrays and NumPy's scalars."""
+"""Describe NumPy's arrays, and say what resuming must know of its generators and shuffles."""
 
 from __future__ import annotations
 
@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from colabguard.child.values import MOST_SCANNED, ValueSupport, Weight, short_dtype
 from colabguard.model.report import Variable
+from colabguard.plugins.training import ResumeSupport
+from colabguard.plugins.values import MOST_SCANNED, ValueSupport, Weight
+from colabguard.rundir.ring import short_dtype
 
 
 def is_numeric(value: Any) -> bool:
@@ -50,3 +52,29 @@ class Arrays(ValueSupport):
 
 
 VALUES = Arrays()
+
+
+class Shuffles(ResumeSupport):
+    """Resumes loops that shuffle with NumPy."""
+
+    def generator_state(self, value: Any) -> Any:
+        if not type(value).__module__.startswith("numpy.random"):  # NumPy imports that on first use
+            return None
+        if type(value) is np.random.Generator:
+            return value.bit_generator.state
+        return value.get_state() if type(value) is np.random.RandomState else None
+
+    def set_generator_state(self, generator: Any, state: Any) -> None:
+        if type(generator) is np.random.Generator:
+            generator.bit_generator.state = state
+        else:
+            generator.set_state(state)
+
+    def length(self, value: Any) -> int | None:
+        return len(value) if type(value) is np.ndarray and value.ndim else None
+
+    def copy_of_array(self, value: Any, largest: int) -> Any:
+        return value.copy() if is_numeric(value) and value.nbytes <= largest else None
+
+
+RESUME = Shuffles()

@@ -13,6 +13,7 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
+from colabguard.code.origins import qualified_name
 from colabguard.libraries.python.files import FILE_ADAPTERS
 from colabguard.libraries.python.getstate import GETSTATE_ADAPTERS
 from colabguard.libraries.python.spent import SPENT_ADAPTERS
@@ -36,7 +37,6 @@ from colabguard.transfer.pickling.type_adapter import (
     only_when_stored,
 )
 from colabguard.transfer.pickling.writer import Writer
-from colabguard.transfer.source.origins import qualified_name
 
 
 def new_reference(cls: Any, target: object) -> Any:

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from colabguard.code.origins import qualified_name
 from colabguard.compat.python import slot_names
 from colabguard.log import log
 from colabguard.model.errors import CannotCross
@@ -28,7 +29,6 @@ from colabguard.transfer.namespace import Namespace
 from colabguard.transfer.pickling.components import ATTRIBUTES, CLASS, SLOTS, Originals, own_dict
 from colabguard.transfer.pickling.type_adapter import AdapterTable, TypeAdapter
 from colabguard.transfer.pickling.writer import Writer
-from colabguard.transfer.source.origins import qualified_name
 
 _REBUILDERS = ("__reduce__", "__reduce_ex__", "__getnewargs__", "__getnewargs_ex__")
 

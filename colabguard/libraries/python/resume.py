@@ -7,7 +7,7 @@ import random
 from collections.abc import Iterator
 from typing import Any
 
-from colabguard.child.resume.support import ResumeSupport
+from colabguard.plugins.training import ResumeSupport
 
 _WORKERS_AND_LOCKS = (
     "_thread",

@@ -8,8 +8,16 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from colabguard.libraries.python import compat
 from colabguard.transfer.pickling.type_adapter import AdapterTable, TypeAdapter, Unpicklable, only_when_stored
+
+
+def is_shut_down(executor: Any) -> bool:
+    return bool(getattr(executor, "_shutdown", False) or getattr(executor, "_shutdown_thread", False))
+
+
+def is_closed(pool: Any) -> bool:
+    """Of a pool of `multiprocessing`."""
+    return bool(pool._state != "RUN")
 
 
 def new_shut_down_executor() -> Any:
@@ -82,11 +90,11 @@ def _once_spent(
 
 
 SPENT_ADAPTERS: AdapterTable = {
-    "concurrent.futures._base.Executor": _once_spent(compat.is_shut_down, new_shut_down_executor),
+    "concurrent.futures._base.Executor": _once_spent(is_shut_down, new_shut_down_executor),
     "concurrent.futures._base.Future": _once_spent(
         lambda future: future.done() and not future.cancelled(), new_done_future, _outcome
     ),
-    "multiprocessing.pool.Pool": _once_spent(compat.is_closed, new_closed_pool),
+    "multiprocessing.pool.Pool": _once_spent(is_closed, new_closed_pool),
     "threading.Thread": _once_spent(
         lambda thread: thread.ident is not None and not thread.is_alive(),
         new_ended_thread,

@@ -1,4 +1,3 @@
 """PyTorch."""
 
-PACKAGES = ("torch",)
 PRELOAD = True  # its hooks must be in place before a cell imports it

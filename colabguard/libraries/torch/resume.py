@@ -2,20 +2,78 @@
 
 from __future__ import annotations
 
+import functools
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from colabguard.child.resume.support import ResumeSupport
-from colabguard.libraries.torch import compat, skipping
+from colabguard.libraries.torch import compat
+from colabguard.libraries.torch.scene.values import is_dense
 from colabguard.libraries.torch.settings import get_cpu_state, set_cpu_state
-from colabguard.libraries.torch.values import is_dense
+from colabguard.plugins.training import ResumeSupport
+from colabguard.transfer import process_settings
+
+# By the id of a batch sampler: how many batches to pass over, and how many each iterator has.
+_wanted: dict[int, tuple[int, Counter[int]]] = {}
 
 _SAMPLERS = (
     "torch.utils.data.sampler",
     "torch.utils.data.distributed",
 )  # the user's own may shuffle to count
+
+
+class _Unwanted(list[Any]):
+    """The indices of a batch that will be dropped."""
+
+
+def skip_loading(loader: Any, count: int) -> Callable[[], object] | None:
+    """Returns what ends it, or None if the loader's own code may look at its batches."""
+    iterate = type(loader).__iter__
+    is_known = (
+        iterate is torch.utils.data.DataLoader.__iter__ or iterate.__qualname__ == "DataLoaderShard.__iter__"
+    )
+    if not is_known or loader.batch_sampler is None or not getattr(loader, "in_order", True):
+        return None
+    _install()
+    _wanted[key := id(loader.batch_sampler)] = count, Counter()
+    return functools.partial(_wanted.pop, key, None)
+
+
+@functools.cache
+def _install() -> None:
+    compat.wrap_next_index(_marking)
+    compat.wrap_fetch(_skipping)
+
+
+def _marking(real: Any) -> Any:
+    @functools.wraps(real)
+    def next_index(iterator: Any) -> Any:
+        indices = real(iterator)
+        if wanted := _wanted.get(id(compat.batch_sampler_of(iterator))):
+            count, passed = wanted
+            passed[id(iterator)] += 1
+            if passed[id(iterator)] <= count and type(indices) is list:
+                return _Unwanted(indices)
+        return indices
+
+    return next_index
+
+
+def _skipping(real: Any) -> Any:
+    @functools.wraps(real)
+    def fetch(fetcher: Any, indices: Any) -> Any:
+        if type(indices) is not _Unwanted:
+            return real(fetcher, indices)
+        if torch.utils.data.get_worker_info() is not None and vars(fetcher).get("is_random", True):
+            before = process_settings.capture(process_settings.GENERATORS)
+            real(fetcher, list(indices))
+            has_drawn = process_settings.capture(process_settings.GENERATORS) != before
+            fetcher.is_random = has_drawn or "is_random" in vars(fetcher)
+        return None
+
+    return fetch
 
 
 def _is_wrapped_loader(value: Any) -> bool:
@@ -57,7 +115,7 @@ class TorchLoops(ResumeSupport):
         setattr(loader, compat.LOADER_WORKERS, None)
 
     def skip_loading(self, loader: Any, count: int, *, draws_itself: bool) -> Callable[[], object] | None:
-        return None if draws_itself and loader.num_workers else skipping.skip_loading(loader, count)
+        return None if draws_itself and loader.num_workers else skip_loading(loader, count)
 
     def copy_of_array(self, value: Any, largest: int) -> Any:
         is_data = is_dense(value) and not value.requires_grad

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import mmap
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -12,11 +13,12 @@ from colabguard.model.evidence import Evidence, Memory, Stall, Stop
 from colabguard.model.findings import NonFinite, Scene
 from colabguard.model.report import TOP_LEVEL, Frame, Op
 from colabguard.rundir import ring, scoreboard
+from colabguard.rundir.process_dir import ProcessDir
 from colabguard.rundir.runs import Run
 from colabguard.rundir.scoreboard import Scoreboard
 from colabguard.rundir.snapshots import Snapshot
 from colabguard.supervisor.evidence import stacks
-from colabguard.supervisor.evidence.curves import Curves
+from colabguard.supervisor.evidence.progress import Curves
 from colabguard.supervisor.evidence.sources import Sources
 from colabguard.supervisor.evidence.stacks import Stacks
 from colabguard.supervisor.evidence.transcript import Transcript
@@ -54,6 +56,26 @@ class Observed:
     def has_finished(self) -> bool:
         """The child has seen the cell through, and is fit for another."""
         return self.state.has_finished and not self.stop
+
+
+@dataclass(frozen=True)
+class ProcessEvidence:
+    """What one watched process has left in its folder by dying."""
+
+    stacks: Stacks
+    running: list[Op]
+    recent: list[Op]
+
+
+def read_process(folder: ProcessDir, pid: int, ring_memory: mmap.mmap, sources: Sources) -> ProcessEvidence:
+    """Read the last moments of a process. Its ring comes mapped, and so outlives a deleted folder."""
+    found = stacks.of_the_dead(folder, pid, sources)
+    running = _running_at_death(ring.read_lanes(ring_memory), found)
+    return ProcessEvidence(found, running, ring.recent(ring_memory))
+
+
+def _read_child(child: Child, sources: Sources) -> ProcessEvidence:
+    return read_process(child.folder, child.process.pid or 0, child.ring, sources)
 
 
 def collect(observed: Observed, sources: Sources) -> Evidence:
@@ -120,15 +142,16 @@ def _add_last_moments(evidence: Evidence, observed: Observed, sources: Sources) 
     evidence.device_memory_curve = observed.curves.device_memory.points()
     evidence.running = inspection.running if inspection else []
     if inspection and not has_died:
-        found = inspection.stacks
+        left = ProcessEvidence(inspection.stacks, inspection.running, ring.recent(child.ring))
     else:
-        found = stacks.of_the_dead(child.folder, child.process.pid or 0, sources)
-    evidence.threads, evidence.subprocesses = found.threads, found.subprocesses
-    evidence.native_frames = found.native_frames
+        left = _read_child(child, sources)
+    evidence.threads = left.stacks.threads
+    evidence.subprocesses = left.stacks.subprocesses
+    evidence.native_frames = left.stacks.native_frames
     if observed.state.stage >= RunStage.RUNNING:
-        evidence.recent = ring.recent(child.ring)
+        evidence.recent = left.recent
         if has_died:
-            evidence.running = _running_at_death(ring.read_lanes(child.ring), found)
+            evidence.running = left.running
 
 
 def _running_at_death(lanes: list[ring.Lane], found: Stacks) -> list[Op]:
@@ -157,7 +180,7 @@ def add_snapshot(evidence: Evidence, snapshots: list[Snapshot]) -> None:
 
 def collect_between_cells(child: Child, transcript: Transcript, scene: Scene, sources: Sources) -> Evidence:
     """Gather what a resident child has left by dying in a callback or a thread."""
-    found = stacks.of_the_dead(child.folder, child.process.pid or 0, sources)
+    left = _read_child(child, sources)
     return Evidence(
         phase="idle",
         returncode=child.process.returncode,
@@ -165,9 +188,9 @@ def collect_between_cells(child: Child, transcript: Transcript, scene: Scene, so
         asserts=transcript.asserts.counts(),
         runtime=child.runtime,
         scene=_scene_in_cells(scene, sources),
-        threads=found.threads,
-        native_frames=found.native_frames,
-        running=_running_at_death(ring.read_lanes(child.ring), found),
+        threads=left.stacks.threads,
+        native_frames=left.stacks.native_frames,
+        running=left.running,
     )
 
 

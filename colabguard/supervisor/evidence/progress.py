@@ -1,18 +1,64 @@
-"""Notebook process: a run so far, for the live view."""
+"""Notebook process: a run so far, with its curves, its last step and its pace."""
 
 from __future__ import annotations
 
 import time
+from collections import deque
 
 from colabguard.diagnosis import nonfinite
 from colabguard.diagnosis.freezes import BUILDING, notice, stopping
+from colabguard.model.curve import Curve, Points
 from colabguard.model.evidence import Progress
-from colabguard.model.report import Report
+from colabguard.model.report import Report, Step
 from colabguard.rundir import scoreboard
-from colabguard.supervisor.evidence.curves import Curves
+from colabguard.rundir.scoreboard import DEVICE_MEMORY, ENTRIES, Scoreboard
 from colabguard.supervisor.monitor.monitor import Monitor
 from colabguard.supervisor.process.child import Child
 from colabguard.supervisor.process.probes import Probe
+
+
+class Curves:
+    """What the child posts on its scoreboard as it steps, and the memory that it takes meanwhile."""
+
+    def __init__(self, board: Scoreboard) -> None:
+        self._board, self._read = board, 0
+        self._recent: deque[Step] = deque(maxlen=256)
+        self.memory, self.device_memory = Curve(), Curve()  # bytes, by second
+
+    def update(self, most: int) -> None:
+        end = self._board.words[ENTRIES]
+        for step in self._board.steps(self._read, most) if end != self._read else ():
+            if self._recent and step.count < self._recent[-1].count:  # the count started again
+                self._recent.clear()
+            elif self._recent and step.count == self._recent[-1].count:
+                self._recent.pop()
+            self._recent.append(step)
+        self._read = end
+
+    def note_memory(self, seconds: float, used: int) -> None:
+        for curve, size in ((self.memory, used), (self.device_memory, self._board.words[DEVICE_MEMORY])):
+            if size:
+                curve.add(seconds, size)
+
+    @property
+    def last(self) -> Step | None:
+        return self._recent[-1] if self._recent else None
+
+    @property
+    def rate(self) -> float | None:
+        if len(self._recent) < 2 or (seconds := self._recent[-1].seconds - self._recent[0].seconds) <= 0:
+            return None
+        return (self._recent[-1].count - self._recent[0].count) / seconds
+
+    def points(self) -> dict[str, Points]:
+        """A scoreboard of version 1 has no curves, and only its last steps to make them from."""
+        if curves := self._board.curves():
+            return curves
+        for step in self._recent:
+            for name, value in step.metrics.items():
+                if value is not None:
+                    curves.setdefault(name, []).append([step.count, value])
+        return curves
 
 
 def progress_of(

@@ -9,11 +9,11 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from colabguard.compat.jupyter_versions import function_name
+from colabguard.code.origins import OURS, is_local_file
+from colabguard.compat.frames import function_name
 from colabguard.model.cell import Cell, Source
 from colabguard.model.report import Frame
-from colabguard.supervisor.slow_disks import unless_stalled
-from colabguard.transfer.source.origins import OURS, is_local_file
+from colabguard.supervisor.waiting import unless_stalled
 
 
 def _key(text: str) -> str:

@@ -15,8 +15,8 @@ from pathlib import Path
 import psutil
 
 from colabguard.model.evidence import Stall, Subprocess, Thread
-from colabguard.rundir.childdir import FREEZE_SIGNAL, ChildDir, read_tail
 from colabguard.rundir.dumps import Dump, parse_dump, parse_native
+from colabguard.rundir.process_dir import FREEZE_SIGNAL, ProcessDir, read_tail
 from colabguard.supervisor.evidence.sources import Sources
 from colabguard.supervisor.process.probes import cpu_seconds
 
@@ -34,7 +34,7 @@ class Stacks:
     moving: bool = False
 
 
-def of_the_dead(folder: ChildDir, pid: int, sources: Sources) -> Stacks:
+def of_the_dead(folder: ProcessDir, pid: int, sources: Sources) -> Stacks:
     """What the child and its subprocesses wrote as they died."""
     stacks = Stacks(_threads(parse_dump(read_tail(folder.dump(pid))), sources))
     stacks.failed_thread, frames = parse_native(read_tail(folder.native_stack))
@@ -50,7 +50,7 @@ def of_the_dead(folder: ChildDir, pid: int, sources: Sources) -> Stacks:
 
 
 def of_the_living(
-    folder: ChildDir, pid: int, family: list[psutil.Process], sources: Sources, stuck: Stall | None
+    folder: ProcessDir, pid: int, family: list[psutil.Process], sources: Sources, stuck: Stall | None
 ) -> Stacks:
     """Freeze each process and read its stacks. They stay frozen until `thaw`."""
     family = [process for process in family if folder.dump(process.pid).exists()][:_MOST_PROCESSES]
@@ -82,7 +82,7 @@ def thaw(family: list[psutil.Process]) -> None:
             process.send_signal(signal.SIGCONT)
 
 
-def _ask(folder: ChildDir, processes: list[psutil.Process]) -> dict[int, Dump]:
+def _ask(folder: ProcessDir, processes: list[psutil.Process]) -> dict[int, Dump]:
     def sizes() -> dict[int, int]:
         found = {}
         for process in processes:

@@ -5,22 +5,25 @@ from __future__ import annotations
 import contextlib
 import os
 import time
+from collections.abc import Callable
 from pathlib import Path
 
-from colabguard.diagnosis.redaction import redact
 from colabguard.diagnosis.verdict import abandoned, diagnose, with_note, with_text
+from colabguard.log import log
 from colabguard.model.errors import GuardError, describe
 from colabguard.model.evidence import Attempt
 from colabguard.model.options import Options
 from colabguard.model.process import this_process
 from colabguard.model.report import Report
 from colabguard.render.text import report_text
-from colabguard.rundir.drive import mount_advice, unmounted_drive
+from colabguard.rundir.disk import mount_advice, unmounted_drive
 from colabguard.rundir.runs import Run, RunInfo, Runs, this_notebook
+from colabguard.secrets.mask import redact
 from colabguard.supervisor.evidence.collect import collect_lost
 from colabguard.supervisor.history.identity import NotebookIdentity
 from colabguard.supervisor.history.secrets import NotebookSecrets
-from colabguard.supervisor.slow_disks import in_background, unless_stalled
+from colabguard.supervisor.listener import Listener
+from colabguard.supervisor.waiting import in_background, unless_stalled
 
 _PRUNE_EVERY = 25  # runs without a snapshot; pruning reads every run, which is slow on Drive
 
@@ -201,3 +204,25 @@ def read_report(run: Run) -> Report:
     if run.belongs_to_another():
         raise GuardError(f"Run {run.name} is still running in another notebook.")
     return _as_shown(diagnose(collect_lost(run)))
+
+
+class PendingRun:
+    """Under `%guard all` most cells are over in a moment, and must not wait for a folder on Drive."""
+
+    def __init__(
+        self, begin: Callable[[], tuple[Run, list[str]]], listener: Listener, told: set[str]
+    ) -> None:
+        """`told` has the warnings not to repeat, and gains the new ones."""
+        self._begin, self._listener, self._told = begin, listener, told
+        self.opened: Run | None = None
+        self.warnings: list[str] = []
+
+    def open(self) -> Run:
+        if self.opened is None:
+            self.opened, warnings = self._begin()
+            self.warnings = [warning for warning in warnings if warning not in self._told]
+            self._told.update(warnings)
+            log.info("run %s has begun", self.opened.name)
+            for warning in self.warnings:
+                self._listener.warning(warning)
+        return self.opened

@@ -17,13 +17,13 @@ from colabguard.model.checkpoint import Manifest, size_of
 from colabguard.model.errors import GuardError, describe
 from colabguard.model.units import MIB
 from colabguard.rundir.checkpoints import CHECKPOINTS, Checkpoints, Origin
-from colabguard.rundir.drive import is_on_drive, mount_advice, unmounted_drive
+from colabguard.rundir.disk import is_on_drive, mount_advice, unmounted_drive
 from colabguard.rundir.runs import new_name
 from colabguard.supervisor.history.archive import Archive
 from colabguard.supervisor.history.earlier_kernels import make_room
 from colabguard.supervisor.history.identity import NotebookIdentity
 from colabguard.supervisor.process.scratch import Scratch
-from colabguard.supervisor.slow_disks import unless_stalled
+from colabguard.supervisor.waiting import unless_stalled
 
 _GROWTH = 1.1  # by which this kernel's checkpoint must grow before older ones are looked at again
 

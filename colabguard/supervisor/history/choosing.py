@@ -11,12 +11,12 @@ import difflib
 import re
 from collections.abc import Sequence
 
+from colabguard.code.names import parse
 from colabguard.model.errors import GuardError
-from colabguard.rundir.drive import listing
+from colabguard.rundir.disk import listing
 from colabguard.rundir.runs import Run, this_notebook
 from colabguard.supervisor.history.archive import Archive
-from colabguard.supervisor.history.recovery import no_snapshot, with_snapshots
-from colabguard.transfer.source.names import parse
+from colabguard.supervisor.history.snapshots import no_snapshot, with_snapshots
 
 _FARTHEST_EDIT = 0.4  # the share of its words in which a cell may differ from its edited self
 _CLEARLY_NEARER = 2  # times

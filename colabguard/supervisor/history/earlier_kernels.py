@@ -12,9 +12,8 @@ from colabguard.model.checkpoint import Manifest
 from colabguard.model.errors import GuardError
 from colabguard.model.units import listed
 from colabguard.rundir.checkpoints import Checkpoints, Origin, all_checkpoints
-from colabguard.rundir.drive import delete, mount_advice, unmounted_drive
+from colabguard.rundir.disk import delete, disk_use, mount_advice, unmounted_drive
 from colabguard.rundir.runs import this_notebook
-from colabguard.rundir.snapshots import disk_use
 from colabguard.supervisor.history.archive import when
 from colabguard.supervisor.history.identity import NotebookIdentity, is_same_notebook
 

@@ -17,10 +17,10 @@ from typing import Literal, TypeVar
 
 from IPython.core.inputtransformer2 import TransformerManager
 
+from colabguard.code.names import changed_by, loop_temporaries, needs_of, parse
 from colabguard.rundir.checkpoints import Origin
 from colabguard.rundir.runs import Run, RunInfo, this_notebook
 from colabguard.transfer.namespace import Namespace
-from colabguard.transfer.source.names import changed_by, loop_temporaries, needs_of, parse
 
 T = TypeVar("T")
 # "so far": nothing speaks against it, but the set-up cells that would prove it have not run yet.

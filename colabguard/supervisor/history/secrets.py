@@ -6,13 +6,14 @@ import contextlib
 import os
 from urllib.parse import quote
 
-from colabguard.diagnosis.redaction import redact_text
+from colabguard.code.names import changed_by, parse
 from colabguard.model.secret import CertainSecrets
-from colabguard.secrets import files, recognise
-from colabguard.supervisor.slow_disks import unless_stalled
+from colabguard.secrets import recognise
+from colabguard.secrets.collect import MOST_FILES, Mention, in_files, mentions_in
+from colabguard.secrets.mask import redact_text
+from colabguard.supervisor.waiting import unless_stalled
 from colabguard.transfer import process_settings
 from colabguard.transfer.namespace import Namespace
-from colabguard.transfer.source.names import changed_by, parse
 
 
 class NotebookSecrets:
@@ -20,11 +21,11 @@ class NotebookSecrets:
 
     def __init__(self, namespace: Namespace) -> None:
         self._namespace, self.collection = namespace, namespace.secrets
-        self._files: dict[files.Mention, None] = {}
+        self._files: dict[Mention, None] = {}
 
     def note_code(self, python: str) -> None:
         self.collection.note_code(python, parse(python))
-        self._files |= dict.fromkeys(files.mentions_in(python))
+        self._files |= dict.fromkeys(mentions_in(python))
 
     def note_earlier_answers(self, history: list[str]) -> None:
         """Add what the cells from before colabguard was loaded have asked the user or the front end for."""
@@ -38,9 +39,9 @@ class NotebookSecrets:
 
     def read_files(self) -> None:
         """Add the secrets in the files that the cells name."""
-        if mentions := list(self._files)[-files.MOST_FILES :]:
+        if mentions := list(self._files)[-MOST_FILES:]:
             with contextlib.suppress(TimeoutError):
-                self.collection.add(unless_stalled(lambda: files.in_files(mentions, self._namespace.globals)))
+                self.collection.add(unless_stalled(lambda: in_files(mentions, self._namespace.globals)))
 
     def _look_around(self) -> None:
         self.collection.look_at([*os.environ.items(), *self._namespace.variables().items()])

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from colabguard.model.evidence import Memory, Stop
 from colabguard.model.units import MIB
-from colabguard.supervisor.monitor.samples import MemorySample, Room
+from colabguard.supervisor.monitor.state import MemorySample, Room
 
 _RECENT = 40  # samples
 _LARGE_REQUEST = 200 * MIB

@@ -6,7 +6,7 @@ from collections import Counter, deque
 
 from colabguard.model.evidence import Hotspot, Stall
 from colabguard.model.report import Op
-from colabguard.supervisor.monitor.samples import Sample
+from colabguard.supervisor.monitor.state import Sample
 
 _SHORTEST_NOTICE, _TIMES_USUAL = 5.0, 20
 _PROFILE_AFTER = 0.5  # seconds without a step

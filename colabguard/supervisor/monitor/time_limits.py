@@ -1,11 +1,9 @@
-"""The time limits that a child is held to, in seconds.
-
-Time spent suspended counts against no limit of the user's.
-"""
+"""The time limits that a child is held to, in seconds, and the clock that they go by."""
 
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 
 from colabguard.model.evidence import Evidence, Stop
 from colabguard.model.options import Options
@@ -25,6 +23,8 @@ LONGEST_SCRIPT_START = 60.0  # for the imports of a script of `%guard repro`
 _BUSY_TRANSFER = 30.0  # added to a limit outside the cell's own code, while the child works
 _TRACING_COST = 10  # a traced step may take this many times longer before a replay is given up
 _LONGEST_FREEZE = 60.0  # that is waited for again
+
+_LONGEST_GAP = 0.5  # seconds; whoever waits on this clock reads it several times as often
 
 
 def limit_reached(
@@ -75,3 +75,25 @@ def for_saving(options: Options) -> float:
     """
     shortest = min(filter(None, (options.timeout, options.step_timeout)), default=LONGEST_SAVING)
     return min(max(shortest, GRACE), LONGEST_SAVING)
+
+
+class AwakeClock:
+    """Seconds since it was made, less the time that this process spent suspended.
+
+    A paused container or machine sends no signal, and the system's clocks may run on through the
+    pause. All that shows is a long gap between two readings, so only the start of a gap counts.
+    """
+
+    def __init__(self, system_clock: Callable[[], float]) -> None:
+        self._system_clock = system_clock
+        self._seconds, self._last_reading = 0.0, system_clock()
+
+    def now(self) -> float:
+        reading = self._system_clock()
+        self._seconds += min(reading - self._last_reading, _LONGEST_GAP)
+        self._last_reading = reading
+        return self._seconds
+
+    def set_back(self, seconds: float) -> None:
+        """Return to an earlier reading, so that the time since then does not count."""
+        self._seconds, self._last_reading = seconds, self._system_clock()

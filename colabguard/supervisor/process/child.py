@@ -38,8 +38,8 @@ from colabguard.model.events import (
 from colabguard.model.findings import Runtime
 from colabguard.model.output import InputRequest, Message, Output
 from colabguard.rundir.channel import EVENT, MESSAGE, STDOUT, Decoder, split_message
-from colabguard.rundir.childdir import RESIDENT_FLAG, ChildDir, map_file
 from colabguard.rundir.journal import undo_left_over
+from colabguard.rundir.process_dir import RESIDENT_FLAG, ChildDir, map_file
 from colabguard.rundir.scoreboard import Scoreboard
 from colabguard.supervisor.process.scratch import Scratch
 from colabguard.supervisor.process.supervised import SupervisedProcess, open_pipe, read_pipe

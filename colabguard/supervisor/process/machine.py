@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from colabguard.supervisor.monitor.samples import Room
+from colabguard.supervisor.monitor.state import Room
 
 _FILES = (  # limit, usage, prefix of the keys in memory.stat
     ("memory.max", "memory.current", ""),

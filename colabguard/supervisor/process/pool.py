@@ -10,14 +10,15 @@ from colabguard.compat.set_tables import hash_secret
 from colabguard.diagnosis.deaths import how_it_ended
 from colabguard.diagnosis.freezes import BUILDING
 from colabguard.log import is_logging, log, pass_on
-from colabguard.model.commands import WarmUp
+from colabguard.model.commands import Checkpointing, LoadCheckpoint, WarmUp
 from colabguard.model.errors import GuardError, describe
-from colabguard.model.events import Logged
+from colabguard.model.events import Event, Handling, Loaded, Logged
 from colabguard.model.evidence import Progress
 from colabguard.model.output import Output
+from colabguard.model.units import listed
 from colabguard.supervisor.listener import Listener
 from colabguard.supervisor.monitor import time_limits
-from colabguard.supervisor.monitor.clock import AwakeClock
+from colabguard.supervisor.monitor.time_limits import AwakeClock
 from colabguard.supervisor.process.child import Child, early_settings
 from colabguard.supervisor.process.scratch import Scratch
 from colabguard.transfer import process_settings
@@ -138,3 +139,20 @@ def wait_until_idle(child: Child, listener: Listener) -> None:
             raise GuardError(f"The child could not start: it {ending}. The cell did not run.{said}")
         notice = BUILDING if child.is_building else None
         listener.progress(Progress(waited, "start", notice=notice, is_urgent=child.is_building))
+
+
+def lost_in_loading(
+    children: ChildPool, blocking: bool | None, settings: Checkpointing, listener: Listener
+) -> list[str]:
+    """Load the newest checkpoint in a child of its own, and return what was missing there."""
+    events: list[Event] = []
+    with contextlib.closing(children.take_unused(blocking, is_resident=True)) as child:
+        child.on_event = events.append
+        child.send(LoadCheckpoint(settings, settings.folder))
+        with contextlib.suppress(GuardError):  # it has died, which the events tell
+            wait_until_idle(child, listener)
+    if loaded := next((event for event in events if isinstance(event, Loaded)), None):
+        parts = [f"a part of a variable ({failure.rstrip('.')})" for failure in loaded.failures]
+        return [*(lost.what for lost in loaded.lost if not lost.is_missing), *parts]
+    handled = next((event.names for event in reversed(events) if isinstance(event, Handling)), [])
+    return [f"{listed([f'`{name}`' for name in handled]) or 'the variables'} (a process could not load that)"]

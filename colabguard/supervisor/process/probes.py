@@ -6,6 +6,8 @@ import contextlib
 import dataclasses
 import math
 import mmap
+import os
+import re
 import shutil
 import time
 from pathlib import Path
@@ -16,9 +18,9 @@ from colabguard.model.evidence import Wait
 from colabguard.model.report import Op
 from colabguard.rundir import ring, scoreboard
 from colabguard.supervisor.monitor.monitor import Monitor
-from colabguard.supervisor.monitor.samples import MemorySample, Room, Sample
-from colabguard.supervisor.monitor.state import RunStage
+from colabguard.supervisor.monitor.state import MemorySample, Room, RunStage, Sample
 from colabguard.supervisor.process.child import Child
+from colabguard.supervisor.process.keeper import serves_a_mount
 from colabguard.supervisor.process.machine import MachineMemory, read_numbers
 
 _WAITS: dict[str, Wait] = {  # by a part of the name of the function in Linux that a thread sleeps in
@@ -33,6 +35,9 @@ _WAITS: dict[str, Wait] = {  # by a part of the name of the function in Linux th
     "fuse": "drive",
     "lock_inode": "file lock",
 }
+
+# Libraries start these for themselves, and start them again wherever they are needed.
+_HELPERS = re.compile(r"multiprocessing|compile_worker|torch_shm_manager|loky|wandb")
 
 
 class Probe:
@@ -172,3 +177,18 @@ def _room_in_shm() -> Room | None:
         usage = shutil.disk_usage("/dev/shm")
         return Room(usage.free, usage.total)
     return None
+
+
+def left_running(family: list[psutil.Process], child: int | None) -> list[str]:
+    """Return each program that would end with the child, and is neither a fork of it nor a helper."""
+    commands, sessions = {}, {}
+    for process in family:
+        with contextlib.suppress(psutil.Error, OSError):
+            sessions[process.pid] = os.getsid(process.pid)
+            commands[process.pid] = " ".join(process.cmdline())
+    spared = {sessions[pid] for pid in commands if serves_a_mount(pid)} - {sessions.get(child or 0)}
+    lines = [line for pid, line in commands.items() if line.strip() and sessions[pid] not in spared]
+    programs = [line for line in lines if line != commands.get(child or 0) and not _HELPERS.search(line)]
+    # Only the name is told, as the arguments may hold a secret.
+    names = dict.fromkeys(os.path.basename(line.split()[0]) for line in programs)
+    return [f"the running program `{name}`" for name in names]

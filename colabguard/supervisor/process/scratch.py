@@ -1,4 +1,4 @@
-"""Notebook process: the private, local folder for sockets, rings and variables in transit."""
+"""Notebook process: the private, local folder of this kernel, and saving what a lost one would cost."""
 
 from __future__ import annotations
 
@@ -7,13 +7,20 @@ import fcntl
 import itertools
 import os
 import tempfile
+import time
+from concurrent import futures
 from pathlib import Path
 
 import psutil
 
-from colabguard.rundir.folders import SCRATCH_PREFIX, clear_scratch
+from colabguard.rundir.folders import SCRATCH_PREFIX, clear_scratch, save_last_seen
+from colabguard.rundir.process_dir import ChildDir
+from colabguard.rundir.runs import HEARTBEAT
+from colabguard.supervisor.waiting import in_background
 
 _LONGEST_BASE = 60  # a socket's path has room for 107 bytes
+
+_FIRST_AFTER, _LAST_WAIT = 1.0, 0.5
 
 
 def _base() -> Path:
@@ -57,3 +64,22 @@ class Scratch:
     def close(self) -> None:
         clear_scratch(str(self.path))
         self._lock.close()
+
+
+class Heartbeat:
+    """Copies a child's ring and scoreboard to its run's folder, which may lie on a slow Drive."""
+
+    def __init__(self, folder: ChildDir) -> None:
+        self._folder = str(folder.path)
+        self._next = time.monotonic() + _FIRST_AFTER
+        self._saving: futures.Future[None] | None = None
+
+    def beat_if_due(self) -> None:
+        if time.monotonic() >= self._next and (self._saving is None or self._saving.done()):
+            self._next = time.monotonic() + HEARTBEAT
+            self._saving = in_background(lambda: save_last_seen(self._folder))
+
+    def finish(self) -> None:
+        """Before the report is stored, which replaces the copy."""
+        if self._saving:
+            futures.wait([self._saving], _LAST_WAIT)

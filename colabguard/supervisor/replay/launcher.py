@@ -15,10 +15,11 @@ import sys
 
 def _protect_files() -> None:
     """Keep a journal from Python, on a machine that has no preloaded library for that."""
-    sys.path.append(os.environ.pop("COLABGUARD_HOME"))
+    ours = os.environ.pop("COLABGUARD_HOME").split(os.pathsep)
+    sys.path += ours
     from colabguard.files import hiding
 
-    sys.path.pop()  # the other interpreter must not find our packages
+    del sys.path[-len(ours) :]  # the other interpreter must not find our packages
     hiding.hide_all_changes(os.environ.pop("COLABGUARD_TRIAL"))
 
 

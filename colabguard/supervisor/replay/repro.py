@@ -10,13 +10,13 @@ import shutil
 import sys
 from pathlib import Path
 
-from colabguard.diagnosis.trials import reproduces, what_it_did
+from colabguard.diagnosis.replays import reproduces, what_it_did
 from colabguard.model.commands import Replay
 from colabguard.model.errors import GuardError, describe
 from colabguard.model.evidence import Attempt
 from colabguard.model.units import size_text
-from colabguard.render.markdown import report_markdown
-from colabguard.rundir.drive import mount_advice, unmounted_drive
+from colabguard.render.text import report_markdown
+from colabguard.rundir.disk import mount_advice, unmounted_drive
 from colabguard.supervisor.failure import Failure
 from colabguard.supervisor.history.secrets import NotebookSecrets
 from colabguard.supervisor.listener import Listener

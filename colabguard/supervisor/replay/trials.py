@@ -12,16 +12,17 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from colabguard.diagnosis.trials import reproduces
+import wrapt
+
+from colabguard.diagnosis.replays import reproduces
 from colabguard.files import interposer
 from colabguard.model.codec import decode
-from colabguard.model.evidence import Attempt, Progress
-from colabguard.model.script_trial import ScriptEnding, ScriptTrial
-from colabguard.plugins import preloaded_packages
+from colabguard.model.evidence import Attempt, Progress, ScriptEnding, ScriptTrial
+from colabguard.plugins.discovery import preloaded_packages
 from colabguard.rundir.journal import undo_left_over
 from colabguard.supervisor.listener import Listener
 from colabguard.supervisor.monitor import time_limits
-from colabguard.supervisor.monitor.clock import AwakeClock
+from colabguard.supervisor.monitor.time_limits import AwakeClock
 from colabguard.supervisor.process.scratch import Scratch
 from colabguard.supervisor.process.supervised import SupervisedProcess, read_pipe
 
@@ -82,7 +83,8 @@ def _changes_hidden(scratch: Scratch) -> Iterator[dict[str, str]]:
         if library:
             yield interposer.overlaying(library, folder)
         else:
-            yield {"COLABGUARD_TRIAL": str(folder), "COLABGUARD_HOME": str(Path(__file__).parents[3])}
+            homes = (str(Path(__file__).parents[3]), str(Path(wrapt.__file__).parents[1]))
+            yield {"COLABGUARD_TRIAL": str(folder), "COLABGUARD_HOME": os.pathsep.join(homes)}
     finally:
         undo_left_over(str(folder))
         shutil.rmtree(folder, ignore_errors=True)

@@ -14,6 +14,9 @@ from typing import Any
 
 import cloudpickle
 
+from colabguard.code.module_versions import ModuleVersions
+from colabguard.code.names import Needs, assigned_attributes, imports_in, needs_of, parse, variables_used
+from colabguard.code.origins import is_local
 from colabguard.log import log
 from colabguard.model.cell import Cell
 from colabguard.model.checkpoint import Lost
@@ -25,15 +28,14 @@ from colabguard.rundir.checkpoints import Checkpoints
 from colabguard.rundir.folders import overflow_folder
 from colabguard.rundir.runs import Run
 from colabguard.rundir.snapshots import Snapshot
-from colabguard.supervisor.history.recovery import Resumed
-from colabguard.supervisor.interrupts import Interrupts
-from colabguard.supervisor.listener import Listener
+from colabguard.supervisor.history.snapshots import Resumed
+from colabguard.supervisor.listener import Listener, in_transit
 from colabguard.supervisor.process.machine import MachineMemory
 from colabguard.supervisor.process.pool import ChildPool
 from colabguard.supervisor.process.scratch import Scratch
 from colabguard.supervisor.variables.interface import Checkout, Committed, Inputs, Task, Variables
 from colabguard.supervisor.variables.room import RoomForChild
-from colabguard.supervisor.variables.transit import in_transit
+from colabguard.supervisor.waiting import Interrupts
 from colabguard.transfer.adapters.memory import MemoryComponent
 from colabguard.transfer.buffers.devices import refuse_failed_device
 from colabguard.transfer.buffers.store import Store
@@ -47,16 +49,6 @@ from colabguard.transfer.send import SendPlan, Sent, send
 from colabguard.transfer.snapshots.anchors import variables_needed
 from colabguard.transfer.snapshots.export import export_snapshot
 from colabguard.transfer.snapshots.reading import restore_snapshot
-from colabguard.transfer.source.module_versions import ModuleVersions
-from colabguard.transfer.source.names import (
-    Needs,
-    assigned_attributes,
-    imports_in,
-    needs_of,
-    parse,
-    variables_used,
-)
-from colabguard.transfer.source.origins import is_local
 
 _MOST_UNDOS = 4
 

@@ -20,7 +20,7 @@ from colabguard.model.options import Options
 from colabguard.rundir.checkpoints import Checkpoints
 from colabguard.rundir.runs import Run
 from colabguard.rundir.snapshots import Snapshot
-from colabguard.supervisor.history.recovery import Resumed
+from colabguard.supervisor.history.snapshots import Resumed
 from colabguard.supervisor.listener import Listener
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import psutil
 
+from colabguard.code.names import parse, variables_used
 from colabguard.diagnosis.verdict import diagnose
 from colabguard.model.cell import Cell
 from colabguard.model.checkpoint import Lost, Manifest, notes_on, size_of
@@ -50,13 +51,11 @@ from colabguard.supervisor.listener import Listener
 from colabguard.supervisor.monitor import time_limits
 from colabguard.supervisor.process.child import Child
 from colabguard.supervisor.process.machine import MachineMemory
-from colabguard.supervisor.process.pool import ChildPool
-from colabguard.supervisor.process.programs import left_running
+from colabguard.supervisor.process.pool import ChildPool, lost_in_loading
+from colabguard.supervisor.process.probes import left_running
 from colabguard.supervisor.variables.interface import Checkout, Committed, Inputs, Task, Variables
 from colabguard.supervisor.variables.resident_child import ResidentChild
-from colabguard.supervisor.variables.trial_load import lost_in_loading
-from colabguard.transfer.services import services, start_services
-from colabguard.transfer.source.names import parse, variables_used
+from colabguard.transfer.process_settings import services, start_services
 
 
 class ResidentVariables(Variables):

@@ -41,14 +41,14 @@ from colabguard.rundir.scoreboard import MOVED
 from colabguard.supervisor.evidence.collect import collect_between_cells
 from colabguard.supervisor.evidence.sources import Sources
 from colabguard.supervisor.evidence.transcript import Transcript
-from colabguard.supervisor.interrupts import Interrupts
 from colabguard.supervisor.listener import Listener
 from colabguard.supervisor.monitor import time_limits
-from colabguard.supervisor.monitor.clock import AwakeClock
+from colabguard.supervisor.monitor.time_limits import AwakeClock
 from colabguard.supervisor.process.child import Child, News
 from colabguard.supervisor.process.pool import ChildPool
 from colabguard.supervisor.process.probes import cpu_seconds
 from colabguard.supervisor.variables.idle_checkpoints import IdleCheckpoints
+from colabguard.supervisor.waiting import Interrupts
 
 _TICK, _SAY_AFTER = 0.05, 5.0
 _BUSY = 0.2  # CPU seconds

@@ -10,13 +10,12 @@ from colabguard.model.errors import CannotCross
 from colabguard.model.findings import FullDevice, Holder
 from colabguard.model.options import Options
 from colabguard.model.units import MIB, size_text
-from colabguard.supervisor.interrupts import Interrupts
 from colabguard.supervisor.process.pool import ChildPool
+from colabguard.supervisor.waiting import Interrupts
 from colabguard.transfer.buffers.devices import demands, release_device_memory
 from colabguard.transfer.buffers.mailboxes import LARGE, Meter
-from colabguard.transfer.buffers.paging import FileBacking
 from colabguard.transfer.buffers.regions import Region
-from colabguard.transfer.buffers.store import Store
+from colabguard.transfer.buffers.store import FileBacking, Store
 from colabguard.transfer.namespace import Namespace
 from colabguard.transfer.offload import (
     Offload,

@@ -21,20 +21,19 @@ from colabguard.model.options import Options
 from colabguard.model.units import listed
 from colabguard.supervisor.evidence.sources import Sources
 from colabguard.supervisor.history.secrets import NotebookSecrets
-from colabguard.supervisor.interrupts import Interrupts
-from colabguard.supervisor.listener import Listener
+from colabguard.supervisor.listener import Listener, in_transit
 from colabguard.supervisor.process.pool import ChildPool
 from colabguard.supervisor.variables.copied import CopiedVariables
 from colabguard.supervisor.variables.interface import Variables
 from colabguard.supervisor.variables.resident import ResidentVariables
-from colabguard.supervisor.variables.transit import in_transit
+from colabguard.supervisor.waiting import Interrupts
 from colabguard.transfer.buffers.devices import refuse_failed_device, release_device_memory
 from colabguard.transfer.buffers.store import Store
 from colabguard.transfer.checkpoint.grouping import pool_of
 from colabguard.transfer.checkpoint.pickles import GroupPickle
 from colabguard.transfer.checkpoint.saving import Checkpointer, Saved
 from colabguard.transfer.graph import locations
-from colabguard.transfer.graph.finalizers import disarm, has_finalizer
+from colabguard.transfer.graph.live_parts import disarm, has_finalizer
 from colabguard.transfer.namespace import Namespace
 from colabguard.transfer.offload import Offload, is_worth_offloading
 

@@ -19,11 +19,14 @@ import types
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
+from colabguard.code.names import names_in_annotations
+from colabguard.code.origins import is_importable, is_installed, is_local, is_native, original_of, resolve
+from colabguard.compat.bytecode import Uses, scan
 from colabguard.compat.python import BUILTIN_TYPE_NAMES, builtin_type, reduce_enum, remembered_results
 from colabguard.compat.set_tables import Layout, arrange, layout_of
 from colabguard.log import BestEffort
+from colabguard.rundir.old_formats import present_name
 from colabguard.transfer.pickling.components import ATTRIBUTES, CONTENTS, KEYS, Edge, StateComponent
-from colabguard.transfer.pickling.old_names import present_name
 from colabguard.transfer.pickling.reader import current_reader
 from colabguard.transfer.pickling.type_adapter import (
     TypeAdapter,
@@ -32,9 +35,6 @@ from colabguard.transfer.pickling.type_adapter import (
     type_support,
 )
 from colabguard.transfer.pickling.writer import Writer
-from colabguard.transfer.source.names import Uses, names_in_annotations, scan
-from colabguard.transfer.source.originals import original_of
-from colabguard.transfer.source.origins import is_importable, is_installed, is_local, is_native, resolve
 
 _FUNCTION = (
     "__name__",

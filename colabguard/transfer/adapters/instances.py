@@ -15,6 +15,7 @@ from typing import Any
 
 import cloudpickle
 
+from colabguard.code.origins import is_local
 from colabguard.compat.python import rebuild, slot_names
 from colabguard.transfer.adapters.code import by_name, lookup
 from colabguard.transfer.pickling.components import (
@@ -38,7 +39,6 @@ from colabguard.transfer.pickling.type_adapter import (
     type_support,
 )
 from colabguard.transfer.pickling.writer import Writer
-from colabguard.transfer.source.origins import is_local
 
 _CONTAINERS: dict[type, tuple[StateComponent, ...]] = {
     list: (ITEMS,), deque: (ITEMS,), set: (MEMBERS,),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 from typing import Any
 
+from colabguard.code.origins import qualified_name
 from colabguard.log import log
 from colabguard.transfer.adapters.code import CODE_ADAPTERS
 from colabguard.transfer.adapters.instances import generic
@@ -14,7 +15,6 @@ from colabguard.transfer.namespace import Namespace
 from colabguard.transfer.pickling.placeholder import Placeholder
 from colabguard.transfer.pickling.type_adapter import AdapterTable, TypeAdapter, type_support
 from colabguard.transfer.pickling.writer import DUMP_ERRORS, Writer, reduce_placeholder
-from colabguard.transfer.source.origins import qualified_name
 
 _OWN: AdapterTable = {
     **CODE_ADAPTERS,

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from colabguard.model.errors import CannotCross
-from colabguard.plugins import ExtensionPoint
+from colabguard.plugins.discovery import ExtensionPoint
 from colabguard.transfer.buffers.regions import Region
 
 
@@ -76,7 +76,7 @@ class Devices(ABC):
         """Hand cached memory back to the driver, for the other process to use."""
 
 
-device_support = ExtensionPoint[Devices]("devices", without_it="The GPUs of {} are not looked after")
+device_support = ExtensionPoint[Devices]("DEVICES", without_it="The GPUs of {} are not looked after")
 
 
 def devices_in_use() -> int:

@@ -18,13 +18,15 @@ from typing import NamedTuple
 from colabguard.model.errors import NoRoom
 from colabguard.model.units import MIB, size_text
 from colabguard.transfer.buffers.regions import (
+    FORKED,
     FileMaps,
     MappedFile,
     Region,
+    allocate_as,
     can_see_dirty_pages,
     dirty_pages,
+    sharing_of,
 )
-from colabguard.transfer.buffers.sharing import FORKED, allocate_as, sharing_of
 from colabguard.transfer.buffers.store import Store
 
 LARGE = MIB

@@ -10,11 +10,12 @@ import mmap
 import os
 import tempfile
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from colabguard.model.units import MIB
+from colabguard.plugins.discovery import ExtensionPoint
 
 CHUNK = 32 * MIB
 
@@ -218,3 +219,29 @@ class FileMaps:
         if "s" in permissions:
             return path, offset, "write"
         return (path, offset, "private") if can_see_dirty_pages() and 1 not in dirty_pages(region) else None
+
+
+@dataclass(frozen=True)
+class SharedMemory:
+    """One library's way to share memory, which it provides as `SHARING`."""
+
+    name: str  # snapshots store it
+    path_prefix: str  # of the files that it maps
+    allocate: Callable[[int], Region | None]  # None if there is no room
+
+
+FORKED = "fork"  # the name for all other shared memory, which forks of a process see
+_ways = ExtensionPoint[SharedMemory]("SHARING", without_it="The shared memory of {} crosses as a plain copy")
+
+
+def sharing_of(path: str) -> str:
+    """The name of the way in which a mapped file is shared."""
+    return next((way.name for way in _ways() if path.startswith(way.path_prefix)), FORKED)
+
+
+def allocate_as(sharing: str, size: int) -> Region:
+    """Shared memory arrives as a copy too, so that a crash leaves the original as it was."""
+    if not sharing:
+        return allocate(size)
+    own = (way.allocate(size) for way in _ways() if way.name == sharing)
+    return next(filter(None, own), None) or allocate_shared(size)

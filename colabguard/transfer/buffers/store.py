@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import mmap
 import os
+import sys
 import weakref
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,8 @@ from pathlib import Path
 
 import xxhash
 
-from colabguard.transfer.buffers.regions import CHUNK, Region
+from colabguard.log import BestEffort
+from colabguard.transfer.buffers.regions import CHUNK, FileMaps, MappedFile, Region, make_anonymous, map_over
 
 _ON_DEVICE, _MOST_NAMES = "device-", 20_000
 _names: dict[str, str] = {}  # for each checksum from a device, the digest of the bytes that had it
@@ -112,3 +114,36 @@ class Store:
         for path in self.folder.glob("*"):
             if path.name not in keep:
                 path.unlink(missing_ok=True)
+
+
+class FileBacking:
+    """Host buffers that have a copy in a store that is laid out `by_pages`. It keeps them alive."""
+
+    def __init__(self, files: list[tuple[Region, Path]]) -> None:
+        own = [(region, path) for region, path in files if not (region.device or region.foreign)]
+        self._waiting = own if sys.platform == "linux" else []
+        self._backed: list[Region] = []
+
+    @property
+    def size(self) -> int:
+        """Of those that `begin` would free."""
+        return sum(region.size for region, _ in self._waiting)
+
+    def begin(self) -> None:
+        waiting, self._waiting, maps = self._waiting, [], FileMaps()
+        for region, path in waiting:
+            lead = -region.address % mmap.PAGESIZE
+            pages = region.part(lead, (region.size - lead) // mmap.PAGESIZE * mmap.PAGESIZE)
+            offset = mmap.PAGESIZE if lead else 0
+            with BestEffort("backing a buffer by its file"):
+                copy = MappedFile(str(path), offset, pages.size, writable=False, shared=True).region()
+                # Pinned and managed memory show as mapped devices, and must stay where they are.
+                if not maps.touches(pages) and pages.equals(copy):
+                    self._backed.append(pages)
+                    map_over(pages, str(path), offset)
+
+    def end(self) -> None:
+        self._waiting = []
+        while self._backed:
+            make_anonymous(self._backed[-1])
+            self._backed.pop()

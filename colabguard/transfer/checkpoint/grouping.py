@@ -8,8 +8,8 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from colabguard.code.origins import is_importable
 from colabguard.transfer.checkpoint.pickles import Entry, GroupPickle
-from colabguard.transfer.source.origins import is_importable
 
 _LONGEST_PLAIN, _RETRIES = 1000, 3
 

@@ -6,11 +6,11 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
+from colabguard.code.names import changed_by, needs_of, parse
 from colabguard.model.checkpoint import Group, Input, Lost, Manifest, PastCell, size_of
 from colabguard.model.units import MIB
 from colabguard.rundir.checkpoints import Checkpoints
 from colabguard.transfer.checkpoint.tracking import Tracked, Tracker
-from colabguard.transfer.source.names import changed_by, needs_of, parse
 
 PROCESS = "the imports and settings"  # the name of the one entry of a manifest's `process`
 UNKNOWN = ""  # the key of a value that was in no checkpoint

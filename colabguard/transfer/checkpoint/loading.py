@@ -10,28 +10,28 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from colabguard.code.origins import import_quietly
+from colabguard.compat.bytecode import PYTHON
+from colabguard.files.second_imports import second_imports
 from colabguard.log import log
 from colabguard.model.cell import Source
 from colabguard.model.checkpoint import Group, Lost, Manifest
 from colabguard.model.errors import GuardError, describe
 from colabguard.model.units import listed
 from colabguard.rundir.checkpoints import Checkpoints
-from colabguard.secrets.vault import Values
+from colabguard.secrets.mask import Values
 from colabguard.transfer.buffers.mailboxes import Inbox
+from colabguard.transfer.checkpoint.group_files import is_intact
 from colabguard.transfer.checkpoint.inputs import PROCESS
 from colabguard.transfer.checkpoint.pickles import CLASS_CODE, Entry
 from colabguard.transfer.checkpoint.preamble import Preamble, edited_modules
-from colabguard.transfer.checkpoint.shelf import is_intact
 from colabguard.transfer.graph import locations
 from colabguard.transfer.graph.class_code import ClassCode, first_difference
-from colabguard.transfer.graph.shortfalls import name_failures, name_reordered
+from colabguard.transfer.graph.paths import name_failures, name_reordered
 from colabguard.transfer.namespace import Namespace, bulk_work
 from colabguard.transfer.pickling.placeholder import Placeholder
 from colabguard.transfer.pickling.reader import Reader
 from colabguard.transfer.send import OBJECTS
-from colabguard.transfer.snapshots.writing import PYTHON
-from colabguard.transfer.source.origins import import_quietly
-from colabguard.transfer.source.second_imports import second_imports
 
 
 @dataclass

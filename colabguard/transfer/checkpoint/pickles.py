@@ -17,8 +17,10 @@ from typing import Any
 
 import xxhash
 
+from colabguard.code.origins import is_importable
+from colabguard.compat.bytecode import Uses
 from colabguard.model.units import MIB
-from colabguard.secrets.vault import as_bytes
+from colabguard.secrets.mask import as_bytes
 from colabguard.transfer.adapters.code import load_module, lookup
 from colabguard.transfer.adapters.registry import AdapterCache
 from colabguard.transfer.buffers.mailboxes import Meter
@@ -31,8 +33,6 @@ from colabguard.transfer.pickling.placeholder import kind_of
 from colabguard.transfer.pickling.type_adapter import type_support
 from colabguard.transfer.pickling.writer import Writer
 from colabguard.transfer.send import OBJECTS
-from colabguard.transfer.source.names import Uses
-from colabguard.transfer.source.origins import is_importable
 
 Entry = tuple[Location, Any]  # where a value is kept, and the value
 

@@ -16,15 +16,15 @@ import cloudpickle
 import xxhash
 from IPython.core.getipython import get_ipython
 
+from colabguard.code.cells import is_our_magic, line_magic_in
+from colabguard.code.names import assigned_attributes, imports_in, parse
+from colabguard.code.origins import is_interpreters_folder, local_modules
 from colabguard.log import OptionalFeature
 from colabguard.model.errors import describe
 from colabguard.model.units import listed
 from colabguard.transfer import process_settings
 from colabguard.transfer.pickling.placeholder import Placeholder
-from colabguard.transfer.services import services
-from colabguard.transfer.source.magics import is_our_magic, line_magic_in
-from colabguard.transfer.source.names import assigned_attributes, imports_in, parse
-from colabguard.transfer.source.origins import is_interpreters_folder, local_modules
+from colabguard.transfer.process_settings import services
 
 _SETTING_MAGICS = {"load_ext", "autoreload", "aimport", "matplotlib", "config", "alias"}
 

@@ -11,6 +11,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from colabguard.code.origins import is_local
+from colabguard.compat.bytecode import PYTHON, Uses
 from colabguard.compat.set_tables import hash_secret
 from colabguard.log import log
 from colabguard.model.cell import Source
@@ -20,16 +22,13 @@ from colabguard.model.errors import describe
 from colabguard.rundir.checkpoints import Checkpoints
 from colabguard.transfer.adapters.registry import AdapterCache
 from colabguard.transfer.buffers.mailboxes import LARGE, Meter
+from colabguard.transfer.checkpoint.group_files import Shelf, is_intact
 from colabguard.transfer.checkpoint.grouping import Grouping, pool_of
 from colabguard.transfer.checkpoint.inputs import PROCESS, CellInputs
 from colabguard.transfer.checkpoint.losses import Losses
 from colabguard.transfer.checkpoint.pickles import Entry, GroupPickle
-from colabguard.transfer.checkpoint.shelf import Shelf, is_intact
 from colabguard.transfer.checkpoint.tracking import Tracked, Tracker
 from colabguard.transfer.namespace import Namespace, bulk_work
-from colabguard.transfer.snapshots.writing import PYTHON
-from colabguard.transfer.source.names import Uses
-from colabguard.transfer.source.origins import is_local
 
 
 @dataclass

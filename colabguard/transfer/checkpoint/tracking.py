@@ -10,6 +10,9 @@ import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from colabguard.code.names import changed_by, has_code, imports_in, needs_of, parse
+from colabguard.code.origins import is_local, local_modules
+from colabguard.compat.bytecode import Uses
 from colabguard.model.checkpoint import Group, Lost, PastCell
 from colabguard.transfer.adapters.registry import AdapterCache
 from colabguard.transfer.buffers.store import Digests
@@ -18,8 +21,6 @@ from colabguard.transfer.checkpoint.pickles import Entry, GroupPickle
 from colabguard.transfer.checkpoint.preamble import Preamble
 from colabguard.transfer.graph import locations
 from colabguard.transfer.namespace import Namespace
-from colabguard.transfer.source.names import Uses, changed_by, has_code, imports_in, needs_of, parse
-from colabguard.transfer.source.origins import is_local, local_modules
 
 _OUTPUT_NAME = re.compile(r"_{1,3}|_\d+|_oh|Out")
 _MOST_OUTPUTS, _MOST_MAKERS = 50, 10

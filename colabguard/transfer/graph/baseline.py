@@ -18,6 +18,7 @@ from typing import Any
 
 import xxhash
 
+from colabguard.code.origins import is_importable
 from colabguard.log import log
 from colabguard.model.errors import describe
 from colabguard.transfer.adapters.instances import is_dict_lent
@@ -31,7 +32,6 @@ from colabguard.transfer.namespace import Namespace
 from colabguard.transfer.pickling.components import Attributes, StateComponent, own_dict
 from colabguard.transfer.pickling.placeholder import kind_of
 from colabguard.transfer.pickling.writer import Writer
-from colabguard.transfer.source.origins import is_importable
 
 _BATCH = 1024
 _flatten = itertools.chain.from_iterable

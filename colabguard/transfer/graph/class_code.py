@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 
 import xxhash
 
+from colabguard.code.origins import OURS, is_importable, is_local, is_local_file, is_native
 from colabguard.transfer.pickling.type_adapter import type_support
-from colabguard.transfer.source.origins import OURS, is_importable, is_local, is_local_file, is_native
 
 # By (module, name) of a class: a fingerprint of each of its methods.
 ClassCode = dict[tuple[str, str], dict[str, str]]

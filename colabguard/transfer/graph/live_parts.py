@@ -1,25 +1,43 @@
-"""Find, within the variables that a snapshot is about to replace, the parts that it does not hold."""
+"""The parts of live objects that a copy cannot stand for: finalizers, and what a snapshot does not hold."""
 
 from __future__ import annotations
 
 import functools
+import types
 import weakref
 from collections.abc import Iterable
 from typing import Any
 
+from colabguard.log import OptionalFeature
 from colabguard.model.errors import GuardError
 from colabguard.model.units import listed
+from colabguard.transfer.adapters.code import new_class
 from colabguard.transfer.adapters.registry import AdapterCache, Nowhere
 from colabguard.transfer.buffers.mailboxes import LARGE
 from colabguard.transfer.buffers.regions import Region
 from colabguard.transfer.buffers.store import Digests
 from colabguard.transfer.graph import paths
-from colabguard.transfer.graph.finalizers import has_finalizer
 from colabguard.transfer.namespace import Namespace, bulk_work
-from colabguard.transfer.pickling.placeholder import Placeholder
+from colabguard.transfer.pickling.placeholder import Placeholder, kind_of
 from colabguard.transfer.pickling.writer import Writer
 
 _never_dropped: list[Any] = []
+
+
+def has_finalizer(cls: type) -> bool:
+    return isinstance(getattr(cls, "__del__", None), types.FunctionType)
+
+
+def disarm(objects: Iterable[object]) -> None:
+    """Keep their `__del__` from running."""
+    harmless: dict[type, type] = {}
+    for obj in objects:
+        cls = type(obj)
+        with OptionalFeature(f"The `__del__` of {kind_of(obj)} may run in both processes"):
+            if cls not in harmless:
+                body = {"__del__": lambda self: None, "__slots__": (), "__module__": cls.__module__}
+                harmless[cls] = new_class(type(cls), cls.__name__, (cls,), body)
+            object.__setattr__(obj, "__class__", harmless[cls])
 
 
 def form_of(region: Region) -> str:

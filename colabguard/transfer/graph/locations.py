@@ -25,12 +25,12 @@ from typing import Any
 
 from IPython.core.getipython import get_ipython
 
+from colabguard.code.origins import is_importable, is_local, is_native
 from colabguard.compat.jupyter import mark_closed
 from colabguard.compat.jupyter_versions import set_output, widget_registry
 from colabguard.log import BestEffort, log
-from colabguard.plugins import ExtensionPoint
+from colabguard.plugins.discovery import ExtensionPoint
 from colabguard.transfer.namespace import Namespace
-from colabguard.transfer.source.origins import is_importable, is_local, is_native
 
 Location = str | tuple[Any, ...]
 NOTHING: Any = type("Nothing", (), {})()
@@ -55,7 +55,7 @@ class Registry(ABC):
         """In the notebook: register one for real."""
 
 
-registries = ExtensionPoint[Registry]("registry", without_it="What a guarded cell registers with {} is lost")
+registries = ExtensionPoint[Registry]("REGISTRY", without_it="What a guarded cell registers with {} is lost")
 
 
 def _registry(location: Location) -> Registry | None:

@@ -15,10 +15,10 @@ from colabguard.compat.forgiving_unpickler import ForgivingUnpickler
 from colabguard.compat.set_tables import arrange
 from colabguard.log import log
 from colabguard.model.errors import CannotCross, GuardError, describe
-from colabguard.secrets.vault import Values, unmask, unmask_bytes
+from colabguard.rundir.old_formats import present_name
+from colabguard.secrets.mask import Values, unmask, unmask_bytes
 from colabguard.transfer.buffers.mailboxes import Inbox
 from colabguard.transfer.namespace import Namespace
-from colabguard.transfer.pickling.old_names import present_name
 from colabguard.transfer.pickling.placeholder import Placeholder, kind_of
 
 _current: contextvars.ContextVar[Reader] = contextvars.ContextVar("reader")

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from colabguard.model.errors import describe
-from colabguard.plugins import ExtensionPoint
+from colabguard.plugins.discovery import ExtensionPoint
 from colabguard.transfer.pickling.components import StateComponent
 
 
@@ -59,7 +59,7 @@ class TypeSupport:
     pickles_for_checkpoints: tuple[str, ...] = ()  # packages whose `__getstate__` drops what a cell needs
 
 
-type_support = ExtensionPoint[TypeSupport]("adapters", without_it="Objects of {} may not cross as they are")
+type_support = ExtensionPoint[TypeSupport]("ADAPTERS", without_it="Objects of {} may not cross as they are")
 
 
 def _refuse(writer: object, obj: object) -> Any:

@@ -13,6 +13,7 @@ import uuid
 from collections.abc import Callable, Mapping
 from typing import IO, Any, Literal
 
+from colabguard.compat.bytecode import Uses
 from colabguard.compat.set_tables import layout_of
 from colabguard.log import note_fault
 from colabguard.model.units import as_sentence
@@ -22,7 +23,6 @@ from colabguard.transfer.pickling.components import Originals
 from colabguard.transfer.pickling.placeholder import Placeholder, kind_of
 from colabguard.transfer.pickling.reader import load_placeholder, try_to_build, try_to_set
 from colabguard.transfer.pickling.type_adapter import TypeAdapter, Unpicklable, type_support
-from colabguard.transfer.source.names import Uses
 
 Direction = Literal["in", "back", "snapshot", "checkpoint", "trial"]
 # What a dump raises for a value that cannot be pickled at all.

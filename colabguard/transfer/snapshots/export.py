@@ -10,16 +10,15 @@ from typing import Any
 
 from colabguard.model.errors import GuardError, describe
 from colabguard.model.units import listed
-from colabguard.plugins import ExtensionPoint
+from colabguard.plugins.discovery import ExtensionPoint
 from colabguard.rundir.snapshots import read_info
 from colabguard.transfer.adapters.registry import AdapterCache
-from colabguard.transfer.changes import Changes
+from colabguard.transfer.changes import Changes, Transaction
 from colabguard.transfer.graph import paths
 from colabguard.transfer.namespace import Namespace
 from colabguard.transfer.offload import Offload
 from colabguard.transfer.pickling.components import Link
 from colabguard.transfer.snapshots.reading import read_snapshot
-from colabguard.transfer.transaction import Transaction
 
 _DEEPEST, _MOST_OBJECTS, _MOST_MEMBERS = 4, 50_000, 200
 
@@ -36,7 +35,7 @@ class Exporter(ABC):
         """The state of each, under its name."""
 
 
-_exporters = ExtensionPoint[Exporter]("export", without_it="The models of {} cannot be exported")
+_exporters = ExtensionPoint[Exporter]("EXPORT", without_it="The models of {} cannot be exported")
 
 
 def export_snapshot(namespace: Namespace, folder: Path, undo: Changes | None, path: Path) -> list[str]:

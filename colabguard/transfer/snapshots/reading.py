@@ -9,24 +9,23 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from colabguard.code.origins import is_importable, is_local
+from colabguard.files.second_imports import second_imports
 from colabguard.model.errors import NotApplied
 from colabguard.rundir.snapshots import read_info
 from colabguard.transfer.buffers.devices import demands
 from colabguard.transfer.buffers.mailboxes import Inbox
 from colabguard.transfer.buffers.store import digest
-from colabguard.transfer.changes import Changes
+from colabguard.transfer.changes import Changes, Transaction
 from colabguard.transfer.graph import locations
 from colabguard.transfer.graph.live_parts import LiveParts
-from colabguard.transfer.graph.shortfalls import name_failures, name_reordered
+from colabguard.transfer.graph.paths import name_failures, name_reordered
 from colabguard.transfer.namespace import Namespace, bulk_work
 from colabguard.transfer.offload import Offload, device_regions
 from colabguard.transfer.pickling.placeholder import Placeholder
 from colabguard.transfer.pickling.reader import Reader
 from colabguard.transfer.send import OBJECTS
 from colabguard.transfer.snapshots.anchors import Anchor, find_anchored, path_to, read_anchors
-from colabguard.transfer.source.origins import is_importable, is_local
-from colabguard.transfer.source.second_imports import second_imports
-from colabguard.transfer.transaction import Transaction
 
 
 @dataclass

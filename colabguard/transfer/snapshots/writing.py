@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 import marshal
-import sys
 from collections import deque
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from colabguard.compat.bytecode import PYTHON
 from colabguard.transfer import process_settings
 from colabguard.transfer.adapters.code import recipe_of_stateless
 from colabguard.transfer.adapters.memory import MemoryComponent
@@ -27,7 +27,6 @@ from colabguard.transfer.send import OBJECTS
 from colabguard.transfer.snapshots.anchors import ANCHORS, Anchor, memory_size
 from colabguard.transfer.snapshots.reading import SnapshotChanges
 
-PYTHON = "{}.{}".format(*sys.version_info)
 _SPARE_BYTES, _SPARE_OBJECTS = 4096, 64
 
 

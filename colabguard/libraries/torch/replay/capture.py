@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode, resolve_name
 
-from colabguard.child import frames
+from colabguard.code import frames
 from colabguard.libraries.torch import accelerators, compat
 from colabguard.libraries.torch.replay.lines import current_line
 from colabguard.libraries.torch.replay.scripts import Script, Unfit, alone

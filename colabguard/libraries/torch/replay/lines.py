@@ -7,7 +7,7 @@ import sys
 from types import FrameType
 from typing import Any
 
-from colabguard.child import frames
+from colabguard.code import frames
 from colabguard.libraries.torch import compat
 from colabguard.model.findings import NodeRange
 from colabguard.model.report import Frame

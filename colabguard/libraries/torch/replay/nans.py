@@ -16,10 +16,11 @@ from typing import Any
 
 import torch
 
-from colabguard.child import frames
-from colabguard.libraries.torch import compat, culprits
+from colabguard.code import frames
+from colabguard.libraries.torch import compat
 from colabguard.libraries.torch.replay.labels import UNKNOWN, Labels, is_finite
 from colabguard.libraries.torch.replay.lines import Lines, current_line
+from colabguard.libraries.torch.scene import culprits
 from colabguard.log import BestEffort
 from colabguard.model.findings import Finding
 from colabguard.model.report import Frame

@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 
-from colabguard.child import frames
-from colabguard.child.scene.raised import sample_behind
-from colabguard.libraries.torch import accelerators, compat, culprits
+from colabguard.code import frames
+from colabguard.libraries.torch import accelerators, compat
 from colabguard.libraries.torch.replay.lines import current_line
+from colabguard.libraries.torch.scene import culprits
 from colabguard.model.errors import describe
 from colabguard.model.findings import Finding
+from colabguard.watch.scene.describe import sample_behind
 
 # A kernel asserts on an index, or on a value such as a probability.
 _CHECKS_VALUES = re.compile(

@@ -17,14 +17,14 @@ from typing import Any
 
 import torch
 
-from colabguard.child import frames
+from colabguard.code import frames
+from colabguard.code.names import bound_by, needs_of, parse
+from colabguard.code.origins import is_importable
 from colabguard.libraries.torch import accelerators, compat
-from colabguard.libraries.torch.tensors import SPARSE_PARTS
+from colabguard.libraries.torch.crossing.tensors import SPARSE_PARTS
 from colabguard.log import log
 from colabguard.transfer.namespace import SHELL_NAMES
 from colabguard.transfer.pickling.writer import DUMP_ERRORS
-from colabguard.transfer.source.names import bound_by, needs_of, parse
-from colabguard.transfer.source.origins import is_importable
 
 LARGEST = 500 << 20
 _RESERVED = {"torch", "saved", "out", "faulthandler", "Path"}

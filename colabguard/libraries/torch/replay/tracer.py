@@ -9,14 +9,40 @@ from typing import Any
 
 import torch
 
-from colabguard.child.steps.framework import Hit, Tracer
+from colabguard.code import frames
+from colabguard.libraries.torch import compat
 from colabguard.libraries.torch.replay.capture import Capture
-from colabguard.libraries.torch.replay.lines import Lines
+from colabguard.libraries.torch.replay.lines import Lines, current_line
 from colabguard.libraries.torch.replay.nans import NanTracker
 from colabguard.libraries.torch.replay.on_cpu import CpuFirst
-from colabguard.libraries.torch.replay.writes import Writes
+from colabguard.libraries.torch.scene import culprits
 from colabguard.model.commands import Replay
 from colabguard.model.events import Event, Found, NodesTraced
+from colabguard.model.findings import Finding
+from colabguard.watch.framework import Hit, Tracer
+
+
+class Writes(compat.dispatch_mode_class()):  # type: ignore[misc]
+    """Tells of each op that brings a tensor of the right sizes to the version that autograd complains of."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, message: str, tell: Callable[[Finding], None]) -> None:
+        super().__init__()
+        self._wanted, self._tell = culprits.changed_tensor(message), tell
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(compat.schema_of(op), "is_mutable", False) and args and not compat.is_in_backward():
+            for tensor in compat.tree_leaves(args[0]):
+                # Autograd counts the change once the op has returned.
+                if isinstance(tensor, torch.Tensor) and not tensor.is_inference():
+                    self._compare(op, sorted(tensor.shape), compat.version_of(tensor) + 1)
+        return op(*args, **(kwargs or {}))
+
+    def _compare(self, op: Any, sizes: list[int], version: int) -> None:
+        if (sizes, version) == self._wanted and (line := current_line()):
+            text = frames.source_of(line.file).split("\n")[line.line - 1].strip()
+            self._tell(Finding(f"{op.name().partition('.')[0]} changed it in place, in `{text}`."))
 
 
 class TorchTracer(Tracer):

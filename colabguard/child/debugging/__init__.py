@@ -1,1 +1,0 @@
-"""Child process: IPython's debugger, after an exception or in a replay."""

@@ -1,1 +1,0 @@
-"""Child process: run a failed cell again, and trace the step that failed."""

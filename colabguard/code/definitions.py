@@ -1,0 +1,74 @@
+"""Child process: the text of one of the user's functions, and code that is compiled from a change to it."""
+
+from __future__ import annotations
+import __future__
+
+import ast
+import functools
+import os
+import warnings
+from dataclasses import dataclass
+from types import CodeType
+
+from colabguard.code import frames
+from colabguard.code.names import parse
+from colabguard.code.origins import original_of
+from colabguard.compat.bytecode import nested_in
+
+
+def compile_like(statements: list[ast.stmt], file: str, like: CodeType) -> CodeType:
+    """With the `__future__` that `like` had. Any warning has been shown once."""
+    flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT | like.co_flags & __future__.annotations.compiler_flag
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        code: CodeType = compile(ast.Module(statements, []), file, "exec", flags, dont_inherit=True)
+    return code
+
+
+def first_line(node: ast.stmt) -> int:
+    return min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
+
+
+@dataclass(frozen=True)
+class Definition:
+    """The text from which a function's code was compiled."""
+
+    code: CodeType
+    text: str  # of the whole cell or file
+    is_alone: bool  # IPython compiles each statement of a cell by itself, which gives other bytecode
+
+    def parse(self) -> tuple[list[ast.stmt], ast.FunctionDef]:
+        """New statements to change and compile, and the `def` within them. Raises LookupError."""
+        body, wanted = parse(self.text).body, (self.code.co_name, self.code.co_firstlineno)
+        for statement in body:
+            for node in ast.walk(statement):
+                if isinstance(node, ast.FunctionDef) and (node.name, first_line(node)) == wanted:
+                    return [statement] if self.is_alone else body, node
+        raise LookupError(self.code.co_name)
+
+    def compile(self, statements: list[ast.stmt], name: str = "") -> CodeType:
+        """The function's code, from those statements. `name` is its new one, if it was renamed."""
+        wanted = name or self.code.co_name, self.code.co_firstlineno
+        found = nested_in(compile_like(statements, self.code.co_filename, self.code))
+        return next(code for code in found if (code.co_name, code.co_firstlineno) == wanted)
+
+
+def definition_of(code: CodeType) -> Definition | None:
+    """None unless a text is at hand that gives exactly this code: a file may have been edited since."""
+    code = original_of(code)
+    name = os.path.basename(code.co_filename)  # for a cell, a hash of its text, which outlasts the kernel
+    texts = (source.text for file, source in frames.sources.items() if os.path.basename(file) == name)
+    return _matching(code, code.co_filename, frames.source_of(code.co_filename) or next(texts, ""))
+
+
+@functools.lru_cache(maxsize=128)
+def _matching(code: CodeType, file: str, text: str) -> Definition | None:
+    """`file` is for the cache, as code from two files can be equal."""
+    for is_alone in (True, False):
+        definition = Definition(code, text, is_alone)
+        try:
+            if definition.compile(definition.parse()[0]) == code:
+                return definition
+        except (LookupError, StopIteration, SyntaxError):
+            continue
+    return None

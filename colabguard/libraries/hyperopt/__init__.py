@@ -1,3 +1,0 @@
-"""hyperopt."""
-
-PACKAGES = ("hyperopt",)

@@ -1,3 +1,0 @@
-"""JAX."""
-
-PACKAGES = ("jax",)

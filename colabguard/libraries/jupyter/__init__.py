@@ -1,3 +1,0 @@
-"""IPython, ipykernel and ipywidgets."""
-
-PACKAGES = ("IPython",)

@@ -1,3 +1,0 @@
-"""Numba's compiled functions."""
-
-PACKAGES = ("numba",)

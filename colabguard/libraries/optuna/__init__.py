@@ -1,3 +1,0 @@
-"""Optuna."""
-
-PACKAGES = ("optuna",)

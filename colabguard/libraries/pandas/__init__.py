@@ -1,3 +1,0 @@
-"""pandas."""
-
-PACKAGES = ("pandas",)

@@ -1,3 +1,0 @@
-"""Pillow."""
-
-PACKAGES = ("PIL",)

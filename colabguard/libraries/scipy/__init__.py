@@ -1,3 +1,0 @@
-"""SciPy's sparse matrices."""
-
-PACKAGES = ("scipy.sparse",)

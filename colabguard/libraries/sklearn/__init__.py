@@ -1,3 +1,0 @@
-"""scikit-learn."""
-
-PACKAGES = ("sklearn",)

@@ -1,3 +1,0 @@
-"""TensorFlow, as far as Keras needs it."""
-
-PACKAGES = ("tensorflow",)

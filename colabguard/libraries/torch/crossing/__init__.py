@@ -1,0 +1,1 @@
+"""How tensors, modules and optimizers cross, and what they need of a device."""

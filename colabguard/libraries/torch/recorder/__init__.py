@@ -1,1 +1,0 @@
-"""Child process: write each op that torch runs to the ring."""

@@ -1,0 +1,1 @@
+"""Describe what torch was doing at a failure: its tensors, modules, batches and memory."""

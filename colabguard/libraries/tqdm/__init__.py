@@ -1,3 +1,0 @@
-"""tqdm."""
-
-PACKAGES = ("tqdm",)

@@ -1,1 +1,0 @@
-"""Experiment trackers, one folder for each."""

@@ -1,3 +1,0 @@
-"""MLflow."""
-
-PACKAGES = ("mlflow",)

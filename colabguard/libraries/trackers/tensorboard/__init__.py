@@ -1,3 +1,0 @@
-"""TensorBoard's writers."""
-
-PACKAGES = ("tensorboard", "tensorboardX")

@@ -1,0 +1,145 @@
+"""What a library can say about the loops, steps and sweeps that it takes part in."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from types import FrameType, ModuleType
+from typing import Any, NamedTuple
+
+from colabguard.plugins.discovery import ExtensionPoint
+
+
+class Trial(NamedTuple):
+    """One trial of a hyperparameter sweep."""
+
+    key: object  # tells it from the next
+    name: str
+
+
+class StepSupport:
+    """What one library knows about the steps that it runs. A library provides it as `STEPS`."""
+
+    def has_no_loops(self, file: str) -> bool:
+        """Is this one of its files in which `step` or `epoch` never counts a training loop?"""
+        return False
+
+    def outer_counters(self, counters: dict[str, Any], scope: Mapping[str, Any]) -> dict[str, Any]:
+        """Counters to show before those of a frame of the library, given the frame's variables."""
+        return {}
+
+    def trial_in(self, frame: FrameType) -> Trial | None:
+        """The trial of a sweep that this frame runs. A trial may diverge, and that must not stop the cell."""
+        return None
+
+
+step_support = ExtensionPoint[StepSupport]("STEPS", without_it="The steps of {} are not seen")
+
+
+@dataclass
+class TrialRunner(StepSupport):
+    """For a library of which one function runs each trial."""
+
+    module: str
+    function: str
+
+    def trial_in(self, frame: FrameType) -> Trial | None:
+        runs_one = (frame.f_globals.get("__name__"), frame.f_code.co_name) == (self.module, self.function)
+        return Trial(frame, "A trial") if runs_one else None
+
+
+class ResumeSupport:
+    """How a loop that uses one library's objects is resumed. A library provides it as `RESUME`.
+
+    Each method returns None or False for what is not the library's.
+    """
+
+    def is_trained(self, value: Any) -> bool:
+        """Is it a model or an optimizer? A snapshot holds those even if only a function has them."""
+        return False
+
+    def layers(self, value: Any) -> list[Any] | None:
+        """Of a model: each part that has the flag `training`."""
+        return None
+
+    def generator_state(self, value: Any) -> Any:
+        """The state of a random generator."""
+        return None
+
+    def set_generator_state(self, generator: Any, state: Any) -> None:
+        """Called only for what `generator_state` knows."""
+
+    def is_loader(self, value: Any) -> bool:
+        """Does it draw batches, perhaps from a generator of its own?"""
+        return False
+
+    def length(self, value: Any) -> int | None:
+        """How many items a loop over it gets, if asking has no effect."""
+        return None
+
+    def has_no_workers_yet(self, loader: Any) -> bool:
+        return False
+
+    def drop_workers(self, loader: Any) -> None:
+        """Called only for what `is_loader` knows."""
+
+    def skip_loading(self, loader: Any, count: int, *, draws_itself: bool) -> Callable[[], object] | None:
+        """Have its next iterator give None for its first batches, if that leaves the later ones as they are.
+
+        `draws_itself`: a random generator lies within it. Returns what ends this.
+        """
+        return None
+
+    def is_stateless(self, value: Any) -> bool:
+        """Is a new one as good as this one, as a new lock is?"""
+        return False
+
+    def copy_of_array(self, value: Any, largest: int) -> Any:
+        """A copy of an array of data with at most `largest` bytes, which drawing may shuffle in place."""
+        return None
+
+    def survives_resuming(self, value: Any) -> bool:
+        """Is it what a `with` around the loop made, and must not make again?"""
+        return False
+
+    def may_enter_again(self, maker: str) -> bool:
+        """Does a context manager only set a mode? `maker` is the path of its class or its function."""
+        return False
+
+    def shuffling_generator(self) -> tuple[Callable[[], bytes], Callable[[bytes], None]] | None:
+        """How to read and set the generator that both training and shuffling draw from."""
+        return None
+
+
+resume_support = ExtensionPoint[ResumeSupport](
+    "RESUME", without_it="A loop that uses {} may resume differently"
+)
+
+
+def layers_of(value: object) -> list[Any] | None:
+    """None unless it is a model."""
+    return next(filter(None, (support.layers(value) for support in resume_support())), None)
+
+
+class LoopSupport(ABC):
+    """How a library's own training loop is followed and resumed. A library provides it as `LOOPS`.
+
+    Its `__init__.py` lists in `LOOP_MODULES` the modules that hold such a loop.
+    """
+
+    name: str  # snapshots store it
+
+    @abstractmethod
+    def attach(self, module: ModuleType) -> None:
+        """Put the hooks in place, once one of those modules has been imported. See `EpochLoop`."""
+
+    def resume(self, method: Callable[..., Any], owner: Any, saved: dict[str, Any]) -> Any:
+        """Go on from a snapshot of its `EpochLoop`, once applied. Returns what the user's call would have.
+
+        `method` is the function that the user's code calls: our hook, or a library's wrapper around it.
+        """
+        raise NotImplementedError
+
+
+loop_support = ExtensionPoint[LoopSupport]("LOOPS", without_it="The training loop of {} cannot be resumed")

@@ -1,0 +1,116 @@
+"""Read, write, list and delete stored files, on a disk that may be a mounted Google Drive."""
+
+from __future__ import annotations
+
+import contextlib
+import fnmatch
+import json
+import os
+import shutil
+from pathlib import Path
+from typing import TypeVar
+
+import psutil
+
+from colabguard.model.codec import decode
+from colabguard.model.units import GIB
+
+_USUAL_MOUNTS = (Path("/content/drive"), Path("/content/gdrive"))
+_NOT_LOCAL = ("fuse", "nfs", "cifs", "smb", "tmpfs", "ramfs")
+_SPARE = 5 * GIB
+_TOP_FOLDERS = ("MyDrive", "My Drive", "Shareddrives", "Shared drives")
+
+T = TypeVar("T")
+LARGEST = 16 << 20
+
+
+def unmounted_drive(path: Path) -> Path | None:
+    """The mount point, if the path lies on a Drive that is not mounted.
+
+    No folder may be made there: it would end with the runtime, and `drive.mount` refuses a mount
+    point that holds files.
+    """
+    for folder in reversed([path, *path.parents]):
+        if folder in _USUAL_MOUNTS or folder.name in _TOP_FOLDERS:
+            mount = folder if folder in _USUAL_MOUNTS else folder.parent
+            return None if any(os.path.isdir(mount / name) for name in _TOP_FOLDERS) else mount
+    return None
+
+
+def is_on_drive(path: Path) -> bool:
+    return any(folder in _USUAL_MOUNTS or folder.name in _TOP_FOLDERS for folder in (path, *path.parents))
+
+
+def has_local_room(folder: Path) -> bool:
+    """Is it on a disk of this machine, of which a good part is still free?"""
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if folder.is_relative_to(mount.mountpoint)]
+    kind = max(mounts, key=lambda mount: len(mount.mountpoint)).fstype if mounts else ""
+    is_local = not is_on_drive(folder) and not kind.startswith(_NOT_LOCAL)
+    return is_local and shutil.disk_usage(folder).free > _SPARE
+
+
+def mount_advice(mount: Path) -> str:
+    return f"Drive is not mounted at {mount}. Run `drive.mount({str(mount)!r})` in a plain cell."
+
+
+def listing(folder: Path, pattern: str = "*") -> list[Path]:
+    """Return the entries of a folder that match, and none if the folder is absent or another user's.
+
+    Any other error is raised. `Path.glob` would drop it on Python 3.13, and a failing disk would look empty.
+    """
+    try:
+        with os.scandir(folder) as entries:
+            return [Path(entry) for entry in entries if fnmatch.fnmatchcase(entry.name, pattern)]
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return []
+
+
+def delete(path: Path) -> None:
+    """Delete a file or a folder, as far as that is possible.
+
+    Each file is emptied first. Drive moves it to the trash, where it would count against the quota
+    for 30 days.
+    """
+    is_folder = os.path.isdir(path) and not os.path.islink(path)
+    files = (
+        [Path(folder, name) for folder, _, names in os.walk(path) for name in names] if is_folder else [path]
+    )
+    for file in files:
+        with contextlib.suppress(OSError):
+            if not file.is_symlink():
+                os.truncate(file, 0)
+        with contextlib.suppress(OSError):
+            file.unlink()
+    if is_folder:
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def write_document(path: Path, data: object) -> None:
+    """`data` may hold dataclasses."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        partial.write_text(json.dumps(data, default=vars))
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def read_document(path: Path, kind: type[T], newest: int) -> T:
+    """Raises ValueError with a phrase that completes "this file ..."."""
+    try:
+        if not path.is_file() or path.stat().st_size > LARGEST:
+            raise OSError
+        data = json.loads(path.read_bytes())
+        version = data["version"] + 0
+        if version <= newest:
+            return decode(kind, data)
+    except (OSError, ValueError, TypeError, KeyError, RecursionError):
+        raise ValueError(f"is damaged: {path.name} cannot be read") from None
+    raise ValueError(f"was written by a newer colabguard (format {version}; this one reads up to {newest})")
+
+
+def disk_use(folder: Path) -> int:
+    try:
+        return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+    except OSError:
+        return 0

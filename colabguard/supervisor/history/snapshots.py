@@ -1,0 +1,110 @@
+"""Notebook process: find the snapshot of a run that can be restored, exported or resumed from."""
+
+from __future__ import annotations
+
+import contextlib
+import shutil
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from colabguard.compat.bytecode import PYTHON
+from colabguard.log import log
+from colabguard.model.errors import GuardError, NotApplied, describe
+from colabguard.rundir.disk import listing
+from colabguard.rundir.runs import Run
+from colabguard.rundir.snapshots import Snapshot, read_snapshots
+
+UseSnapshot = Callable[[Run, Snapshot], list[str]]  # restores or exports it, and returns notes
+
+
+class Resumed(NamedTuple):
+    """The snapshot that a cell starts from, and the run that took it."""
+
+    run: Run
+    snapshot: Snapshot
+
+
+def with_snapshots(run: Run) -> Run:
+    """A resumed run that took no snapshot of its own stands on the one that it came from."""
+    seen = set()
+    while not run.snapshots() and (earlier := run.info.resumed_from) and earlier not in seen:
+        seen.add(earlier)
+        if not (folder := run.folder.parent / earlier).is_dir():
+            break
+        run = Run(folder)
+    return run
+
+
+def no_snapshot(run: Run, problem: str | None = None) -> GuardError:
+    if problem is None and run.outcome and run.outcome.failed_snapshots:
+        problem = f"none could be written (`%guard report {run.name}` says why)"
+    problem = problem or "none was taken (`--snapshot-every N` takes them sooner)"
+    return GuardError(f"Run {run.name} has no snapshot to use: {problem}.")
+
+
+def usable_snapshots(run: Run) -> tuple[list[Snapshot], list[str]]:
+    """Newest first, and notes on newer ones that cannot be used. Raises if there is none."""
+    snapshots, problems = read_snapshots(run.snapshot_folder)
+    usable = []
+    for snapshot in snapshots:
+        if not snapshot.is_intact():
+            problems.append(f"snapshot {snapshot.folder.name} is damaged")
+        elif snapshot.info.python not in ("", PYTHON):
+            problems.append(f"its snapshot holds code of Python {snapshot.info.python}, and this is {PYTHON}")
+        else:
+            usable.append(snapshot)
+    if not usable:
+        raise no_snapshot(run, problems[0] if problems else None)
+    if problems and usable[0].folder != max(listing(run.snapshot_folder, "[0-9]*")):
+        return usable, [f"A newer snapshot could not be read ({problems[0]})."]
+    return usable, []
+
+
+_NO_LOOP = (
+    "no snapshot was taken between two passes of a loop. "
+    "A loop in another library, or one that `%time` calls, is not followed"
+)
+
+
+def resumable_snapshot(run: Run) -> Snapshot:
+    if not run.has_ended and run.belongs_to_another():
+        raise GuardError(f"Cannot resume: run {run.name} is still running in another notebook.")
+    usable = usable_snapshots(run)[0]
+    if snapshot := next((snapshot for snapshot in usable if snapshot.info.resumable), None):
+        return snapshot
+    obstacle = next(filter(None, (each.info.obstacle for each in usable)), _NO_LOOP)
+    raise GuardError(f"Cannot resume: {obstacle}. `%guard restore` puts the snapshot into your variables.")
+
+
+def use_last_snapshot(run: Run, use: UseSnapshot) -> tuple[Snapshot, list[str]]:
+    """Returns the snapshot and notes. If it raises, nothing has changed."""
+    if not run.has_ended and run.belongs_to_another():
+        # Its child empties each snapshot that it has done with, and reading is by mapping.
+        with tempfile.TemporaryDirectory() as folder:
+            copy = Run(Path(folder, run.name))
+            with contextlib.suppress(OSError):  # a snapshot that was not copied whole fails its checksum
+                shutil.copytree(run.folder, copy.folder)
+            return _use(copy, use)
+    return _use(run, use)
+
+
+def _use(run: Run, use: UseSnapshot) -> tuple[Snapshot, list[str]]:
+    snapshots, notes = usable_snapshots(run)
+    problem = ""
+    for snapshot in snapshots:
+        try:
+            said = use(run, snapshot)
+        except NotApplied as error:
+            raise GuardError(f"{error} `%guard restore {run.name} --partial` restores all else.") from None
+        except GuardError:
+            raise
+        except Exception as error:
+            log.warning("snapshot %s cannot be read", snapshot.folder, exc_info=True)
+            problem = problem or describe(error)
+            continue
+        return snapshot, notes + (
+            [f"A newer snapshot could not be read ({problem})."] if problem else []
+        ) + said
+    raise GuardError(f"The snapshot of run {run.name} cannot be read ({problem}). Nothing was changed.")

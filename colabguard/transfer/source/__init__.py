@@ -1,1 +1,0 @@
-"""Both processes: what code refers to, and whose code it is."""

@@ -1,0 +1,56 @@
+"""By default, have CUDA_LAUNCH_BLOCKING on only while one GPU is visible.
+
+With it, one thread that drives several GPUs deadlocks, as in DataParallel. Subprocesses inherit it.
+"""
+
+from __future__ import annotations
+
+import functools
+import glob
+import os
+from typing import Any
+
+from colabguard.transfer.buffers.devices import devices_in_use
+
+_BLOCKING, _VISIBLE = "CUDA_LAUNCH_BLOCKING", "CUDA_VISIBLE_DEVICES"
+
+
+def _count_gpus(visible: str | None) -> int:
+    """Count without any library, and without starting the driver."""
+    present = len(glob.glob("/dev/nvidia[0-9]*"))
+    if visible is None:
+        return present
+    listed = sum(
+        name.strip().isdigit() or name.strip().startswith(("GPU-", "MIG-")) for name in visible.split(",")
+    )
+    return min(listed, present or listed)
+
+
+class LaunchBlocking:
+    """Follows CUDA_VISIBLE_DEVICES, unless the user has chosen."""
+
+    def __init__(self) -> None:
+        self.is_on = os.environ.get(_BLOCKING) == "1"  # for this process's own driver
+        self._is_automatic = False
+        real = os.putenv
+
+        @functools.wraps(real)
+        def putenv(name: Any, value: Any) -> None:
+            real(name, value)
+            if os.fsdecode(name) == _VISIBLE:
+                self._follow(os.fsdecode(value))
+
+        putenv.__module__ = "os"
+        os.putenv = putenv  # which `os.environ` calls
+
+    def choose(self, blocking: bool | None) -> None:
+        """Take the option that this child was started with."""
+        if blocking is None and not self._is_automatic:
+            self._is_automatic = True
+            self._follow(os.environ.get(_VISIBLE))
+
+    def _follow(self, visible: str | None) -> None:
+        if self._is_automatic:
+            blocks = _count_gpus(visible) <= 1
+            os.environ[_BLOCKING] = str(int(blocks))
+            self.is_on = self.is_on if devices_in_use() else blocks  # the driver reads it only as it starts

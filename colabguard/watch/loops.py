@@ -1,0 +1,166 @@
+"""The loops that are running: their counters, which name a step, and the steps that they have ahead."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import math
+import types
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+from colabguard.code import frames
+from colabguard.code.loops import LoopSite, steps_optimizers
+from colabguard.code.names import parse
+from colabguard.code.origins import OURS
+from colabguard.compat.frames import is_function, top_level_variables, variables_of
+from colabguard.model.position import LoopEntry
+from colabguard.plugins.training import resume_support, step_support
+from colabguard.plugins.values import as_number
+
+_LIBRARY_COUNTERS = ("epoch", "step", "batch_idx")
+_without_counters: set[str] = set()  # the files of most frames under a step
+
+
+@dataclass(slots=True, eq=False)
+class Loop:
+    """One of the user's loops, while it runs."""
+
+    site: LoopSite
+    entry: LoopEntry | None  # None: it cannot be re-entered
+    done: int = 0  # passes
+    watched: bool = False  # the end of each pass matters to the count of steps
+    begun: bool = False  # a `while` has tested its condition
+    frame: int = 0  # the id of its function's, or 0 in the cell
+    obstacle: str = ""  # the iterator that keeps it from having an entry
+    sources: list[Any] = field(default_factory=list)  # what its header draws from
+    pins_before: dict[str, int] = field(default_factory=dict)  # how many there were as each part began
+
+
+class LibraryLoop(ABC):
+    """One run of a library's own training loop, such as a call of `Trainer.train`."""
+
+    caller: FrameType  # set while it runs
+
+    def __init__(self, name: str, owner: Any) -> None:
+        """`name` is that of its `LoopSupport`, and `owner` the object whose method the user has called."""
+        self.name, self.owner = name, owner
+        self.obstacle = ""  # why it cannot be resumed
+
+    @abstractmethod
+    def counters(self) -> dict[str, float]:
+        """What the library itself calls the step that is ending."""
+
+    @abstractmethod
+    def saved(self) -> dict[str, Any]:
+        """Between two steps: what resuming needs beside the state of `owner`."""
+
+
+@functools.lru_cache(maxsize=1024)
+def _loop_names(file: str, line: int) -> tuple[str, ...]:
+    """The counters of the loops around a line, within its function, outermost first."""
+    names: list[str] = []
+    node: ast.AST | None = parse(frames.source_of(file))
+    while node is not None:
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+            names = []
+        elif isinstance(node, ast.For | ast.AsyncFor) and not steps_optimizers(node):
+            targets = [name for name in ast.walk(node.target) if isinstance(name, ast.Name)]
+            names += [name.id for name in sorted(targets, key=lambda name: name.col_offset)]
+        elif isinstance(node, ast.While):
+            counted = (inner.target for inner in ast.walk(node) if isinstance(inner, ast.AugAssign))
+            tested = {name.id for name in ast.walk(node.test) if isinstance(name, ast.Name)}
+            found = [target.id for target in counted if isinstance(target, ast.Name)]
+            names += [name for name in found if name in tested] or found[:2]
+        node = next((child for child in ast.iter_child_nodes(node) if _spans(child, line)), None)
+    return tuple(name for name in dict.fromkeys(names) if name != "_")
+
+
+def _spans(node: ast.AST, line: int) -> bool:
+    return isinstance(node, ast.stmt | ast.ExceptHandler) and node.lineno <= line <= (node.end_lineno or 0)
+
+
+def named_loop_items(stack: list[FrameType]) -> Iterator[tuple[str, Any]]:
+    """What the user's loops last drew, taken apart by one level."""
+    for frame in filter(frames.is_users, stack):
+        scope = variables_of(frame)
+        for name in _loop_names(frame.f_code.co_filename, frame.f_lineno):
+            value = scope.get(name)
+            if isinstance(value, dict | list | tuple):
+                parts = value.items() if isinstance(value, dict) else enumerate(value)
+                yield from ((f"{name}[{key!r}]", part) for key, part in parts)
+            else:
+                yield name, value
+
+
+def loop_items(stack: list[FrameType]) -> Iterator[Any]:
+    for _, value in named_loop_items(stack):
+        yield value
+
+
+def forget_sources() -> None:
+    """Before each cell: a file name may have another text by now."""
+    _loop_names.cache_clear()
+
+
+def loop_variables(stack: list[FrameType]) -> dict[str, float]:
+    """Numbers only: a string may be a secret."""
+    found: dict[str, float] = {}
+    for frame in reversed(stack):
+        if frame.f_code.co_filename not in _without_counters:
+            for name, value in _counters_in(frame).items():
+                number = value if type(value) in (int, float) else as_number(value)
+                if number is not None and abs(number) < 1e300:
+                    found[name] = number
+    return found
+
+
+def _counters_in(frame: FrameType) -> dict[str, Any]:
+    code, is_users = frame.f_code, frames.is_users(frame)
+    names = _loop_names(code.co_filename, frame.f_lineno) if is_users else _library_counters(code)
+    if not names:
+        return {}
+    scope = variables_of(frame) if is_function(frame) else top_level_variables(frame)
+    counters = {name: scope.get(name) for name in names}
+    for support in () if is_users else step_support():
+        counters = support.outer_counters(counters, scope) | counters
+    return counters
+
+
+def _library_counters(code: types.CodeType) -> tuple[str, ...]:
+    file = code.co_filename
+    if file.startswith(OURS) or any(support.has_no_loops(file) for support in step_support()):
+        _without_counters.add(file)
+        return ()
+    return tuple(filter(code.co_varnames.__contains__, _LIBRARY_COUNTERS))
+
+
+def planned_steps(loops: list[Loop], steps: int, *, is_in_pass: bool) -> int:
+    """0 unless every length is known, and each step so far has taken the same number of passes."""
+    lengths, passes = list(map(_length_of, loops)), 0
+    if not (loops and all(lengths)):
+        return 0
+    for loop, length in zip(loops, lengths, strict=True):
+        passes = passes * length + loop.done
+    passes_per_step, rest = divmod(passes + is_in_pass, steps)
+    if rest or not passes_per_step or lengths[-1] % passes_per_step:
+        return 0
+    return min(math.prod(lengths) // passes_per_step, 2**62)
+
+
+def _length_of(loop: Loop) -> int:
+    """The shortest of its sources, as in `zip`. 0 if that is not known."""
+    known = [length for source in loop.sources if (length := _length(source))]
+    zipped = max((len(source.__reduce__()[1]) for source in loop.sources if type(source) is zip), default=1)
+    return 0 if loop.site.is_sliced or len(known) < max(zipped, 1) else min(known)
+
+
+def _length(source: Any) -> int | None:
+    if type(source) is range:
+        return len(source[: 2**62])
+    if type(source) in (list, tuple, dict, set):
+        return len(source)
+    return next(filter(None, (support.length(source) for support in resume_support())), None)

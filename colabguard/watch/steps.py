@@ -1,0 +1,247 @@
+"""Count the steps of one cell.
+
+A step is an optimizer step. Without an optimizer it is a call of `colabguard.step`, and without
+that a pass of the cell's loop. The count starts again when a better kind of step first shows.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import os
+import time
+from types import FrameType
+from typing import Any, Protocol
+
+from colabguard.code import frames
+from colabguard.log import BestEffort
+from colabguard.model.report import Step
+from colabguard.rundir.scoreboard import GOOD_STEPS, PLANNED_STEPS, TOTAL_STEPS, TRAINS, Scoreboard
+from colabguard.watch.loops import LibraryLoop, Loop, loop_variables, planned_steps
+from colabguard.watch.scene import batches
+
+PASS, MARK, OPTIMIZER = range(3)  # the kinds of step, from worst to best. Snapshots store the number.
+
+
+class StepObserver:
+    """Something that follows a cell's steps. Each method runs inside the cell, on the thread that steps."""
+
+    def before_computing(self) -> None:
+        """A forward or a backward pass of the first steps is about to begin."""
+
+    def after_step(self) -> None:
+        """A step has ended healthy."""
+
+    def after_pass(self) -> None:
+        """A pass of a loop that holds steps has ended. Only here can the cell be resumed."""
+
+    def after_resuming(self) -> None:
+        """The cell has got back to where its snapshot was taken."""
+
+
+class Examine(Protocol):
+    """Gets the number of good steps, the loop's counters and the stack. Returns the loss, or raises."""
+
+    def __call__(
+        self, good_steps: int, counters: dict[str, float], stack: list[FrameType], ended: Any = None, /
+    ) -> float | None: ...
+
+
+_PLAN_EVERY = 64  # steps
+_ALWAYS_POSTED, _POST_EVERY = 2000, 2e-4  # beyond so many passes, a post at most every so many seconds
+
+
+class StepCounter:
+    """Counts the steps of one cell, posts each on the scoreboard, and tells its observers."""
+
+    def __init__(self, board: Scoreboard, examine: Examine) -> None:
+        self._board, self._words = board, board.words
+        self._started, self._pid = time.perf_counter(), os.getpid()
+        self.count, self.kind = 0, PASS
+        self.last = Step(0)
+        self.loops: list[Loop] = []  # the user's own, outermost first
+        self.library: LibraryLoop | None = None  # which runs within those
+        self.is_mid_library = False  # its objects are in no state for a snapshot
+        self.tells_every_pass = False  # even of a loop that is too fast for that to be cheap
+        self._examine = examine
+        self._observers: list[StepObserver] = []
+        self._resumed_at = self.last, self.kind
+        self._counted_loop: Loop | None = None
+        self._trains = False
+        self._next_post = 0.0
+        self._loss: float | None = None
+        self._group: set[int] = set()  # the optimizers that have stepped in this pass
+        self._expected: set[int] = set()  # and in the one before
+        self._group_variables: dict[str, float] = {}
+        self._group_counted = True
+
+    @property
+    def has_optimizer(self) -> bool:
+        return self.kind == OPTIMIZER
+
+    @property
+    def own_count(self) -> int:
+        """Without the steps that a snapshot stands for."""
+        return self.count - self._resumed_at[0].count
+
+    def add_observer(self, observer: StepObserver) -> None:
+        self._observers.append(observer)
+
+    def start_from(self, step: Step, kind: int) -> None:
+        """Go on counting from a snapshot's step."""
+        self._resumed_at = step, kind
+        self.count, self.kind, self.last = step.count, kind, step
+        self._words[GOOD_STEPS] = step.count
+        self._board.post(dataclasses.replace(step, seconds=self._seconds()))
+
+    def resumed(self) -> None:
+        """The cell is back in its loop. Nothing that happened on the way there counts."""
+        self.start_from(*self._resumed_at)
+        for observer in self._observers:
+            observer.after_resuming()
+
+    def cell_ended(self) -> None:
+        """Count a last step that was still waiting for a second optimizer."""
+        self._observers.clear()
+        self._close_group()
+
+    def _seconds(self) -> float:
+        return round(time.perf_counter() - self._started, 4)
+
+    def _upgrade(self, kind: int) -> None:
+        if kind > self.kind:
+            self.kind, self.count = kind, 0
+
+    def optimizer_stepped(self, optimizer: int, stack: list[FrameType]) -> None:
+        """`optimizer` is its id."""
+        self._upgrade(OPTIMIZER)
+        batches.in_use.has_stepped = True
+        if self.library:
+            variables = loop_variables(list(frames.outward(self.library.caller))) | self.library.counters()
+        else:
+            variables = loop_variables(stack)
+        if optimizer in self._group or variables != self._group_variables:
+            self._close_group()
+        loss = self._examine(self.count, variables, stack)
+        if not self._group:
+            self._group_counted, self._group_variables, self._loss = False, variables, loss
+        self._group.add(optimizer)
+        # Two optimizers in one pass are one step, which ends when both have stepped.
+        if not self._group_counted and (optimizer not in self._expected or self._group >= self._expected):
+            self._group_counted = True
+            self._finish(variables, {} if loss is None else {"loss": loss})
+
+    def expect_optimizers(self, optimizers: set[int]) -> None:
+        """By their ids, before the first pass has shown which of them step in it."""
+        if self.loops and not (self._expected or self._group):
+            self._expected, self.loops[-1].watched = optimizers, True
+
+    def library_stepped(self, counters: dict[str, float], ended: object) -> None:
+        """A step of a library that has its own optimizers. `ended` is for `Examine`."""
+        self._upgrade(OPTIMIZER)
+        stack = list(frames.outward())
+        variables = loop_variables([frame for frame in stack if frames.is_users(frame)]) | counters
+        loss = self._examine(self.count, variables, stack, ended)
+        self.is_mid_library = True
+        try:
+            self._finish(variables, {} if loss is None else {"loss": loss})
+        finally:
+            self.is_mid_library = False
+
+    def _close_group(self) -> None:
+        if self._group:
+            self._expected, self._group = self._group, set()
+        if not self._group_counted:
+            self._group_counted = True
+            self._finish(self._group_variables, {} if self._loss is None else {"loss": self._loss})
+
+    def mark(self, metrics: dict[str, object]) -> None:
+        """For `colabguard.step`."""
+        if os.getpid() != self._pid:
+            return
+        values = {name: _number(value) for name, value in metrics.items()}
+        if self.kind == OPTIMIZER:
+            if self.last.count == self.count and math.isfinite(values.get("loss", 0.0)):
+                self.last = dataclasses.replace(self.last, metrics=self.last.metrics | _finite(values))
+                self._board.post(self.last)
+        else:
+            self._upgrade(MARK)
+            self._examine_and_finish(list(frames.outward()), values)
+
+    def before_computing(self) -> None:
+        for observer in self._observers:
+            observer.before_computing()
+
+    def note_backward(self) -> None:
+        """Without an optimizer, the loop that calls backward is the one to count."""
+        if self.kind == PASS and self.loops and self._counted_loop is not self.loops[-1]:
+            if not self._trains:
+                self.count = self._words[GOOD_STEPS] = 0
+            self._counted_loop, self._trains = self.loops[-1], True
+            self._counted_loop.watched = True
+
+    def loop_began(self, loop: Loop) -> None:
+        if self.kind == PASS and not self._trains and len(self.loops) == 1 and loop.site.in_cell:
+            self._counted_loop, loop.watched = loop, True
+            if not loop.done:
+                self.count = self._words[GOOD_STEPS] = 0
+
+    def expect(self, done: int, total: int | None) -> None:
+        """A library's loop has made `done` of its steps. If nothing else has trained, its count is ours."""
+        if done and not (self.has_optimizer and self.count):
+            self.start_from(Step(done), OPTIMIZER)
+            self.resumed()
+        self._words[TOTAL_STEPS] = (
+            0 if total is None else total - done + (self.count if self.has_optimizer else 0)
+        )
+
+    def pass_ended(self, loop: Loop | None) -> None:
+        """None stands for the library's."""
+        if self.kind != PASS:
+            self._close_group()
+        elif loop and loop is self._counted_loop:
+            is_wanted = self.count < _ALWAYS_POSTED or self._trains or self.tells_every_pass
+            if is_wanted or time.perf_counter() > self._next_post:
+                self._examine_and_finish(list(frames.outward()), {})
+                self._next_post = time.perf_counter() + _POST_EVERY
+            else:
+                self.count = self._words[GOOD_STEPS] = self.count + 1
+        for observer in self._observers:
+            observer.after_pass()
+
+    def _examine_and_finish(self, stack: list[FrameType], metrics: dict[str, float]) -> None:
+        variables = loop_variables(stack)
+        loss = self._examine(self.count, variables, stack)
+        self._finish(variables, metrics if loss is None else {"loss": loss, **metrics})
+
+    def _finish(self, variables: dict[str, float], metrics: dict[str, float]) -> None:
+        self.count += 1
+        if math.isfinite(metrics.get("loss", 0.0)):  # else it is nobody's last good step
+            self.last = Step(self.count, self._seconds(), variables, _finite(metrics))
+            self._board.post(self.last)
+        self._words[GOOD_STEPS] = self.count
+        if (self.count < _PLAN_EVERY or self.count % _PLAN_EVERY == 0) and self.count > 1:
+            self._plan()
+        if self.kind != PASS or self._trains:
+            self._words[TRAINS] = 1
+            for loop in self.loops:
+                loop.watched = loop.site.trains = True
+        for observer in self._observers:
+            observer.after_step()
+
+    def _plan(self) -> None:
+        with BestEffort("counting the steps ahead"):
+            planned = planned_steps(self.loops, self.count, is_in_pass=self.kind != PASS)
+            self._words[PLANNED_STEPS] = 0 if self.library else planned
+
+
+def _finite(metrics: dict[str, float]) -> dict[str, float | None]:
+    return {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+
+
+def _number(value: Any) -> float:
+    """A metric that is no number is left out of its curve: `step` must be as harmless here as outside."""
+    try:
+        return float(value.item() if hasattr(value, "item") else value)
+    except (TypeError, ValueError, RuntimeError, OverflowError):
+        return math.nan
