@@ -14,7 +14,7 @@ from colabguard.child.debugger import LineStop
 from colabguard.child.program import instrument
 from colabguard.child.program.functions import Functions
 from colabguard.child.resume import data_order
-from colabguard.child.resume.agreement import AgreementCheck, PatchCheck, SequelRecorder
+from colabguard.child.resume.agreement import AgreementCheck, NextStepsRecorder, PatchCheck
 from colabguard.child.resume.resumption import Resumption
 from colabguard.child.resume.settings import CellSettings
 from colabguard.child.steps.loops import Loops
@@ -30,6 +30,10 @@ from colabguard.model.events import CommandDied, Described, Event, Warned
 from colabguard.rundir.process_dir import ChildDir
 from colabguard.rundir.scoreboard import LINE
 from colabguard.rundir.snapshots import read_info
+from colabguard.transfer.snapshots.format import (
+    SnapshotWriter,
+)
+from colabguard.watch.framework import Tracer
 from colabguard.watch.scene.describe import describe_early
 from colabguard.watch.steps import StepObserver
 from colabguard.watch.watcher import Watcher
@@ -58,57 +62,70 @@ class WatchedCell:
         folder: ChildDir,
         send: Callable[[Event], None],
     ) -> None:
-        """If there is a snapshot to resume from, this applies it."""
+        """Instrument the cell. If there is a snapshot to resume from, this applies it."""
+        self._command = command
         self._variables = variables
+        self._board = watcher.board
+        self._line = watcher.board.words[LINE : LINE + 1]
         self._send = send
-        board = watcher.board
-        self.program = parse(command.cell.program)
-        sites, scope = find_loops(self.program), variables.namespace.globals
-        self._line = board.words[LINE : LINE + 1]
+        self._check: AgreementCheck | None = None
+
         replayed_step = command.replay.step if command.replay else None
         self._watch = watcher.watch_steps(variables.namespace, command.options.nan, replayed_step)
-        self._training = training = self._watch.training
-        self._steps = steps = self._watch.counter
-        self.health = health = self._watch.health
+        self._training = self._watch.training
+        self._steps = self._watch.counter
+        self.health = self._watch.health
+        self._steps.add_observer(_Freeing(variables))
+
+        self.program = parse(command.cell.program)
+        sites = find_loops(self.program)
+        scope = variables.namespace.globals
         takes_snapshots = command.options.snapshots.enabled and bool(sites or is_risky(self.program))
-        self._loops = loops = Loops(sites, scope, steps, self._line, remember=takes_snapshots)
-        self._functions = Functions(self.program, scope, sites, loops.may_follow)
-        self._check: AgreementCheck | None = None
+        self._loops = Loops(sites, scope, self._steps, self._line, remember=takes_snapshots)
+        self._functions = Functions(self.program, scope, sites, self._loops.may_follow)
+
         settings = (
             CellSettings(variables.namespace.secrets.vault) if takes_snapshots or command.resume else None
         )
-
-        steps.add_observer(_Freeing(variables))
-        if takes_snapshots and settings:
-            steps.add_observer(sequel := SequelRecorder(steps, loops, training))
-            steps.add_observer(
-                Snapshots(
-                    folder.current_run,
-                    command,
-                    variables,
-                    steps,
-                    sequel,
-                    settings,
-                    training,
-                    health,
-                    board,
-                    send,
-                )
-            )
-        self._replaying: AbstractContextManager[None] = contextlib.nullcontext()
-        if (replay := command.replay) and (
-            tracer := LineStop(replay, steps, board, send)
-            if replay.goal == "debug"
-            else training.tracer(replay, send)
-        ):
-            self._replaying = replaying = Replaying(command, replay, tracer, steps, health)
-            steps.add_observer(replaying)
-            loops.watch_items(replaying.at_item)
-
+        if takes_snapshots and settings and variables.snapshot_writer:
+            self._take_snapshots(folder.current_run, variables.snapshot_writer, settings)
+        self._replaying = self._trace_replay()
         if command.resume and settings:
             self._resume(command, Path(command.resume), sites, settings)
         else:
             instrument.instrument(self.program, sites, set())
+
+    def _take_snapshots(self, run_link: Path, writer: SnapshotWriter, settings: CellSettings) -> None:
+        next_steps = NextStepsRecorder(self._steps, self._loops.watch_items, self._training)
+        snapshots = Snapshots(
+            run_link,
+            self._command,
+            self._variables.namespace,
+            writer,
+            self._watch,
+            next_steps,
+            settings,
+            self._board,
+            self._send,
+        )
+        self._steps.add_observer(next_steps)
+        self._steps.add_observer(snapshots)
+
+    def _trace_replay(self) -> AbstractContextManager[None]:
+        """Return the block within which a replay looks at the failing step. Other cells get an empty one."""
+        if (replay := self._command.replay) is None:
+            return contextlib.nullcontext()
+        tracer: Tracer | None
+        if replay.goal == "debug":
+            tracer = LineStop(replay, self._steps, self._board, self._send)
+        else:
+            tracer = self._training.tracer(replay, self._send)
+        if tracer is None:
+            return contextlib.nullcontext()
+        replaying = Replaying(self._command, replay, tracer, self._steps, self.health)
+        self._steps.add_observer(replaying)
+        self._loops.watch_items(replaying.at_item)
+        return replaying
 
     def _resume(self, command: RunCell, folder: Path, sites: list[LoopSite], settings: CellSettings) -> None:
         after_undo = not (command.replay and command.replay.own_snapshot)
@@ -119,11 +136,13 @@ class WatchedCell:
         for note in snapshot.notes:
             self._send(Warned(note))
         resumption = Resumption(snapshot, self._variables.namespace, settings)
-        self._loops.seek(resumption.prepare(command.cell, self.program, sites, self._functions))
-        self._steps.start_from(snapshot.extra["step"], snapshot.extra["kind"])
+        self._loops.seeker = resumption.prepare(command.cell, self.program, sites, self._functions)
+        self._steps.start_from(snapshot.state.step, snapshot.state.step_kind)
         if not command.replay:
             self._steps.add_observer(PatchCheck(info.patches))
-            self._check = AgreementCheck(info, self._steps, self._loops, self._training, self._send)
+            self._check = AgreementCheck(
+                info, self._steps, self._loops.watch_items, self._training, self._send
+            )
             self._steps.add_observer(self._check)
 
     @contextlib.contextmanager
@@ -149,7 +168,7 @@ class WatchedCell:
             self._steps.cell_ended()
         if self._check:
             self._check.conclude()
-        if self._loops.seeking:
+        if self._loops.seeker.is_active:
             self._send(
                 Warned("The cell has ended without getting back into its loop, so nothing was resumed.")
             )

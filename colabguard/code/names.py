@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import ast
-import builtins
-import types
 import typing
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 from colabguard.compat.bytecode import WORD, Uses, scan
 
@@ -195,26 +192,12 @@ def loop_temporaries(tree: ast.Module) -> set[str]:
     loops = [node for node in tree.body if isinstance(node, ast.For | ast.While | ast.With)]
     others = ast.Module([node for node in tree.body if node not in loops], [])
     within = ast.Module(list(loops), [])
-    return changed_by(within) - changed_by(others) - needs_of(ast.unparse(within)).required
-
-
-def variables_used(source: str, namespace: dict[str, Any]) -> set[str]:
-    """The variables that a cell works on, itself or through the notebook's functions and classes."""
-    uses = needs_of(source).uses
-    # A word in a string counts only if it is a variable: it may be a secret, and these names are stored.
-    mentioned = (uses.mentioned | uses.deleted) & namespace.keys()
-    names = list((uses.read | uses.written | mentioned) - loop_temporaries(parse(source)))
-    found = set(names)
-    for name in names:
-        value = namespace.get(name)
-        cls = value if issubclass(type(value), type) else type(value)
-        own = vars(cls).values() if getattr(cls, "__module__", "") == "__main__" else ()
-        for function in (value, *own):
-            if type(function) is types.FunctionType and function.__globals__ is namespace:
-                more = (scan(function.__code__).read | scan(function.__code__).written) - found
-                found |= more
-                names += more
-    return {name for name in found if name in namespace or name in uses.written or name not in vars(builtins)}
+    if not (only_within := changed_by(within) - changed_by(others)):
+        return set()
+    try:
+        return only_within - needs_of(ast.unparse(within)).required
+    except RecursionError:  # `ast.unparse` gives up sooner than the compiler
+        return set()
 
 
 def has_code(text: str) -> bool:

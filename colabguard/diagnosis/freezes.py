@@ -10,9 +10,9 @@ import re
 
 from colabguard.diagnosis.draft import Draft
 from colabguard.diagnosis.rules import STALLS, match
-from colabguard.model.evidence import BUSY, Evidence, Stall, Subprocess, Wait
+from colabguard.model.evidence import BUSY, Evidence, Stall, Subprocess, Thread, Wait
 from colabguard.model.report import Frame, Op, Stack, innermost_own
-from colabguard.model.units import counted, duration_text
+from colabguard.model.units import as_sentence, counted, duration_text
 
 _COLLECTIVE = ("torch/distributed/", "torch/nn/parallel/distributed", "torch/autograd/")
 _WAITS_FOR_PROCESS = (
@@ -225,22 +225,24 @@ def _names(processes: list[Subprocess]) -> str:
 
 def merged_stacks(evidence: Evidence, shown: list[Frame]) -> list[Stack]:
     """Of the other threads and of the living subprocesses, each stack once."""
-    threads: dict[tuple[Frame, ...], list[str]] = {}
+    threads: dict[tuple[Frame, ...], list[Thread]] = {}
     for thread in evidence.threads:
         if (
             not (thread.main and thread.frames[-1:] == shown[-1:])
             and thread.frames != shown
             and innermost_own(thread.frames)
         ):
-            threads.setdefault(tuple(thread.frames), []).append(thread.name)
+            threads.setdefault(tuple(thread.frames), []).append(thread)
     processes: dict[tuple[Frame, ...], list[Subprocess]] = {}
     for process in evidence.subprocesses:
         if process.alive and process.frames:
             processes.setdefault(tuple(process.frames), []).append(process)
     return [
-        *(
-            Stack(f"Thread {', '.join(names[:8])}".replace("Thread the", "The"), list(frames))
-            for frames, names in threads.items()
-        ),
+        *(Stack(_title_of_threads(group), list(frames)) for frames, group in threads.items()),
         *(Stack(_names(group), list(frames)) for frames, group in processes.items()),
     ][:12]
+
+
+def _title_of_threads(threads: list[Thread]) -> str:
+    names = ", ".join(thread.name for thread in threads[:8])
+    return as_sentence(names) if threads[0].main else f"Thread {names}"

@@ -164,17 +164,12 @@ def _draft(evidence: Evidence, raised: Raised | None, stack: list[Frame]) -> Dra
         return nonfinite.verdict(evidence.nonfinite, "A value stopped being finite")
     if raised is None:
         return Draft("ok", "Finished")
-    if raised.name != "KeyboardInterrupt" and not _left_on_interrupt(raised):
+    if raised.name != "KeyboardInterrupt" and not raised.answers_interrupt:
         return dead_worker(evidence, raised) or Draft("exception", f"Raised {raised.name}")
     draft = Draft("interrupted", "Interrupted")
     if evidence.stall:
         freezes.explain(draft, evidence, evidence.stall, stack)
     return draft
-
-
-def _left_on_interrupt(raised: Raised) -> bool:
-    """Some training loops answer Stop with `sys.exit`."""
-    return raised.name == "SystemExit" and any(text.startswith("KeyboardInterrupt") for text in raised.chain)
 
 
 def _stopped(evidence: Evidence, stack: list[Frame]) -> Draft:

@@ -24,6 +24,7 @@ class Raised:
     culprit: str | None = None  # the value at fault: "y[11] is 5, but ..."
     cause: str | None = None  # where the values show more than the message does
     in_worker: Raised | None = None  # the real exception, of which this is a loader's copy
+    answers_interrupt: bool = False  # it is the `sys.exit` with which some loops answer Stop
 
     def __str__(self) -> str:
         return f"{self.name}: {self.message}" if self.message else self.name

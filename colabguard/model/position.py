@@ -1,4 +1,7 @@
-"""Where in its loops a cell was, as a snapshot stores it. The names of these fields are stored too."""
+"""Where in its loops a cell was, as a snapshot stores it.
+
+The names of these classes and fields are stored too, but for those that transfer/snapshots/format.py renames.
+"""
 
 from __future__ import annotations
 
@@ -37,9 +40,9 @@ class LoopEntry:
     range: range | None = None
     after_lead: RandomState | None = None  # at the loop, if a statement above it wraps its iterable
     draws: DrawStates | None = None
-    pins: dict[str, Any] | None = None  # the values of the header's parts, by their text
-    after_pins: dict[str, RandomState] | None = None  # after those of them that called something
-    namesakes: list[str] | None = None  # a hash of each loop whose key differs only in its number
+    header_values: dict[str, Any] | None = None  # of the header's parts, by their text
+    random_after: dict[str, RandomState] | None = None  # after those of them that called something
+    same_named: list[str] | None = None  # a hash of each loop whose key differs only in its number
     item: tuple[Any] | None = None  # the last from a generator or a filter, if it is a plain value
 
 
@@ -57,7 +60,7 @@ class Call:
     variables: dict[str, Any]  # of the function, or what the library needs
     receiver: Any  # its first argument
     statements: list[str] | None = None  # a hash of each in the function; None for a library's loop
-    namesakes: list[str] | None = None  # as of a `LoopEntry`
+    same_named: list[str] | None = None  # as of a `LoopEntry`
 
 
 @dataclass(eq=False)

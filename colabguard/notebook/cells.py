@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from IPython.core.error import UsageError
 from IPython.core.inputtransformer2 import TransformerManager
 
-from colabguard.code.cells import is_our_magic, line_magic_in
+from colabguard.code.cells import analyse, is_our_magic, line_magic_in
 from colabguard.code.names import has_code, parse
 from colabguard.model.cell import TIMED, Cell, Source
 from colabguard.supervisor.evidence.sources import Sources
@@ -53,7 +53,7 @@ def split(text: str) -> list[str | Magic]:
     """
     python = transformed(text) if re.search("guard", text, re.IGNORECASE) else ""
     lines, parts, start = python.split("\n"), list[str | Magic](), 0
-    for node in parse(python).body:
+    for node in analyse(python).tree.body:
         magics = [line_magic_in(inner) for inner in ast.walk(node) if isinstance(inner, ast.stmt)]
         if any(is_our_magic(*magic) for magic in magics if magic):
             end = node.end_lineno or node.lineno

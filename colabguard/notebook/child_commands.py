@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from dataclasses import dataclass
 
 from colabguard.model.findings import Runtime
@@ -31,9 +30,8 @@ class ChildCommands:
             if resident
             else self.children.current or self.children.get(self.config.blocking)
         )
-        deadline = time.monotonic() + 1
-        while not (child.process.pid or child.has_died) and time.monotonic() < deadline:
-            child.read(0.05)
+        for _ in child.wait(lambda: child.process.pid, lambda: child.read(0.05), patience=1):
+            pass
         child.read(0)
         state = "ready" if child.is_idle else "warming up"
         if child.has_died:

@@ -15,7 +15,6 @@ from colabguard.notebook import flags
 from colabguard.rundir.folders import cache_folder
 
 _DEFAULTS = Options()
-_DISK_LIMIT = f"{_DEFAULTS.disk_limit // GIB}GB"  # this very object, until the user sets one
 _READERS = {
     "timeout": flags.or_off(flags.seconds),
     "step_timeout": flags.or_off(flags.seconds),
@@ -40,7 +39,9 @@ class ColabGuard(Configurable):
         "auto", f"{flags.HELP['snapshot_every']}; 'auto' spends about 1% of the time on them"
     )
     notice_after = _option(_DEFAULTS.notice_after, "show a notice after this long without a step or output")
-    disk_limit = _option(_DISK_LIMIT, "the most that snapshots and checkpoints may take")
+    disk_limit = _option(
+        f"{_DEFAULTS.disk_limit // GIB}GB", "the most that snapshots and checkpoints may take"
+    )
     directory = _option(
         "", "where reports, snapshots and checkpoints are kept; by default in ~/.cache/colabguard"
     )
@@ -57,6 +58,8 @@ class ColabGuard(Configurable):
         ["auto", "widget", "html", "text"], "auto", help="how a run is shown"
     ).tag(config=True)
 
+    _disk_limit_is_set = False
+
     @traitlets.validate(*_READERS, "directory", "log_file")
     def _check(self, proposal: Any) -> Any:
         name, value = proposal["trait"].name, proposal["value"]
@@ -71,6 +74,7 @@ class ColabGuard(Configurable):
             # Or each later %config would trip over it again.
             self.config.ColabGuard.pop(name, None)
             raise traitlets.TraitError(f"ColabGuard.{name}: {error}") from None
+        self._disk_limit_is_set |= name == "disk_limit"
         return value
 
     def options(self) -> Options:
@@ -81,7 +85,7 @@ class ColabGuard(Configurable):
         return Options(
             snapshots=read.pop("snapshot_every"),
             nan=nan,
-            disk_limit_is_set=self.disk_limit is not _DISK_LIMIT,
+            disk_limit_is_set=self._disk_limit_is_set,
             why=self.why,
             blocking=self.blocking,
             offload=self.offload,

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from colabguard.code.cell_log import CellLog
 from colabguard.compat.jupyter import watch_secret_answers
 from colabguard.log import log_to
 from colabguard.model.errors import GuardError, describe
@@ -25,13 +26,15 @@ from colabguard.notebook.rebuilder import Rebuilder
 from colabguard.notebook.run_commands import RunCommands
 from colabguard.notebook.view import Views
 from colabguard.notebook.whole_notebook import WholeNotebook
-from colabguard.rundir.runs import Runs
 from colabguard.supervisor.cell_observer import CellObserver
 from colabguard.supervisor.dispatch import Dispatcher
 from colabguard.supervisor.evidence.sources import Sources
 from colabguard.supervisor.failure import LastFailure
 from colabguard.supervisor.guard import Guard
 from colabguard.supervisor.history.archive import Archive
+from colabguard.supervisor.history.catalogue import (
+    Catalogue,
+)
 from colabguard.supervisor.history.checkpoint_store import CheckpointStore
 from colabguard.supervisor.history.identity import NotebookIdentity
 from colabguard.supervisor.history.secrets import NotebookSecrets
@@ -59,18 +62,19 @@ class Extension:
         self._children = children = ChildPool(scratch)
         self._secrets = secrets = NotebookSecrets(namespace)
         sources, machine, last_failure = Sources(), MachineMemory(), LastFailure()
-        identity = NotebookIdentity(namespace, is_hosted=is_hosted(shell))
-        self._archive = archive = Archive(
-            Runs(config.runs_folder()), scratch.path / "runs", secrets, identity
-        )
+        cell_log = CellLog()
+        identity = NotebookIdentity(namespace, cell_log, is_hosted=is_hosted(shell))
+        self._catalogue = catalogue = Catalogue(config.runs_folder(), identity, secrets.hide)
+        archive = Archive(catalogue, scratch.path / "runs", secrets)
         self._variables = variables = VariablesSwitch(
             namespace,
             children,
             CopiedVariables(namespace, scratch, machine, children),
             lambda: ResidentVariables(
                 children,
-                CheckpointStore(archive, scratch, identity),
+                CheckpointStore(catalogue, scratch),
                 archive,
+                cell_log,
                 secrets,
                 sources,
                 shell.history_manager,
@@ -80,21 +84,23 @@ class Extension:
         )
         identity.names = lambda: variables.current.names()
         dispatcher = Dispatcher(children, sources, machine, secrets.hide)
-        self._guard = guard = Guard(variables, dispatcher, children, archive, sources, secrets, last_failure)
+        self._guard = guard = Guard(
+            variables, dispatcher, children, archive, catalogue, sources, secrets, last_failure
+        )
         replayer = Replayer(dispatcher, archive, variables)
         reproducer = Reproducer(replayer, scratch, secrets)
-        self._observer = CellObserver(variables, children, secrets, identity, archive)
+        self._observer = CellObserver(variables, children, secrets, cell_log)
 
         views, clicks, self._turn = Views(shell, config), Clicks(shell), threading.RLock()
         on_runs = RunCommands(
-            archive, variables, last_failure, replayer, reproducer, views, clicks, self._turn
+            catalogue, variables, last_failure, replayer, reproducer, views, clicks, self._turn
         )
         debugging = Debugging(dispatcher, children, replayer, secrets)
         self._debug = DebugCommands(shell, debugging, last_failure, secrets, views, self._turn)
         on_child = ChildCommands(children, machine, config, variables)
         self._cells = GuardedCells(shell, guard, self._observer, sources, secrets, on_runs, views)
         self._whole = whole = WholeNotebook(
-            shell, variables, self._cells, config, archive, identity, secrets, sources, views, self._turn
+            shell, variables, self._cells, config, catalogue, secrets, sources, views, self._turn
         )
         rebuilder = Rebuilder(variables, self._cells, secrets, views, whole.defaults)
         self._commands: dict[str, Callable[..., None]] = {
@@ -193,11 +199,11 @@ class Extension:
     def _catch_up(self) -> None:
         """With the cells and the `%config` since the last call. The running cell is noted again later."""
         history = self._shell.history_manager.input_hist_parsed
-        for python in () if self._variables.resident else history[min(self._noted, len(history) - 1) :]:
-            self._observer.note_code(python)
-            self._observer.note_cell(python, guarded=False)
+        if not self._variables.resident:
+            for number in range(min(self._noted, len(history) - 1), len(history)):
+                self._observer.note_plain_cell(history[number], number)
         self._noted = len(history) - 1
-        self._archive.runs = Runs(self._config.runs_folder())
+        self._catalogue.folder = self._config.runs_folder()
         log_to(self._write_log if self._config.log_file else None)
 
     def _write_log(self, record: str) -> None:

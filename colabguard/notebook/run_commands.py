@@ -21,8 +21,11 @@ from colabguard.rundir.disk import mount_advice, unmounted_drive
 from colabguard.rundir.runs import Run, this_notebook
 from colabguard.supervisor.failure import LastFailure
 from colabguard.supervisor.history import choosing
-from colabguard.supervisor.history.archive import Archive, notebook_of, read_report
-from colabguard.supervisor.history.earlier_kernels import commands_for, earlier_checkpoints
+from colabguard.supervisor.history.archive import read_report
+from colabguard.supervisor.history.catalogue import (
+    Catalogue,
+    notebook_of,
+)
 from colabguard.supervisor.history.snapshots import use_last_snapshot, with_snapshots
 from colabguard.supervisor.listener import Listener, ProgressOnly
 from colabguard.supervisor.replay.replayer import Replayer
@@ -43,7 +46,7 @@ class _Shown:
 class RunCommands:
     """`report`, `runs`, `restore`, `export`, `why` and `repro`."""
 
-    archive: Archive
+    catalogue: Catalogue
     variables: VariablesSwitch
     last_failure: LastFailure
     replayer: Replayer
@@ -55,30 +58,29 @@ class RunCommands:
     _restored: dict[Run, int] = field(default_factory=dict, init=False)  # the step of each one's snapshot
 
     def report(self, name: str | None) -> None:
-        run = self.archive.named(name) if name else choosing.to_report(self.archive)
+        run = self.catalogue.run_named(name) if name else choosing.to_report(self.catalogue)
         report = read_report(run)
-        if introduction := self.archive.introduce(run):
+        if introduction := self.catalogue.introduce(run):
             print(introduction, flush=True)
         self.show(report, self.views.new(), run, self._since(run))
 
     def runs(self) -> None:
-        runs, (own, _) = self.archive.all(), self.archive.own_runs()
+        runs = self.catalogue.runs()
+        own, _ = self.catalogue.own_runs()
         if not runs:
-            print(f"There are no runs in {self.archive.runs.folder}.")
+            print(f"There are no runs in {self.catalogue.folder}.")
         for run in reversed(runs[:_LISTED]):
             try:
                 print(_listing(run, is_own=run in own))
             except GuardError as error:
                 print(error)
         if len(runs) > _LISTED:
-            print(f"{counted(len(runs) - _LISTED, 'older run')} in {self.archive.runs.folder}")
-        if earlier := [
-            each for each in earlier_checkpoints(self.archive.runs.folder) if each.manifest.variables
-        ]:
-            print(f"Checkpoints of earlier kernels:{commands_for(earlier, _LISTED)}")
+            print(f"{counted(len(runs) - _LISTED, 'older run')} in {self.catalogue.folder}")
+        if earlier := self.catalogue.checkpoints():
+            print(f"Checkpoints of earlier kernels:{choosing.recover_commands(earlier, _LISTED)}")
 
     def restore(self, name: str | None, partial: bool) -> None:
-        run = self.archive.named(name) if name else choosing.to_restore(self.archive)
+        run = self.catalogue.run_named(name) if name else choosing.to_restore(self.catalogue)
         print(self._restore(run, partial=partial))
 
     def export(self, path: str, name: str | None) -> None:
@@ -89,17 +91,17 @@ class RunCommands:
             raise GuardError(f"{target} exists, and is not overwritten. Name a new file.")
         if not target.parent.is_dir():
             raise GuardError(f"There is no folder {target.parent}.")
-        run = self.archive.named(name) if name else choosing.to_export(self.archive)
+        run = self.catalogue.run_named(name) if name else choosing.to_export(self.catalogue)
         snapshot, notes = use_last_snapshot(
             with_snapshots(run), functools.partial(self.variables.current.export, path=target)
         )
         written = f"Wrote the snapshot of step {snapshot.info.step.count} to {target}."
-        if run.outcome and run.outcome.kind == "ok" and run.outcome.good_steps > snapshot.info.step.count:
+        if run.outcome and run.has_finished and run.outcome.good_steps > snapshot.info.step.count:
             notes = [
                 *notes,
                 f"The run went on to step {run.outcome.good_steps}: its final weights are newer.",
             ]
-        print("\n".join(filter(None, [self.archive.introduce(run), written, *notes])))
+        print("\n".join(filter(None, [self.catalogue.introduce(run), written, *notes])))
 
     def why(self, rerun_commands: bool) -> None:
         failure, view = self.last_failure.get(rerun_commands=rerun_commands), self.views.new(replay=True)
@@ -131,7 +133,7 @@ class RunCommands:
         self._on_page.append(_Shown(run, report, view))
 
         def restore(say: Say) -> str:
-            choosing.check_not_outdated(self.archive, run)
+            choosing.check_not_outdated(self.catalogue, run)
             return self._restore(run)
 
         def why(say: Say) -> str:
@@ -175,7 +177,7 @@ class RunCommands:
         return checked
 
     def _restore(self, run: Run, *, partial: bool = False) -> str:
-        introduction = self.archive.introduce(run)
+        introduction = self.catalogue.introduce(run)
         snapshot, notes = use_last_snapshot(
             with_snapshots(run), functools.partial(self.variables.current.restore, partial=partial)
         )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import dataclasses
 import itertools
 import sys
@@ -10,8 +9,7 @@ import threading
 from dataclasses import dataclass, field
 from typing import Any
 
-from colabguard.code.cells import is_our_magic, line_magic_in
-from colabguard.code.names import parse
+from colabguard.code.cells import analyse, is_our_magic, line_magic_in
 from colabguard.model.checkpoint import notes_on
 from colabguard.model.errors import GuardError
 from colabguard.model.options import Options
@@ -22,9 +20,10 @@ from colabguard.notebook.guarded_cell import GuardedCells
 from colabguard.notebook.routing import Routing
 from colabguard.notebook.view import Views
 from colabguard.supervisor.evidence.sources import Sources
-from colabguard.supervisor.history.archive import Archive
-from colabguard.supervisor.history.earlier_kernels import candidates, commands_for, to_recover
-from colabguard.supervisor.history.identity import NotebookIdentity
+from colabguard.supervisor.history import choosing
+from colabguard.supervisor.history.catalogue import (
+    Catalogue,
+)
 from colabguard.supervisor.history.secrets import NotebookSecrets
 from colabguard.supervisor.variables.switch import VariablesSwitch
 from colabguard.supervisor.waiting import unless_stalled
@@ -38,8 +37,7 @@ class WholeNotebook:
     variables: VariablesSwitch
     cells: GuardedCells
     config: ColabGuard
-    archive: Archive
-    identity: NotebookIdentity
+    catalogue: Catalogue
     secrets: NotebookSecrets
     sources: Sources
     views: Views
@@ -98,7 +96,7 @@ class WholeNotebook:
 
     def _mention_of_earlier(self) -> list[str]:
         try:
-            own, unsure = unless_stalled(lambda: candidates(self.archive.runs.folder, self.identity))
+            own, unsure = unless_stalled(self.catalogue.own_checkpoints)
         except OSError:
             return []
         if own:
@@ -120,16 +118,10 @@ class WholeNotebook:
             print(self.secrets.hide(note))
 
     def recover(self, name: str | None) -> None:
-        earlier = to_recover(self.archive.runs.folder, self.identity, name)
-        if not name and (trained := sorted(self.archive.results.keys() & set(earlier.manifest.variables))):
-            raise GuardError(
-                f"A cell of this kernel has worked on `{trained[0]}`, "
-                "and the checkpoint would overwrite its results. "
-                f"Nothing was changed. To go back all the same:{commands_for([earlier])}"
-            )
+        earlier = self.catalogue.checkpoint_named(name) if name else choosing.to_recover(self.catalogue)
         with self.views.progress() as listener:
             loaded = self.variables.current.recover(earlier.checkpoints, listener)
-        self.identity.cells.update(dict.fromkeys(earlier.origin.cells))
+        self.catalogue.identity.cells.adopt(earlier.origin.cells, earlier.checkpoints.cells())
         self.sources.by_name = loaded.sources | self.sources.by_name
         assert loaded.serial is not None
         read = dataclasses.replace(earlier, manifest=earlier.checkpoints.read(loaded.serial))
@@ -171,21 +163,12 @@ def _leaves(part: str | Magic) -> bool:
 def _ends_with_all(python: str) -> bool:
     """Does nothing but our own magics follow `%guard all` in this cell?"""
     last = itertools.takewhile(
-        lambda magic: magic and is_our_magic(*magic), map(line_magic_in, parse(python).body[::-1])
+        lambda magic: magic and is_our_magic(*magic), map(line_magic_in, analyse(python).tree.body[::-1])
     )
     return any(magic and magic[0] == "guard" and magic[1].lower().split()[:1] == ["all"] for magic in last)
 
 
 def _as_python(python: str) -> str:
-    """A cell of the history, with the code under its `%%guarded` in place of that magic."""
-    match parse(python).body:
-        case [
-            ast.Expr(
-                ast.Call(
-                    ast.Attribute(attr="run_cell_magic"),
-                    [ast.Constant("guarded"), _, ast.Constant(str(body))],
-                )
-            )
-        ]:
-            return transformed(body)
-    return python
+    """Return a cell of the history, with the code under its `%%guarded` in place of that magic."""
+    bodies = analyse(python).bodies_of("guarded")
+    return transformed(bodies[0]) if bodies else python

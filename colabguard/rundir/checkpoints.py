@@ -12,12 +12,14 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from colabguard.code.cell_log import CellRecord
 from colabguard.model.checkpoint import CHECKPOINT_VERSION, Group, Manifest
 from colabguard.rundir.disk import delete, listing, read_document, write_document
 from colabguard.rundir.runs import RUN_NAME, Owner
 
 CHECKPOINTS = "checkpoints"  # in the folder of runs
 _ORIGIN_VERSION = 1
+_CELLS_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,14 @@ class Origin:
     folder: str
     cells: list[str]  # checksums of the first cells that it ran
     version: int = _ORIGIN_VERSION
+
+
+@dataclass(frozen=True)
+class _StoredCells:
+    """The content of cells.json."""
+
+    cells: list[CellRecord]
+    version: int = _CELLS_VERSION
 
 
 @dataclass(frozen=True)
@@ -66,6 +76,16 @@ class Checkpoints:
 
     def write_origin(self, origin: Origin) -> None:
         write_document(self.origin_file, origin)
+
+    def cells(self) -> list[CellRecord]:
+        """Return the stored log of the kernel's cells. It is empty if there is none that can be read."""
+        try:
+            return read_document(self.folder / "cells.json", _StoredCells, _CELLS_VERSION).cells
+        except ValueError:
+            return []
+
+    def write_cells(self, records: list[CellRecord]) -> None:
+        write_document(self.folder / "cells.json", _StoredCells(records))
 
     def serials(self) -> list[int]:
         """Newest first."""

@@ -7,8 +7,9 @@ import fnmatch
 import json
 import os
 import shutil
+from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import psutil
 
@@ -95,16 +96,21 @@ def write_document(path: Path, data: object) -> None:
         partial.unlink(missing_ok=True)
 
 
-def read_document(path: Path, kind: type[T], newest: int) -> T:
-    """Raises ValueError with a phrase that completes "this file ..."."""
+def read_document(
+    path: Path, kind: type[T], newest: int, convert: Callable[[dict[str, Any]], dict[str, Any]] = dict
+) -> T:
+    """Read a versioned JSON file, whose keys `convert` may turn into the fields of `kind`.
+
+    Raises ValueError with a phrase that completes "this file ...".
+    """
     try:
         if not path.is_file() or path.stat().st_size > LARGEST:
             raise OSError
         data = json.loads(path.read_bytes())
         version = data["version"] + 0
         if version <= newest:
-            return decode(kind, data)
-    except (OSError, ValueError, TypeError, KeyError, RecursionError):
+            return decode(kind, convert(data))
+    except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError):
         raise ValueError(f"is damaged: {path.name} cannot be read") from None
     raise ValueError(f"was written by a newer colabguard (format {version}; this one reads up to {newest})")
 

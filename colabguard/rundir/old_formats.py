@@ -1,9 +1,19 @@
-"""Where the things that stored snapshots name are now.
+"""All that it takes to open what earlier releases have stored. docs/formats.md lists the versions.
 
-A pickle names each class and function by its module. When one that a snapshot may name is moved or
-renamed, it gets a row here. tests/stored/names.txt lists all that may be named.
+Old data is brought into today's form as it is loaded, so that no other file knows of old formats.
 """
 
+from __future__ import annotations
+
+import ast
+from typing import Any
+
+from colabguard.code.cells import checksum
+from colabguard.code.statements import Statements, whole_digest
+from colabguard.model.report import Step
+
+# A pickle names each class and function by its module. When one that a snapshot may name is moved or
+# renamed, it gets a row here. tests/stored/names.txt lists all that may be named.
 _PREFIX = "colabguard."
 
 # A module that moved with its names.
@@ -59,7 +69,7 @@ _NAMES = {
 
 
 def present_name(module: str, name: str) -> tuple[str, str]:
-    """The module and the name under which to find what a pickle names."""
+    """Return the module and the name under which to find what a pickle names."""
     if not module.startswith(_PREFIX):
         return module, name
     module = module.removeprefix(_PREFIX)
@@ -67,3 +77,56 @@ def present_name(module: str, name: str) -> tuple[str, str]:
         module, _, name = moved.rpartition(".")
         return _PREFIX + module, name
     return _PREFIX + _MODULES.get(module, module), name
+
+
+def upgrade_snapshot_info(document: dict[str, Any]) -> dict[str, Any]:
+    """Return the content of a snapshot.json in the present format.
+
+    Up to version 3 it had only the next item of each loop, without the number of its pass.
+    """
+    if next_item := document.get("next_item"):
+        return document | {"sequel": {"batches": [[loop, item] for loop, item in next_item.items()]}}
+    return document
+
+
+def upgrade_snapshot_state(stored: dict[str, Any]) -> dict[str, Any]:
+    """Return the state in a snapshot's pickle, with the keys that later versions have added."""
+    added: dict[str, Any] = {
+        "locals": [],
+        "calls": [],
+        "file": None,
+        "stateless": [],
+        "modes": {},
+        "settings": {},
+    }
+    return {"route": None, "step": Step(0), "kind": 0} | added | stored
+
+
+def statements_in_snapshot(stored: dict[str, Any]) -> Statements:
+    """Return the cell's statements, from a state that has not been upgraded. Version 4 added `calls`."""
+    kind = Statements if "calls" in stored else _TopLevelStatements
+    return kind(stored.get("statements") or [])
+
+
+class _TopLevelStatements(Statements):
+    """Up to version 3, only top-level statements had a hash, which took in the bodies of functions."""
+
+    def knows(self, *, is_top_level: bool) -> bool:
+        return is_top_level and bool(self.digests)
+
+    def has(self, node: ast.stmt) -> bool:
+        return super().has(node) or whole_digest(node) in self.digests
+
+
+def upgrade_scoreboard(stored: bytes, magic: bytes, size: int) -> bytes:
+    """Return a stored scoreboard in the present format. Version 1 ended where the curves now begin."""
+    if stored.startswith(b"CGBOARD\x01") and len(stored) == 16 * 8 + 256 * 1024:
+        return (magic + stored[len(magic) :]).ljust(size, b"\0")
+    return stored
+
+
+def place_of_early_run(notebook: str, name: str, folder: str) -> tuple[str, str]:
+    """Return as much of this name and folder as fits the checksum, which is all that early runs stored."""
+    if name and notebook == checksum(name):
+        return name, folder
+    return "", folder if notebook == checksum(folder) else ""

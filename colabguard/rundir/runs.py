@@ -23,13 +23,13 @@ import psutil
 from colabguard.model.errors import GuardError
 from colabguard.model.report import REPORT_VERSION, Report
 from colabguard.rundir import ring, scoreboard
-from colabguard.rundir.disk import delete, disk_use, listing, read_document, write_document
+from colabguard.rundir.disk import delete, listing, read_document, write_document
 from colabguard.rundir.folders import LAST_SEEN
+from colabguard.rundir.old_formats import upgrade_scoreboard
 from colabguard.rundir.snapshots import Snapshot, read_snapshots
 
 RUN_VERSION = 1
 HEARTBEAT = 10.0
-MOST_RUNS = 100  # that failed, and half as many that finished
 RUN_NAME = "[0-9]" * 8 + "-" + "[0-9]" * 6 + "-*"
 
 
@@ -120,6 +120,11 @@ class Run:
         except GuardError:
             return None
 
+    @property
+    def has_finished(self) -> bool:
+        """Whether its cell ran to the end without a failure."""
+        return self.outcome is not None and self.outcome.kind == "ok"
+
     def save(self, report: Report) -> None:
         write_document(self.folder / "report.json", report.to_dict())
         (self.folder / LAST_SEEN).unlink(missing_ok=True)
@@ -153,7 +158,7 @@ class Run:
                     found.append(file.read(size))
             except Exception:  # zipfile has half a dozen errors for a damaged file
                 found.append(b"")
-        return found[0], found[1]
+        return found[0], upgrade_scoreboard(found[1], scoreboard.MAGIC, scoreboard.SIZE)
 
     def remove(self) -> None:
         delete(self.folder)
@@ -185,35 +190,9 @@ class Runs:
         runs = [Run(path) for path in listing(self.folder, RUN_NAME) if path.is_dir()]
         return sorted([*runs, *others], key=_age, reverse=True)
 
-    def prune(self, disk_limit: int, spare: Run | None, *, keeps_one: bool = False) -> None:
-        """Drop the oldest runs, and the oldest snapshots over the limit.
-
-        No finished run displaces a failure. With `keeps_one`, the latest failure's stay whatever their size.
-        """
-        runs = [run for run in self.all() if run.is_available()]
-        sizes = {run: disk_use(run.snapshot_folder) for run in runs}
-        if sum(sizes.values()) <= disk_limit and len(runs) <= MOST_RUNS // 2:
-            return
-        finished = list(filter(_has_finished, runs))
-        failed, used = [run for run in runs if run not in finished], 0
-        spared = [spare, next(filter(sizes.get, failed), None) if keeps_one else None]
-        for run in (*failed, *finished):
-            used += sizes[run]
-            if sizes[run] and used > disk_limit and (run not in spared or run in finished):
-                delete(run.snapshot_folder)
-                used -= sizes[run]
-        # Among those that finished, a snapshot is worth more than a later run without one.
-        older = sorted(finished[MOST_RUNS // 4 :], key=lambda run: not sizes[run])
-        for run in (*failed[MOST_RUNS:], *older[MOST_RUNS // 4 :]):
-            run.remove()
-
 
 def _age(run: Run) -> tuple[str, float]:
     try:
         return time.strftime("%Y%m%d-%H%M%S", time.localtime(run.info.started)), run.info.started
     except (GuardError, OverflowError, OSError, ValueError):
         return run.name[:15], 0.0
-
-
-def _has_finished(run: Run) -> bool:
-    return run.outcome is not None and run.outcome.kind == "ok"

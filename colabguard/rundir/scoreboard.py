@@ -18,7 +18,6 @@ from colabguard.model.report import Phase, Step
 from colabguard.rundir.ring import Buffer
 
 MAGIC = b"CGBOARD\x02"
-_WITHOUT_CURVES = b"CGBOARD\x01"
 PHASES: tuple[Phase, ...] = typing.get_args(Phase)
 # Indexes of 8-byte words. Word 0 is the magic, and word 5 is free.
 PHASE, LINE, GOOD_STEPS, ENTRIES = range(1, 5)
@@ -44,8 +43,6 @@ class Scoreboard:
     """Counters and recent steps over a mapped file. A damaged one reads as empty."""
 
     def __init__(self, buffer: Buffer) -> None:
-        if buffer[: len(MAGIC)] == _WITHOUT_CURVES and len(buffer) == _CURVES.start:
-            buffer = (MAGIC + buffer[len(MAGIC) :]).ljust(SIZE, b"\0")
         if len(buffer) < SIZE or buffer[: len(MAGIC)] != MAGIC:
             buffer = bytes(SIZE)
         self._bytes = memoryview(buffer)

@@ -5,23 +5,34 @@ from __future__ import annotations
 import dataclasses
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import xxhash
 
 from colabguard.model.report import Step
 from colabguard.model.secret import Places
 from colabguard.rundir.disk import delete, listing, read_document, write_document
+from colabguard.rundir.old_formats import upgrade_snapshot_info
 
-SNAPSHOT_VERSION = 5  # earlier ones are read as they are, through rundir/old_formats.py
+SNAPSHOT_VERSION = 5
 STORE = "store"
 _INFO = "snapshot.json"
 
 
 @dataclass(frozen=True)
-class Sequel:
+class DrawnBatch:
+    """An item that a loop has drawn."""
+
+    loop: str  # its key, or "library"
+    index: int | None  # of the pass; None stands for whichever comes next
+    fingerprint: str
+
+
+@dataclass(frozen=True)
+class NextSteps:
     """What a run did just after a snapshot, for a resumed run to compare itself with."""
 
-    batches: list[list[str]] = field(default_factory=list)  # of each: the key of its loop, and a hash
+    batches: list[DrawnBatch] = field(default_factory=list)
     losses: dict[str, float] = field(default_factory=dict)  # by the number of the step
 
 
@@ -37,8 +48,7 @@ class SnapshotInfo:
     memory: list[int] = field(default_factory=list)  # numbers of the storages and arrays in it
     overwritten: dict[str, list[int]] = field(default_factory=dict)  # the same for other components, by name
     checksums: dict[str, str] = field(default_factory=dict)
-    next_item: dict[str, str] = field(default_factory=dict)  # up to version 3, in place of `sequel`
-    sequel: Sequel = field(default_factory=Sequel)
+    next_steps: NextSteps = field(default_factory=NextSteps)  # stored as "sequel"
     obstacle: str = ""  # why it cannot be resumed
     changed_later: dict[str, str] = field(default_factory=dict)  # by a cell that raised: a hash from before
     patches: dict[str, str] = field(default_factory=dict)  # where each replaced method was defined
@@ -74,16 +84,39 @@ def checksums_of(folder: Path) -> dict[str, str]:
 
 def commit(partial: Path, serial: int, info: SnapshotInfo) -> Snapshot:
     info = dataclasses.replace(info, checksums=checksums_of(partial))
-    write_document(partial / _INFO, dataclasses.asdict(info))
+    write_document(partial / _INFO, _to_document(info))
     return Snapshot(partial.rename(partial.with_name(f"{serial:08d}")), info)
 
 
-def amend(snapshot: Snapshot, **fields: object) -> None:
-    write_document(snapshot.folder / _INFO, dataclasses.asdict(snapshot.info) | fields)
+def amend(snapshot: Snapshot, **fields: Any) -> None:
+    """Change some fields of a stored snapshot.json."""
+    write_document(snapshot.folder / _INFO, _to_document(dataclasses.replace(snapshot.info, **fields)))
 
 
 def read_info(folder: Path) -> SnapshotInfo:
-    return read_document(folder / _INFO, SnapshotInfo, SNAPSHOT_VERSION)
+    return read_document(folder / _INFO, SnapshotInfo, SNAPSHOT_VERSION, _from_document)
+
+
+def _to_document(info: SnapshotInfo) -> dict[str, Any]:
+    document = dataclasses.asdict(info)
+    next_steps = document.pop("next_steps")
+    next_steps["batches"] = [
+        [batch.loop if batch.index is None else f"{batch.loop}@{batch.index}", batch.fingerprint]
+        for batch in info.next_steps.batches
+    ]
+    return document | {"sequel": next_steps}
+
+
+def _from_document(document: dict[str, Any]) -> dict[str, Any]:
+    next_steps = upgrade_snapshot_info(document).get("sequel", {})
+    batches = []
+    for place, fingerprint in next_steps.get("batches", ()):
+        loop, _, index = place.rpartition("@")
+        position = (
+            {"loop": loop, "index": int(index)} if index.isdecimal() else {"loop": place, "index": None}
+        )
+        batches.append(position | {"fingerprint": fingerprint})
+    return document | {"next_steps": next_steps | {"batches": batches}}
 
 
 def read_snapshots(folder: Path) -> tuple[list[Snapshot], list[str]]:

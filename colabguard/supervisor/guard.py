@@ -7,7 +7,7 @@ import sys
 from dataclasses import dataclass, field
 from typing import Any
 
-from colabguard.code.names import imports_in, parse
+from colabguard.code.cells import analyse
 from colabguard.diagnosis.verdict import diagnose, first_failure
 from colabguard.log import log, take_fault_notes
 from colabguard.model.cell import Cell
@@ -26,6 +26,9 @@ from colabguard.supervisor.evidence.sources import Sources
 from colabguard.supervisor.failure import Failure, LastFailure
 from colabguard.supervisor.history import choosing
 from colabguard.supervisor.history.archive import Archive, PendingRun
+from colabguard.supervisor.history.catalogue import (
+    Catalogue,
+)
 from colabguard.supervisor.history.secrets import NotebookSecrets
 from colabguard.supervisor.history.snapshots import Resumed, resumable_snapshot, with_snapshots
 from colabguard.supervisor.listener import Listener
@@ -54,6 +57,7 @@ class Outcome:
     """How a guarded cell ended, with what the notebook's shell needs to end it in the same way."""
 
     run: Run | None  # None for a healthy cell that was not worth storing
+    run_started: float | None
     report: Report
     raised: Raised | None
     committed: Committed
@@ -70,6 +74,7 @@ class Guard:
     dispatcher: Dispatcher
     children: ChildPool
     archive: Archive
+    catalogue: Catalogue
     sources: Sources
     secrets: NotebookSecrets
     last_failure: LastFailure
@@ -130,12 +135,12 @@ class Guard:
             evidence.notes = pending.warnings + checkout.notes + evidence.notes
             evidence.run, snapshots = (run.name, _snapshots_of(run, evidence)) if run else ("", [])
             add_snapshot(evidence, snapshots or ([resumed.snapshot] if resumed else []))
-            committed = self._settle(checkout, observed, evidence, run, snapshots)
+            committed = self._settle(checkout, observed, evidence, snapshots)
             evidence.notes += committed.notes + take_fault_notes()
             if run is None:
-                report = self.archive.pass_over(pending.opened, diagnose(evidence))
+                report = self.archive.discard(pending.opened, diagnose(evidence))
             else:
-                report = self.archive.file(run, diagnose(evidence))
+                report = self.archive.store(run, diagnose(evidence))
                 if has_failed and not request.rebuild:
                     first = self.archive.redacted(first_failure(evidence, report))
                     self.last_failure.failure = Failure(run, job, checkout.inputs, first, report)
@@ -143,17 +148,27 @@ class Guard:
                     self.children.discard()
                 self.archive.end(run, request.options)
         unheard = interrupts.count > 0 or observed.interrupted_late
+        started = self.archive.last_started if run else None
         return Outcome(
-            run, report, evidence.raised, committed, observed.state.payloads, evidence.trains, unheard
+            run,
+            started,
+            report,
+            evidence.raised,
+            committed,
+            observed.state.payloads,
+            evidence.trains,
+            unheard,
         )
 
     def _to_resume(self, name: str, source: str, uses: set[str], listener: Listener) -> Resumed:
-        chosen = self.archive.named(name) if name else choosing.to_resume(self.archive, source, uses)
+        chosen = self.catalogue.run_named(name) if name else choosing.to_resume(self.catalogue, source, uses)
         run = with_snapshots(chosen)
         snapshot = resumable_snapshot(run)
-        if introduction := self.archive.introduce(chosen):
+        if introduction := self.catalogue.introduce(chosen):
             listener.text("stdout", f"{introduction}\n")
-        if replaced := sorted(self.archive.assigned_since(chosen).intersection(snapshot.info.names)):
+        if replaced := sorted(
+            self.catalogue.identity.assigned_since(chosen.info).intersection(snapshot.info.names)
+        ):
             names = listed([f"`{name}`" for name in replaced])
             listener.warning(
                 f"You have set {names} since that run. Resuming puts back what the snapshot holds, which may "
@@ -162,7 +177,7 @@ class Guard:
         return Resumed(run, snapshot)
 
     def _job(self, request: CellRequest, resumed: Resumed | None, inputs: Inputs) -> Job:
-        imported = [name for name in imports_in(parse(request.cell.program)) if name in sys.modules]
+        imported = [name for name in analyse(request.cell.program).imports if name in sys.modules]
         command = RunCell(
             request.cell,
             request.options,
@@ -181,16 +196,13 @@ class Guard:
         checkout: Checkout,
         observed: Observed,
         evidence: Evidence,
-        run: Run | None,
         snapshots: list[Snapshot],
     ) -> Committed:
         results = observed.state.results
         if results is None or not observed.has_finished or evidence.stopped_nonfinite:
             return Committed(notes=checkout.roll_back())
-        committed = checkout.commit(results, evidence, run, snapshots)
+        committed = checkout.commit(results, evidence, snapshots)
         evidence.variables_kept = True
-        if run:
-            self.archive.note_results(committed.changed)
         return committed
 
 

@@ -97,7 +97,7 @@ class Supervision:
                 if if_it_lasts and time.monotonic() > self._started + _REFRESH:
                     if_it_lasts()
                     if_it_lasts = None
-            self._wind_up()
+            self._finish()
         return self._observed()
 
     def _observed(self) -> Observed:
@@ -214,33 +214,33 @@ class Supervision:
         self._inspection = Inspection(dataclasses.replace(action.stall, moving=found.moving), running, found)
 
     def _await_last_snapshot(self, action: LastSnapshot) -> None:
-        board, before, began = self._child.board, self._machine.room(), time.monotonic()
+        """Ask for a snapshot, and wait for it while there is time and memory for that."""
+        board = self._child.board
+        before = self._machine.room()
         board.words[LAST_SNAPSHOT] = WANTED
-        while board.words[LAST_SNAPSHOT] == WANTED and self._state.stage is RunStage.RUNNING:
-            patience = time_limits.LONGEST_LAST_SNAPSHOT if board.phase == "snapshot" else action.patience
+
+        def is_over() -> bool:
+            if board.words[LAST_SNAPSHOT] != WANTED or self._state.stage is not RunStage.RUNNING:
+                return True
             memory = self._probe.sample(self._monitor).memory
-            if (
-                self._child.has_died
-                or memory is None
-                or self._interrupts.count
-                or time.monotonic() > began + patience
-            ):
+            if memory is None or self._interrupts.count:
+                return True
+            return memory.used > (action.most_memory or math.inf) or is_running_out(before, memory.room)
+
+        for waited in self._child.wait(is_over, lambda: self._read(_TIGHT_TICK)):
+            if waited > (time_limits.LONGEST_LAST_SNAPSHOT if board.phase == "snapshot" else action.patience):
                 break
-            if memory.used > (action.most_memory or math.inf) or is_running_out(before, memory.room):
-                break
-            self._read(_TIGHT_TICK)
 
     def _survey(self, patience: float) -> None:
-        """It halts the cell. Only if something else goes on allocating is there no time for it."""
-        before, deadline = self._machine.room(), time.monotonic() + patience
+        """Halt the cell, and have it describe itself, unless something else goes on allocating."""
+        before = self._machine.room()
         self._child.process.send_signal(SURVEY_SIGNAL)
         self._child.process.send_signal(signal.SIGCONT)
-        while not self._state.is_scene_final and not self._child.has_died:
-            if time.monotonic() > deadline or is_running_out(before, self._machine.room()):
+        for _ in self._child.wait(lambda: self._state.is_scene_final, lambda: self._read(0.01), patience):
+            if is_running_out(before, self._machine.room()):
                 break
-            self._read(0.01)
 
-    def _wind_up(self) -> None:
+    def _finish(self) -> None:
         if self._state.device_is_dead:
             self._child.process.kill()
         for _ in range(8):  # a subprocess may write for ever

@@ -37,7 +37,7 @@ class Loop:
     frame: int = 0  # the id of its function's, or 0 in the cell
     obstacle: str = ""  # the iterator that keeps it from having an entry
     sources: list[Any] = field(default_factory=list)  # what its header draws from
-    pins_before: dict[str, int] = field(default_factory=dict)  # how many there were as each part began
+    values_before: dict[str, int] = field(default_factory=dict)  # how many there were as each part began
 
 
 class LibraryLoop(ABC):

@@ -1,5 +1,6 @@
 import html.parser
 
+import psutil
 import pytest
 
 from colabguard.diagnosis.rules import all_rules
@@ -93,10 +94,13 @@ def test_a_simulated_data_parallel_deadlock_points_to_no_blocking(blocking):
         ("0::/../../jupyter-children", "var/colab/cgroup/jupyter-children", ("max", "current", "")),
     ],
 )
-def test_simulated_cgroup_layouts(tmp_path, membership, folder, files):
+def test_simulated_cgroup_layouts(tmp_path, monkeypatch, membership, folder, files):
+    machine = psutil.virtual_memory()._replace(total=16 * GIB, available=12 * GIB)
+    swap = psutil.swap_memory()._replace(total=0, free=0)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: machine)
+    monkeypatch.setattr(psutil, "swap_memory", lambda: swap)
     limit, usage, prefix = files
     for path, text in {
-        "proc/meminfo": "MemTotal: 16777216 kB\nMemAvailable: 12582912 kB\n",
         "proc/self/cgroup": membership,
         f"{folder}/memory.{limit}": 4 * GIB,
         f"{folder}/memory.{usage}": 4 * GIB,
@@ -107,7 +111,8 @@ def test_simulated_cgroup_layouts(tmp_path, membership, folder, files):
     assert MachineMemory(tmp_path).room() == (GIB, 4 * GIB)
 
 
-def test_a_system_without_proc_says_what_it_lacks(tmp_path):
+def test_a_system_without_proc_says_what_it_lacks(tmp_path, monkeypatch):
+    monkeypatch.setattr(psutil, "LINUX", False)
     assert "not Linux" in MachineMemory(tmp_path).shortfall()
     assert MachineMemory(tmp_path).room().free > 0
 

@@ -54,7 +54,7 @@ def names_in(path):
 def test_every_listed_name_is_found():
     for stored in listed():
         module, name = present_name(*stored)
-        assert hasattr(importlib.import_module(module), name), f"{stored} needs a row in old_names.py"
+        assert hasattr(importlib.import_module(module), name), f"{stored} needs a row in old_formats.py"
         assert not module.startswith("colabguard.child"), "the notebook would import the child's code"
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from colabguard.child.program.instrument import BOUND
 from colabguard.code import frames
-from colabguard.code.names import needs_of, parse
+from colabguard.code.cells import analyse
 from colabguard.compat.frames import variables_of
 from colabguard.compat.jupyter import watch_secret_answers
 from colabguard.model.commands import RunCell
@@ -44,7 +44,7 @@ class SecretSpotter:
     def start_cell(self, command: RunCell) -> None:
         self._looks.clear()
         self._secrets.vault.follow(command.secrets)
-        self._secrets.note_code(command.cell.program, parse(command.cell.program))
+        self._secrets.note_code(command.cell.program, analyse(command.cell.program).tree)
 
     def _look_at_bound(self, *names: str) -> None:
         self._looks.update(names)
@@ -54,7 +54,7 @@ class SecretSpotter:
 
     def look_at_variables(self, command: RunCell) -> None:
         """Look at those that the cell names, and at its files, before they are stored."""
-        uses = needs_of(command.cell.program).uses
+        uses = analyse(command.cell.program).needs.uses
         self._secrets.look_at((name, self._scope.get(name)) for name in sorted(uses.read | uses.written))
         self._secrets.add(in_files(mentions_in(command.cell.program), self._scope))
 

@@ -15,8 +15,8 @@ from typing import Any
 from IPython.core import interactiveshell
 
 from colabguard.code import frames
+from colabguard.code.cells import analyse
 from colabguard.code.frames import sources
-from colabguard.code.names import parse
 from colabguard.compat.jupyter import replace_traceback_sender
 from colabguard.compat.jupyter_versions import (
     keep_no_output_history,
@@ -93,7 +93,7 @@ class Shell:
     async def execute(self, cell: Cell, rewritten: ast.Module, allow_stdin: bool) -> Execution:
         shell = self._shell
         self._cell, self._execution = cell, Execution()
-        self._program, self._rewrite = ast.dump(parse(cell.program)), lambda: rewritten
+        self._program, self._rewrite = ast.dump(analyse(cell.program).tree), lambda: rewritten
         shell.execution_count = cell.number
         if not self._is_resident:
             shell.history_manager.input_hist_parsed[1:] = [cell.python]  # where it looks for a closing `;`
@@ -163,7 +163,7 @@ class Shell:
     def _is_at_last_statement(self) -> bool:
         """Whether the cell would do nothing more once the running magic has returned."""
         caller = next(iter(frames.users_frames()), None)
-        last = parse(self._cell.python).body[-1:]
+        last = analyse(self._cell.python).tree.body[-1:]
         if caller is None or caller.f_code.co_filename != self._cell.filename or not last:
             return False
         return isinstance(last[0], ast.Expr | ast.Assign) and caller.f_lineno >= last[0].lineno

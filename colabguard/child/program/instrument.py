@@ -20,9 +20,11 @@ from colabguard.secrets.recognise import is_secret_name
 
 GUARD, LINE, BOUND, DEFINED = "__guard__", "__guard_line__", "__guard_bound__", "__guard_defined__"
 BEGINS, COMMAND_ENDED = "__guard_begins__", "__guard_command_ended__"
+SEEKER = f"{GUARD}.seeker"
+SEEKING = f"{SEEKER}.is_active"
 BRINGS_CODE = (*DEFINITIONS, ast.Import, ast.ImportFrom)
 _LOOK_AT_ITEMS = ("map", "cycle", "reversed")  # the other wrappers pass each item on unseen
-_NOT_PINNED = (ast.Constant, ast.Starred, ast.Lambda, ast.GeneratorExp)
+_EVALUATED_AGAIN = (ast.Constant, ast.Starred, ast.Lambda, ast.GeneratorExp)
 
 
 def code_at(source: str, where: ast.AST) -> Any:
@@ -33,7 +35,7 @@ def code_at(source: str, where: ast.AST) -> Any:
     return statement
 
 
-class _Pins:
+class _HeaderValues:
     """Has each part of a loop's header keep the value that it had on entering.
 
     The header may read progress, as `folds[len(done):]` does, so it must not be evaluated again.
@@ -49,7 +51,7 @@ class _Pins:
             self.wrapping_is_source = is_source
             return node
         binds = any(isinstance(inner, ast.NamedExpr) for inner in ast.walk(node))
-        if binds or isinstance(node, _NOT_PINNED) or called(node) == "super":
+        if binds or isinstance(node, _EVALUATED_AGAIN) or called(node) == "super":
             return node
         text = ast.unparse(node)
         if isinstance(node, ast.Call):  # it may give an iterator, and then has to be made again
@@ -65,24 +67,26 @@ class _Pins:
         part = self._site.number, text if self._seen[text] == 1 else f"{text}  # {self._seen[text]}"
         is_made = any(isinstance(inner, ast.Call) for inner in ast.walk(node))
         call: Any = code_at(
-            f"{GUARD}.pin(*{part!r}, None if {GUARD}.has_pin{part!r} else 0, {is_source}, {is_made})", node
+            f"{GUARD}.header_value(*{part!r}, None if {GUARD}.has_saved_value{part!r} else 0, "
+            f"{is_source}, {is_made})",
+            node,
         ).value
         call.args[1].orelse = node
-        pinned: ast.expr = call
-        return pinned
+        kept: ast.expr = call
+        return kept
 
 
 def _follow(site: LoopSite) -> ast.stmt:
     """Returns the statement that takes the loop's place."""
     loop = site.node
     if isinstance(loop, ast.For):
-        pins, call = _Pins(site), code_at(f"{GUARD}.iterate({site.number})", loop.iter).value
-        call.args.append(pins.around(loop.iter, is_source=True))
+        header, call = _HeaderValues(site), code_at(f"{GUARD}.iterate({site.number})", loop.iter).value
+        call.args.append(header.around(loop.iter, is_source=True))
         if site.wrapping:
-            pins.around(site.wrapping.value, is_source=pins.wrapping_is_source)
+            header.around(site.wrapping.value, is_source=header.wrapping_is_source)
         loop.iter = call
         return loop
-    test = code_at(f"{GUARD}.again({site.number}) and ({GUARD}.seeking or 0)", loop.test).value
+    test = code_at(f"{GUARD}.again({site.number}) and ({SEEKING} or 0)", loop.test).value
     test.values[1].values[1], loop.test = loop.test, test
     around: ast.With = code_at(f"with {GUARD}.repeating({site.number}): pass", loop)
     around.body = [loop]

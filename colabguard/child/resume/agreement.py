@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from colabguard.child.resume.data_order import fingerprint
 from colabguard.child.resume.reentry import refusal
-from colabguard.child.steps.loops import Loops
 from colabguard.code.loops import LoopSite
 from colabguard.model.events import Event, Informed, Warned
 from colabguard.model.position import Call
 from colabguard.plugins.training import layers_of
 from colabguard.rundir import snapshots
-from colabguard.rundir.snapshots import Sequel
+from colabguard.rundir.snapshots import DrawnBatch, NextSteps
 from colabguard.transfer.buffers.devices import devices_in_use
 from colabguard.transfer.graph.class_code import first_undone, replaced_methods
 from colabguard.transfer.pickling.components import own_dict
 from colabguard.watch.framework import Training
 from colabguard.watch.steps import StepCounter, StepObserver
+
+WatchItems = Callable[[Callable[[LoopSite | None, Any], bool]], None]  # see `Loops.watch_items`
 
 _MOST = 3  # batches, and losses
 _ON_A_GPU = {"rel_tol": 0.01, "abs_tol": 1e-4}  # whose sums have no fixed order
@@ -31,30 +31,30 @@ _OTHER_DATA = (
 )
 
 
-def _key(site: LoopSite | None, steps: StepCounter) -> str:
-    """Of the item that has just been drawn."""
-    return f"{site.key}@{steps.loops[-1].done}" if site else "library"
+def _place(site: LoopSite | None, steps: StepCounter) -> tuple[str, int | None]:
+    """Return the loop and the pass of the item that has just been drawn."""
+    return (site.key, steps.loops[-1].done) if site else ("library", None)
 
 
 def _loss(steps: StepCounter) -> float | None:
     return steps.last.metrics.get("loss") if steps.last.count == steps.count else None
 
 
-class SequelRecorder(StepObserver):
+class NextStepsRecorder(StepObserver):
     """Adds to the latest snapshot the first batches and losses that follow it."""
 
-    def __init__(self, steps: StepCounter, loops: Loops, training: Training) -> None:
-        self._steps, self._loops, self._training = steps, loops, training
+    def __init__(self, steps: StepCounter, watch_items: WatchItems, training: Training) -> None:
+        self._steps, self._watch_items, self._training = steps, watch_items, training
         self._snapshot: snapshots.Snapshot | None = None
-        self._sequel, self._keys = Sequel(), set[str]()
+        self._next_steps, self._keys = NextSteps(), set[str]()
 
     def follow(self, snapshot: snapshots.Snapshot) -> None:
-        self._snapshot, self._sequel = snapshot, Sequel()
+        self._snapshot, self._next_steps = snapshot, NextSteps()
         self._keys = {loop.site.key for loop in self._steps.loops}
-        self._loops.watch_items(self._note_item)
+        self._watch_items(self._note_item)
 
     def after_step(self) -> None:
-        losses = self._sequel.losses
+        losses = self._next_steps.losses
         if self._snapshot and len(losses) < _MOST and (loss := _loss(self._steps)) is not None:
             losses[str(self._steps.count)] = loss
             self._store()
@@ -62,37 +62,37 @@ class SequelRecorder(StepObserver):
     def _note_item(self, site: LoopSite | None, item: object) -> bool:
         if site is None or (site.header and not site.is_range and (site.trains or site.key in self._keys)):
             with self._training.unrecorded():
-                self._sequel.batches.append([_key(site, self._steps), fingerprint(item)])
+                self._next_steps.batches.append(DrawnBatch(*_place(site, self._steps), fingerprint(item)))
             self._store()
-        return len(self._sequel.batches) >= _MOST
+        return len(self._next_steps.batches) >= _MOST
 
     def _store(self) -> None:
         assert self._snapshot is not None
         with contextlib.suppress(OSError):
-            snapshots.amend(self._snapshot, sequel=dataclasses.asdict(self._sequel))
+            snapshots.amend(self._snapshot, next_steps=self._next_steps)
 
 
 class AgreementCheck(StepObserver):
-    """Compares a resumed run with the sequel of its snapshot, and says once whether they agree."""
+    """Compares a resumed run with what the failed one did next, and says once whether they agree."""
 
     def __init__(
         self,
         info: snapshots.SnapshotInfo,
         steps: StepCounter,
-        loops: Loops,
+        watch_items: WatchItems,
         training: Training,
         send: Callable[[Event], None],
     ) -> None:
-        self._steps, self._loops, self._training, self._send = steps, loops, training, send
+        self._steps, self._watch_items, self._training, self._send = steps, watch_items, training, send
         self._start = info.step.count
-        self._batches = info.sequel.batches + [list(item) for item in info.next_item.items()]
-        self._losses = dict(info.sequel.losses)
+        self._batches = list(info.next_steps.batches)
+        self._losses = dict(info.next_steps.losses)
         self._same_batches = self._same_losses = 0
         self._is_open = False
 
     def after_resuming(self) -> None:
         self._is_open = True
-        self._loops.watch_items(self._compare_item)
+        self._watch_items(self._compare_item)
         self._conclude_if_done()
 
     def after_step(self) -> None:
@@ -110,11 +110,11 @@ class AgreementCheck(StepObserver):
                 )
 
     def _compare_item(self, site: LoopSite | None, item: object) -> bool:
-        key = _key(site, self._steps)
-        # Format 3 and those before it have only the loop, without the pass.
-        if self._is_open and self._batches and self._batches[0][0] in (key, key.rpartition("@")[0]):
+        loop, index = _place(site, self._steps)
+        expected = self._batches[0] if self._is_open and self._batches else None
+        if expected and expected.loop == loop and expected.index in (index, None):
             with self._training.unrecorded():
-                is_same = self._batches.pop(0)[1] == fingerprint(item)
+                is_same = self._batches.pop(0).fingerprint == fingerprint(item)
             if is_same:
                 self._same_batches += 1
                 self._conclude_if_done()

@@ -40,7 +40,7 @@ _skipping: list[Callable[[], object]] = []  # what ends each `skip_loading`
 
 
 def roots_of(entry: LoopEntry) -> list[Any]:
-    return [*entry.names.values(), *(entry.pins or {}).values()]
+    return [*entry.names.values(), *(entry.header_values or {}).values()]
 
 
 def skip_loading(source: object, count: int, namespace: dict[str, Any]) -> None:

@@ -6,39 +6,15 @@ No `def` runs again for that, as its defaults and decorators have state. Its fun
 from __future__ import annotations
 
 import ast
-import copy
 import inspect
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from types import CodeType, FunctionType
 
-import xxhash
-
 from colabguard.child.kernel.output import say
-from colabguard.code.loops import DEFINITIONS, Scope, names_in, statements_in
+from colabguard.code.loops import names_in
+from colabguard.code.statements import digest
 from colabguard.compat.bytecode import qualified_name
-
-
-def digests_of(scope: Scope) -> list[str]:
-    return sorted({digest(node) for node in statements_in(scope)})
-
-
-def is_edited(node: ast.stmt, digests: list[str]) -> bool:
-    """Other than in the body of a function."""
-    return digest(node) not in digests and _hash(node) not in digests  # the second, up to format 3
-
-
-def digest(node: ast.stmt) -> str:
-    if any(isinstance(inner, DEFINITIONS) for inner in ast.walk(node)):
-        node = copy.deepcopy(node)
-        for inner in ast.walk(node):
-            if isinstance(inner, ast.FunctionDef | ast.AsyncFunctionDef):
-                inner.body = [ast.Expr(ast.Constant(...))]
-    return _hash(node)
-
-
-def _hash(node: ast.stmt) -> str:
-    return xxhash.xxh3_64_hexdigest(ast.unparse(node).encode(errors="replace"))
 
 
 def refresh(functions: Iterable[FunctionType], outer: Iterable[CodeType], prefix: str = "") -> None:
@@ -81,7 +57,7 @@ def _body(code: CodeType) -> object:
     return code.co_code, code.co_names, [each for each in code.co_consts if not isinstance(each, CodeType)]
 
 
-def namesakes_of(key: str, statements: dict[str, ast.stmt]) -> list[str]:
+def same_named_digests(key: str, statements: dict[str, ast.stmt]) -> list[str]:
     """`statements` has the loops or the calls of one scope by their keys, which end in `#` and a number."""
     name = key.rpartition("#")[0]
     return [digest(node) for other, node in statements.items() if other.rpartition("#")[0] == name]

@@ -12,7 +12,7 @@ from types import FrameType
 from typing import Any
 
 from colabguard.child.program.functions import SUSPENDS
-from colabguard.child.resume.edits import digests_of, namesakes_of
+from colabguard.child.resume.edits import same_named_digests
 from colabguard.code import frames
 from colabguard.code.calls import (
     CallSite,
@@ -26,6 +26,7 @@ from colabguard.code.definitions import definition_of
 from colabguard.code.loops import Scope, find_loops
 from colabguard.code.names import parse, read_before_bound
 from colabguard.code.origins import OURS, original_of
+from colabguard.code.statements import digests_of
 from colabguard.compat.frames import is_function, is_top_level, variables_of
 from colabguard.log import BestEffort
 from colabguard.model.cell import Cell
@@ -98,7 +99,7 @@ class Locator:
                 break
             text = ast.unparse(site.node)
             call = Call(site.key, text, len(position.route), name, held, receiver, statements)
-            call.namesakes = namesakes_of(site.key, calls)
+            call.same_named = same_named_digests(site.key, calls)
             position.calls.append(call)
         if path := first_unheld(used, self._namespace):
             raise Obstacle(f"the loop uses `{path}`, which a snapshot cannot hold")
@@ -135,7 +136,9 @@ def _entry(loop: Loop, scope: Scope) -> tuple[LoopEntry, int]:
         raise Obstacle(f"the loop draws from `{loop.obstacle}`, an iterator that was begun before it")
     if loop.entry is None:
         raise Obstacle(f"the loop in line {loop.site.node.lineno} had made no steps in its first runs")
-    loop.entry.namesakes = namesakes_of(loop.site.key, {site.key: site.node for site in find_loops(scope)})
+    loop.entry.same_named = same_named_digests(
+        loop.site.key, {site.key: site.node for site in find_loops(scope)}
+    )
     return loop.entry, loop.done
 
 

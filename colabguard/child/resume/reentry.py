@@ -11,11 +11,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from colabguard.child.kernel.output import say
-from colabguard.child.program.instrument import GUARD, code_at, instrument
-from colabguard.child.resume.edits import has_kept_its_number, is_edited, namesakes_of, places_in
+from colabguard.child.program.instrument import GUARD, SEEKER, SEEKING, code_at, instrument
+from colabguard.child.resume.edits import has_kept_its_number, places_in, same_named_digests
 from colabguard.code.calls import CallSite, find_calls, operand_before
 from colabguard.code.loops import DEFINITIONS, LoopSite, Scope, blocks, called, find_loops, holds, names_in
 from colabguard.code.names import assigned_attributes, bound_by, parse, read_before_bound
+from colabguard.code.statements import Statements
 from colabguard.model.errors import GuardError
 from colabguard.model.position import Call, LoopEntry
 from colabguard.plugins.training import resume_support
@@ -34,14 +35,13 @@ class SavedScope:
     variables: dict[str, Any]
     entries: list[LoopEntry]  # of its own loops
     call: Call | None  # that it was in the middle of
-    statements: list[str] | None  # a hash of each
+    statements: Statements
     lost: set[str]  # the variables that are missing
     stateless: set[str] = field(default_factory=set)  # those that may be made anew
-    knows_blocks: bool = True  # up to format 3, only the top level's statements have a hash
 
 
 class Reentry:
-    """The way into one scope. Making it raises if there is none, and changes nothing."""
+    """The rewriting of one scope. Making it raises if the scope cannot be re-entered, and changes nothing."""
 
     def __init__(self, scope: Scope, sites: list[LoopSite], saved: SavedScope) -> None:
         self._scope, self._sites, self._saved = scope, sites, saved
@@ -74,17 +74,17 @@ class Reentry:
         raise refusal(f"the call `{call.text}` that the snapshot was taken in is not in {self._where}")
 
     def _check_number(self, saved: LoopEntry | Call, statements: dict[str, ast.stmt], noun: str) -> None:
-        if not has_kept_its_number(saved.key, saved.namesakes, namesakes_of(saved.key, statements)):
+        if not has_kept_its_number(saved.key, saved.same_named, same_named_digests(saved.key, statements)):
             raise refusal(
                 f"a {noun} like the one that the snapshot was taken in has been added, moved or removed in "
                 f"{self._where}, so it is not clear which to go on with. Undo that edit"
             )
 
     def rewrite(self, edited_by_callers: set[str]) -> None:
-        """Instruments the scope, too."""
+        """Instrument the scope, and have it skip what lies before the snapshot's place."""
         self.edited = edited_by_callers - self._saved.variables.keys()
         self._choose(self._scope.body, is_top=True)
-        self._unpin_edited()
+        self._forget_edited_header_values()
         saved, used = self._saved, set().union(*(read_before_bound(site.node) for site in self.loops))
         if missing := sorted((saved.lost - self.remade) & used):
             raise refusal(f"the loop uses `{missing[0]}`, which a snapshot cannot hold")
@@ -98,7 +98,7 @@ class Reentry:
         self._skip(self._scope.body)
 
     def _choose(self, block: list[ast.stmt], *, is_top: bool) -> None:
-        """Which statements run on the way to the outermost loop."""
+        """Choose the statements that run before the outermost loop."""
         saved, reworked = self._saved, _reworked(block)
         for node in block:
             if holds(node, self._target):
@@ -107,17 +107,17 @@ class Reentry:
                         ast.Tuple([item.optional_vars for item in node.items if item.optional_vars]),
                         ast.Store,
                     )
-                if not isinstance(node, _LOOPS) and (inner := self._block_on_the_way(node)):
+                if not isinstance(node, _LOOPS) and (inner := self._block_with_target(node)):
                     self._choose(inner, is_top=False)
                 return
             stored, defined = names_in(node, ast.Store), _defined_by(node)
-            digests = saved.statements if is_top or saved.knows_blocks else None
-            is_new = digests is not None and is_edited(node, digests)
+            can_tell = saved.statements.knows(is_top_level=is_top)
+            is_new = can_tell and not saved.statements.has(node)
             if isinstance(node, ast.Assign) and stored and stored <= saved.lost & saved.stateless:
                 self._keep.add(node)
                 self.remade |= stored
             elif defined and defined.isdisjoint(reworked):
-                if is_new or digests is None or not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+                if is_new or not can_tell or not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
                     self._keep.add(node)
                     self.edited |= defined if is_new else set()
             elif node in self._keep:
@@ -146,16 +146,18 @@ class Reentry:
         self.remade |= names
         self.edited |= places_in(node, ast.Store)
 
-    def _unpin_edited(self) -> None:
-        """Those parts of a header are evaluated again."""
+    def _forget_edited_header_values(self) -> None:
+        """Have the parts of a header that use something edited evaluated again."""
         for site, entry in zip(self.loops, self._saved.entries, strict=True):
             entry.names = {name: value for name, value in entry.names.items() if name not in self.edited}
-            pins = (entry.pins or {}).items()
-            entry.pins = {text: value for text, value in pins if not self.edited & places_in(parse(text))}
+            parts = (entry.header_values or {}).items()
+            entry.header_values = {
+                text: value for text, value in parts if not self.edited & places_in(parse(text))
+            }
             if self.edited & (site.reads | places_in(parse(site.header))):
                 entry.range = None
 
-    def _block_on_the_way(self, holder: ast.stmt) -> list[ast.stmt] | None:
+    def _block_with_target(self, holder: ast.stmt) -> list[ast.stmt] | None:
         return next(
             (inner for inner in blocks(holder) if any(holds(node, self._target) for node in inner)), None
         )
@@ -164,11 +166,11 @@ class Reentry:
         index, holder = next((index, node) for index, node in enumerate(block) if holds(node, self._target))
         for earlier, node in enumerate(block[:index]):
             if node not in self._keep:
-                block[earlier] = skipped = code_at(f"if not {GUARD}.seeking: pass", node)
+                block[earlier] = skipped = code_at(f"if not {SEEKING}: pass", node)
                 skipped.body = [node]
         if holder is self._target:
             return
-        if (inner := self._block_on_the_way(holder)) is None:
+        if (inner := self._block_with_target(holder)) is None:
             _Reenter(self._target).visit(holder)
             return
         if isinstance(holder, ast.If):
@@ -188,14 +190,14 @@ class Reentry:
         entry = self._saved.entries[[site.node for site in self.loops].index(loop)]
         names = sorted(names_in(loop.target, ast.Store) & self._saved.variables.keys() - self._saved.lost)
         self.targets[id(entry)] = [self._saved.variables[name] for name in names]
-        loop.body.insert(0, code_at(f"if {GUARD}.seeking: [{', '.join(names)}] = {GUARD}.targets()", loop))
+        loop.body.insert(0, code_at(f"if {SEEKING}: [{', '.join(names)}] = {SEEKER}.targets()", loop))
 
     def _enter_again(self, item: ast.withitem) -> None:
         """Opening a file again would truncate it, and a new progress bar would start at 0."""
         name, manager = getattr(item.optional_vars, "id", ""), item.context_expr
         value = self._saved.variables.get(name)
         if name in self.remade or not any(support.survives_resuming(value) for support in resume_support()):
-            checked = code_at(f"{GUARD}.entering({ast.unparse(manager)!r})", manager).value
+            checked = code_at(f"{SEEKER}.entering({ast.unparse(manager)!r})", manager).value
             checked.args.append(manager)
             item.context_expr = checked
         elif isinstance(manager, ast.Call) and called(manager).startswith("redirect_") and manager.args:
@@ -210,12 +212,12 @@ class _Reenter(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         return (
-            _unless_seeking(node, f"{GUARD}.reenter()()") if node is self._call else self.generic_visit(node)
+            _unless_seeking(node, f"{SEEKER}.reenter()()") if node is self._call else self.generic_visit(node)
         )
 
 
 def _unless_seeking(usual: ast.expr, instead: str) -> ast.expr:
-    choice: ast.IfExp = code_at(f"{instead} if {GUARD}.seeking else 0", usual).value
+    choice: ast.IfExp = code_at(f"{instead} if {SEEKING} else 0", usual).value
     choice.orelse = usual
     return choice
 

@@ -5,40 +5,50 @@ from __future__ import annotations
 import ast
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any
 
 from colabguard.child.kernel.output import say
 from colabguard.child.program.functions import Functions
 from colabguard.child.resume import data_order
-from colabguard.child.resume.edits import digests_of, refresh
+from colabguard.child.resume.edits import refresh
 from colabguard.child.resume.functions import ResumedFunction
+from colabguard.child.resume.position import Position
 from colabguard.child.resume.reentry import Reentry, SavedScope, refusal
+from colabguard.child.resume.seeking import Seeker
 from colabguard.child.resume.settings import CellSettings
 from colabguard.code.calls import callee_of, leads_to_library_loop
 from colabguard.code.definitions import compile_like
 from colabguard.code.loops import LoopSite, Scope, find_loops
 from colabguard.code.names import parse
+from colabguard.code.statements import Statements, digests_of
 from colabguard.model.cell import Cell
 from colabguard.model.errors import describe
-from colabguard.model.position import Call, Epoch, LoopEntry, Route
+from colabguard.model.position import Call, Epoch, LoopEntry
 from colabguard.plugins.training import LoopSupport, layers_of, loop_support, resume_support
 from colabguard.transfer.adapters.registry import trial
 from colabguard.transfer.namespace import Namespace
 from colabguard.transfer.pickling.placeholder import Placeholder
-from colabguard.transfer.snapshots.reading import SnapshotChanges
+from colabguard.transfer.snapshots.format import (
+    LoadedSnapshot,
+    ResumePoint,
+)
 
 
-def what_resuming_needs(cell: Cell, variables: dict[str, Any], calls: list[Call]) -> dict[str, Any]:
-    """For a snapshot to hold, beside the route into the loop."""
-    scopes = [variables, *(call.variables for call in calls)]
-    return {
-        "file": cell.program_file,
-        "statements": digests_of(parse(cell.program)),
-        "stateless": [name for scope in scopes for name, value in scope.items() if _is_stateless(value)],
-        "modes": {name: [part.training for part in parts] for name, parts in _models(variables).items()},
-    }
+def resume_point(
+    cell: Cell, position: Position, variables: dict[str, Any], settings: CellSettings
+) -> ResumePoint:
+    """Gather what a snapshot must hold to be resumed from this position."""
+    scopes = [variables, *(call.variables for call in position.calls)]
+    return ResumePoint(
+        route=position.route,
+        calls=position.calls,
+        file=cell.program_file,
+        statements=Statements(digests_of(parse(cell.program))),
+        stateless=[name for scope in scopes for name, value in scope.items() if _is_stateless(value)],
+        modes={name: [layer.training for layer in layers] for name, layers in _models(variables).items()},
+        settings=settings.saved(),
+    )
 
 
 def _is_stateless(value: object) -> bool:
@@ -49,63 +59,57 @@ def _models(variables: dict[str, Any]) -> dict[str, list[Any]]:
     return {name: layers for name, value in variables.items() if (layers := layers_of(value))}
 
 
-@dataclass
-class Seek:
-    """What the instrumented code needs, to get back to where a snapshot was taken."""
-
-    route: Route
-    calls: list[Callable[[], Any]]  # each goes on with one that was under way
-    is_in_library: bool  # the last of them runs the innermost loop
-    before_innermost: Callable[[], None]
-    arrive: Callable[[], None]
-    targets: dict[int, list[Any]] = field(default_factory=dict)  # see `Reentry`
-
-
 class Resumption:
     """Rewrites a cell, and the functions that it was in, so that they continue from a snapshot."""
 
-    def __init__(self, snapshot: SnapshotChanges, namespace: Namespace, settings: CellSettings) -> None:
-        """The snapshot has been applied."""
-        self._saved, self._loaded = snapshot.extra, snapshot.functions
-        self._namespace, self._settings = namespace, settings
-        self._route: Route = self._saved["route"]
-        self._calls: list[Call] = self._saved.get("calls", [])
+    def __init__(self, snapshot: LoadedSnapshot, namespace: Namespace, settings: CellSettings) -> None:
+        """Begin with a snapshot that has been applied, and that has a resume point."""
+        assert snapshot.state.resume_point is not None
+        self._snapshot = snapshot
+        self._point = snapshot.state.resume_point
+        self._route = self._point.route
+        self._calls = self._point.calls
+        self._namespace = namespace
+        self._settings = settings
 
-    def prepare(self, cell: Cell, program: ast.Module, sites: list[LoopSite], finder: Functions) -> Seek:
-        """Raises GuardError if there is no way back. `sites` gains the loops of the functions."""
+    def prepare(self, cell: Cell, program: ast.Module, sites: list[LoopSite], finder: Functions) -> Seeker:
+        """Rewrite the code, or raise GuardError if it cannot be. `sites` gains the functions' loops."""
         scope = self._namespace.globals
         for entry, _ in self._route:
-            self._drop_broken_pins(entry)
-        lost = {name for name in self._saved["lost"] if type(scope.get(name, _MISSING)) is Placeholder}
-        ways = [
-            way := Reentry(program, list(sites), self._scope(0, scope, self._saved.get("statements"), lost))
-        ]
-        self._refresh_definitions(cell, way)
+            self._drop_broken_header_values(entry)
+        lost = {name for name in self._snapshot.lost if type(scope.get(name, _MISSING)) is Placeholder}
+        reentry = Reentry(program, list(sites), self._scope(0, scope, self._point.statements, lost))
+        reentries = [reentry]
+        self._refresh_definitions(cell, reentry)
         calls: list[Callable[[], Any]] = []
         functions: list[ResumedFunction] = []
         variables: dict[str, Any] = {}
         for depth, call in enumerate(self._calls, 1):
-            function = _callee(call, way, scope, variables)
+            function = _callee(call, reentry, scope, variables)
             if call.statements is None:
                 resume = _library(call).resume
                 calls.append(functools.partial(resume, function, call.receiver, call.variables))
                 break
-            functions.append(resumed := ResumedFunction(function, call.variables, self._loaded))
+            resumed = ResumedFunction(function, call.variables, self._snapshot.functions)
+            functions.append(resumed)
             scope, variables = function.__globals__, resumed.variables
             lost = {name for name, value in variables.items() if type(value) is Placeholder}
-            saved = self._scope(depth, variables, call.statements, lost)
+            saved = self._scope(depth, variables, Statements(call.statements), lost)
             finder.learn_from([(call.name, function), *variables.items()])
             own = _loops_of(resumed.node, saved.entries, len(sites), finder.trains)
             sites += own
-            ways.append(way := Reentry(resumed.node, own, saved))
+            reentry = Reentry(resumed.node, own, saved)
+            reentries.append(reentry)
         edited: set[str] = set()
-        for way in ways:
-            way.rewrite(edited)
-            edited = way.edited
-        return self._seek(ways, [function.as_callable() for function in functions] + calls, bool(calls))
+        for reentry in reentries:
+            reentry.rewrite(edited)
+            edited = reentry.edited
+        return self._seeker(
+            reentries, [function.as_callable() for function in functions] + calls, bool(calls)
+        )
 
     def _scope(
-        self, depth: int, variables: dict[str, Any], statements: list[str] | None, lost: set[str]
+        self, depth: int, variables: dict[str, Any], statements: Statements, lost: set[str]
     ) -> SavedScope:
         bounds = [0, *(call.loops_before for call in self._calls), len(self._route)]
         return SavedScope(
@@ -114,27 +118,32 @@ class Resumption:
             self._calls[depth] if depth < len(self._calls) else None,
             statements,
             lost,
-            set(self._saved.get("stateless", ())),
-            knows_blocks="calls" in self._saved,
+            set(self._point.stateless),
         )
 
-    def _drop_broken_pins(self, entry: LoopEntry) -> None:
+    def _drop_broken_header_values(self, entry: LoopEntry) -> None:
         """A part of a header that the snapshot could not hold whole is evaluated again."""
-        for part, value in list((entry.pins or {}).items()):
+        for part, value in list((entry.header_values or {}).items()):
             is_variable = any(value is held for held in entry.names.values())
             if not is_variable and (writer := trial(self._namespace, value)) and writer.placeholders:
-                entry.pins = {key: held for key, held in (entry.pins or {}).items() if key != part}
+                entry.header_values = {
+                    key: held for key, held in (entry.header_values or {}).items() if key != part
+                }
 
-    def _refresh_definitions(self, cell: Cell, way: Reentry) -> None:
-        if own := [each for each in self._loaded if each.__code__.co_filename == self._saved.get("file")]:
-            above = [node for node in parse(cell.program).body if node.lineno <= way.line]
+    def _refresh_definitions(self, cell: Cell, reentry: Reentry) -> None:
+        if own := [
+            each for each in self._snapshot.functions if each.__code__.co_filename == self._point.file
+        ]:
+            above = [node for node in parse(cell.program).body if node.lineno <= reentry.line]
             refresh(own, (compile_like([node], cell.program_file, own[0].__code__) for node in above))
 
-    def _seek(self, ways: list[Reentry], calls: list[Callable[[], Any]], is_in_library: bool) -> Seek:
-        scope, in_cell = self._namespace.globals, ways[0]
-        for name in self._saved.get("locals", ()):
+    def _seeker(
+        self, reentries: list[Reentry], calls: list[Callable[[], Any]], is_in_library: bool
+    ) -> Seeker:
+        scope, in_cell = self._namespace.globals, reentries[0]
+        for name in self._snapshot.state.local_models:
             scope.pop(name, None)
-        for note in self._settings.resume(self._saved.get("settings", {})):
+        for note in self._settings.resume(self._point.settings):
             say(note)
         self._restore_modes()
         roots = [root for entry, _ in self._route for root in data_order.roots_of(entry)]
@@ -148,8 +157,10 @@ class Resumption:
         values = {name: scope[name] for name in disturbed - in_cell.remade if name in scope}
         randomness, put_back = data_order.random_state(scope, roots), data_order.keep_as_they_are(behind)
 
+        settings = self._settings  # the seeker must not keep this object, and with it the snapshot, alive
+
         def before_innermost() -> None:
-            for note in self._settings.apply_the_rest():
+            for note in settings.apply_the_rest():
                 say(note)
 
         def arrive() -> None:
@@ -158,13 +169,13 @@ class Resumption:
             data_order.set_random_state(randomness)
             put_back()
 
-        targets = {key: held for way in ways for key, held in way.targets.items()}
-        return Seek(list(self._route), calls, is_in_library, before_innermost, arrive, targets)
+        targets = {key: held for reentry in reentries for key, held in reentry.targets.items()}
+        return Seeker(list(self._route), calls, is_in_library, before_innermost, arrive, targets)
 
     def _restore_modes(self) -> None:
         """The `model.train()` above the loop is skipped, and the user may have evaluated since."""
         for name, parts in _models(self._namespace.globals).items():
-            if len(modes := self._saved.get("modes", {}).get(name, ())) == len(parts):
+            if len(modes := self._point.modes.get(name, ())) == len(parts):
                 for part, training in zip(parts, modes, strict=True):
                     part.training = training
 
@@ -185,10 +196,10 @@ def _library(call: Call) -> LoopSupport:
     raise refusal(f"colabguard cannot attach to this version of the library that runs `{call.text}`")
 
 
-def _callee(call: Call, way: Reentry, scope: dict[str, Any], variables: dict[str, Any]) -> FunctionType:
-    assert way.call is not None
+def _callee(call: Call, reentry: Reentry, scope: dict[str, Any], variables: dict[str, Any]) -> FunctionType:
+    assert reentry.call is not None
     try:
-        function: FunctionType = callee_of(way.call.node, scope, variables, call.receiver)
+        function: FunctionType = callee_of(reentry.call.node, scope, variables, call.receiver)
         if call.statements is None:
             is_same = leads_to_library_loop(function.__code__)
         else:

@@ -1,15 +1,97 @@
-"""Child process: a `with` around a resumed loop is entered again, on top of what the snapshot holds."""
+"""Child process: take a resumed cell back to where its snapshot was taken.
+
+While the `Seeker` is active, the rewritten code skips its statements and the loops skip their passes.
+"""
 
 from __future__ import annotations
 
 import types
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
 
 from colabguard.child.kernel.output import say
+from colabguard.child.resume import data_order
+from colabguard.child.resume.reentry import refusal
+from colabguard.code.loops import LoopSite
+from colabguard.compat.bytecode import is_counting
+from colabguard.model.position import LoopEntry, Route
 from colabguard.plugins.training import resume_support
 
 
-def warn_unless_harmless(manager: object, text: str) -> None:
-    """One that only sets a mode must be entered again. Any other may have done its work before."""
+@dataclass
+class Seeker:
+    """What lies between the start of the cell and the snapshot's place. An empty one is not active."""
+
+    route: Route = field(default_factory=list)  # the loops that are still to be entered
+    calls: list[Callable[[], Any]] = field(default_factory=list)  # each goes on with one that was under way
+    is_in_library: bool = False  # the last of those calls runs the innermost loop
+    before_innermost: Callable[[], None] = lambda: None
+    on_arrival: Callable[[], None] = lambda: None
+    saved_targets: dict[int, list[Any]] = field(default_factory=dict)  # see `Reentry.targets`
+
+    def __post_init__(self) -> None:
+        self.is_active = bool(self.route or self.calls)
+        self._targets: list[Any] = []
+
+    @property
+    def is_at_innermost(self) -> bool:
+        """Whether the loop that was entered last is the one that is sought."""
+        return self.is_active and not (self.route or self.calls)
+
+    def enter_loop(self, site: LoopSite, namespace: dict[str, Any]) -> tuple[LoopEntry, int]:
+        """Put back what the next loop's header had read. Returns its entry, and the passes that were done."""
+        entry, done = self.route.pop(0)
+        self._targets = self.saved_targets.get(id(entry), [])
+        if self.is_at_innermost:
+            self.before_innermost()
+        if site.in_cell:
+            namespace.update(entry.names)
+        if entry.randomness:
+            data_order.set_random_state(entry.randomness, workers=True)
+        return entry, done
+
+    def has_header_value(self, entry: LoopEntry | None, part: str) -> bool:
+        return self.is_active and entry is not None and part in (entry.header_values or ())
+
+    def header_value(self, entry: LoopEntry, part: str) -> Any:
+        """Return what a part of a header gave the first time, and leave the random state as that did."""
+        assert entry.header_values is not None
+        if state := (entry.random_after or {}).get(part):
+            data_order.set_random_state(state, workers=True)
+        return entry.header_values[part]
+
+    # The rest is called by rewritten code.
+
+    def reenter(self) -> Callable[[], Any]:
+        """Return what to call in the place of a call that was under way."""
+        call = self.calls.pop(0)
+        if self.is_in_library and not self.calls:
+            self.before_innermost()
+        return call
+
+    def entering(self, text: str, manager: Any) -> Any:
+        """Pass on the context manager of a `with` around the loop."""
+        if self.is_active:
+            _warn_unless_harmless(manager, text)
+        return manager
+
+    def targets(self) -> list[Any]:
+        """Return the values that the names of the `for` which was entered last had at the snapshot."""
+        return self._targets
+
+
+def check_item(site: LoopSite, expected: tuple[Any], item: object, iterator: Iterator[Any]) -> None:
+    """Refuse to go on if a generator that reads progress gives another item when it is drawn again."""
+    if (type(item) not in (str, int) or (item,) != expected) and not is_counting(iterator, item):
+        raise refusal(
+            f"the loop in line {site.node.lineno} was at {expected[0]!r}, but its items "
+            "come out differently when they are drawn again"
+        )
+
+
+def _warn_unless_harmless(manager: object, text: str) -> None:
+    """Warn of a `with` that does more than set a mode, as it may have done its work before."""
     generator = getattr(manager, "__dict__", {}).get("gen")  # of `contextlib.contextmanager`
     if isinstance(generator, types.GeneratorType) and generator.gi_frame:
         maker = f"{generator.gi_frame.f_globals.get('__name__')}.{generator.gi_code.co_name}"

@@ -70,7 +70,7 @@ class EpochLoop(LibraryLoop):
         elif self._loops.remember:
             self.epoch = Epoch(loaders, data_order.random_state(self._loops.namespace, loaders))
 
-    def wind(self, iterator: Any) -> None:
+    def skip_done_batches(self, iterator: Any) -> None:
         """When resuming, after `begin_epoch`: draw and drop the batches that were done."""
         epoch = self.epoch
         assert epoch is not None

@@ -12,11 +12,8 @@ from types import GeneratorType
 from typing import Any
 
 from colabguard.child.resume import data_order
-from colabguard.child.resume.reentry import refusal
-from colabguard.child.resume.resumption import Seek
-from colabguard.child.resume.seeking import warn_unless_harmless
+from colabguard.child.resume.seeking import Seeker, check_item
 from colabguard.code.loops import LoopSite
-from colabguard.compat.bytecode import is_counting
 from colabguard.compat.frames import variables_of
 from colabguard.model.position import DrawStates, LoopEntry
 from colabguard.watch.loops import Loop
@@ -43,7 +40,7 @@ class _Active:
 
 
 class Loops:
-    """Runs the instrumented loops: tells the counter of their passes, and can skip those done."""
+    """Runs the instrumented loops: tells the counter of their passes, and notes how each was entered."""
 
     def __init__(
         self,
@@ -59,8 +56,7 @@ class Loops:
         self._line, self.remember = line, remember
         self._home = os.getpid(), threading.get_ident()
         self._entered: dict[tuple[int, int], Loop] = {}  # by its number and its frame, until it begins
-        self._seek: Seek | None = None  # what is still ahead of it
-        self.seeking = False
+        self.seeker = Seeker()  # replaced in a cell that is resumed
         self._item_watchers: list[ItemWatcher] = []
 
     def is_at_home(self) -> bool:
@@ -69,7 +65,7 @@ class Loops:
 
     def may_follow(self) -> bool:
         """The loops of a function that is being called?"""
-        return not (self.seeking or self.steps.library) and self.is_at_home()
+        return not (self.seeker.is_active or self.steps.library) and self.is_at_home()
 
     def watch_items(self, watcher: ItemWatcher) -> None:
         """Call it as each pass begins, until it returns True."""
@@ -79,52 +75,22 @@ class Loops:
     def show_item(self, site: LoopSite | None, item: object) -> None:
         self._item_watchers = [watcher for watcher in self._item_watchers if not watcher(site, item)]
 
-    def seek(self, seek: Seek) -> None:
-        """Make the loops on the route skip the passes that they have done."""
-        self._seek, self.seeking = seek, True
-
     def arrive(self) -> None:
-        """The innermost loop is where it was."""
-        assert self._seek is not None
-        seek, self._seek, self.seeking = self._seek, None, False
-        seek.arrive()
+        """Go on as usual from here, as the innermost loop is where it was at the snapshot."""
+        seeker, self.seeker = self.seeker, Seeker()
+        seeker.on_arrival()
         self.steps.resumed()
 
     # The rest is called by instrumented code.
 
-    def reenter(self) -> Callable[[], Any]:
-        """What to call in the place of a call that was under way."""
-        assert self._seek is not None
-        call = self._seek.calls.pop(0)
-        if self._seek.is_in_library and not self._seek.calls:
-            self._seek.before_innermost()
-        return call
-
-    def entering(self, text: str, manager: Any) -> Any:
-        """In the place of the context manager of a `with` on the way to the loop."""
-        if self.seeking:
-            warn_unless_harmless(manager, text)
-        return manager
-
-    def targets(self) -> list[Any]:
-        """The values that the names of the present `for` had at the snapshot."""
-        assert self._seek is not None
-        return self._seek.targets[id(self.steps.loops[-1].entry)]
-
     def enter(self, number: int) -> None:
-        """Before a loop's header is evaluated."""
+        """Note what a loop's header reads, before it is evaluated."""
         site, frame = self._sites[number], sys._getframe(1)
         site.entries += 1
         entry: LoopEntry | None = LoopEntry(site.key, site.header)
         done = 0
-        if self._seek:
-            entry, done = self._seek.route.pop(0)
-            if self._is_innermost():
-                self._seek.before_innermost()
-            if site.in_cell:
-                self.namespace.update(entry.names)
-            if entry.randomness:
-                data_order.set_random_state(entry.randomness, workers=True)
+        if self.seeker.is_active:
+            entry, done = self.seeker.enter_loop(site, self.namespace)
         elif not self.remember or (site.entries > 2 and not site.trains and not site.is_range):
             entry = None  # remembering costs tens of microseconds, too much for a loop inside a step
         elif site.header and not site.is_range:
@@ -136,36 +102,38 @@ class Loops:
             entry.draws = DrawStates() if data_order.may_shuffle_between_steps(names.values()) else None
         self._entered[self._key(number)] = Loop(site, entry, done, frame=0 if site.in_cell else id(frame))
 
-    def has_pin(self, number: int, part: str) -> bool:
-        """Before a part of a header is evaluated. If this is true, it is not."""
+    def has_saved_value(self, number: int, part: str) -> bool:
+        """Return whether a part of a loop's header keeps its earlier value, and so is not evaluated."""
         loop = self._entered[self._key(number)]
-        pins = (loop.entry and loop.entry.pins) or {}
-        loop.pins_before[part] = len(pins)
-        return self.seeking and part in pins
+        loop.values_before[part] = len((loop.entry and loop.entry.header_values) or ())
+        return self.seeker.has_header_value(loop.entry, part)
 
-    def pin(self, number: int, part: str, value: Any, is_source: bool, is_made: bool) -> Any:
-        """Returns the part's value. `is_made` says that evaluating it calls something."""
+    def header_value(self, number: int, part: str, value: Any, is_source: bool, is_made: bool) -> Any:
+        """Return the value of a part of a loop's header, and keep it for a snapshot.
+
+        `is_made` says that evaluating the part calls something.
+        """
         loop = self._entered[self._key(number)]
         if (entry := loop.entry) is None:
             loop.sources += [value] * is_source
             return value
-        pins = entry.pins = entry.pins or {}
-        if self.seeking and part in pins:
-            value = pins[part]
-            if state := (entry.after_pins or {}).get(part):
-                data_order.set_random_state(state, workers=True)
+        if self.seeker.has_header_value(entry, part):
+            value = self.seeker.header_value(entry, part)
         elif not issubclass(type(value), Iterator):
-            for inner in [] if self.seeking else list(pins)[loop.pins_before[part] :]:
-                del pins[inner]
+            values = entry.header_values or {}
+            for inner in [] if self.seeker.is_active else list(values)[loop.values_before[part] :]:
+                del values[inner]
             # A set has another order in another process.
-            pins[part] = tuple(value) if is_source and type(value) in (set, frozenset) else value
+            values[part] = tuple(value) if is_source and type(value) in (set, frozenset) else value
+            entry.header_values = values
             if entry.randomness and (is_made or is_source):
                 state = data_order.random_state(self.namespace, data_order.roots_of(entry))
-                entry.after_pins = (entry.after_pins or {}) | {part: state}
+                entry.random_after = (entry.random_after or {}) | {part: state}
         elif not is_made:
-            loop.entry, loop.obstacle = None, part
+            loop.entry = None
+            loop.obstacle = part
         loop.sources += [value] * is_source
-        if self.seeking and is_source:
+        if self.seeker.is_active and is_source:
             data_order.skip_loading(value, loop.done, self.namespace)
         return value
 
@@ -173,15 +141,15 @@ class Loops:
         """In the place of a `for` loop's iterable."""
         loop = self._entered.pop(self._key(number))
         if entry := loop.entry:
-            if self.seeking and entry.range is not None and entry.header == loop.site.header:
+            if self.seeker.is_active and entry.range is not None and entry.header == loop.site.header:
                 iterable = entry.range
             elif type(iterable) is range:
                 entry.range, entry.header = iterable, loop.site.header
             elif begun := [name for name, value in entry.names.items() if isinstance(value, Iterator)]:
                 loop.entry, loop.obstacle = None, begun[0]
-            if self.seeking and entry.after_lead:
+            if self.seeker.is_active and entry.after_lead:
                 data_order.set_random_state(entry.after_lead)
-            elif loop.site.wrapping and not self.seeking:
+            elif loop.site.wrapping and not self.seeker.is_active:
                 entry.after_lead = data_order.random_state(self.namespace, data_order.roots_of(entry))
         loop.sources = [iterable] if type(iterable) is range else [*loop.sources, iterable]
         iterator = iter(iterable)
@@ -192,37 +160,34 @@ class Loops:
         return self._passes(loop, iterator)
 
     def _checked(self, loop: Loop, entry: LoopEntry, iterator: Iterator[Any]) -> Iterator[Any]:
-        """The same items. A generator that reads progress gives others when it is wound forward."""
-        last = loop.done - 1 if self._is_innermost() else loop.done  # an outer loop is in mid-pass
-        expected = entry.item if self.seeking else None
+        """Yield the same items, and note the last, which a resumed run must draw again."""
+        last = loop.done - 1 if self.seeker.is_at_innermost else loop.done  # an outer loop is in mid-pass
+        expected = entry.item if self.seeker.is_active else None
         for number in itertools.count():
             if (held := [next(iterator, _END)])[0] is _END:
                 return
             entry.item = (held[0],) if type(held[0]) in (str, int) else None
-            if expected and number == last and entry.item != expected and not is_counting(iterator, held[0]):
-                raise refusal(
-                    f"the loop in line {loop.site.node.lineno} was at {expected[0]!r}, but its items "
-                    "come out differently when they are drawn again"
-                )
+            if expected and number == last:
+                check_item(loop.site, expected, held[0], iterator)
             yield held.pop()
 
     def _passes(self, loop: Loop, iterator: Iterator[Any]) -> Iterator[Any]:
         # No `for`: it would call `__iter__` a second time, and keep an item that the cell has deleted.
         line, header = self._line if loop.site.in_cell else [0], loop.site.node.lineno
         with _Active(self.steps, loop):
-            if self.seeking:
+            if self.seeker.is_active:
                 data_order.drop(iterator, loop.done)
-                if self._is_innermost():
+                if self.seeker.is_at_innermost:
                     self.arrive()
             while (held := [next(iterator, _END)])[0] is not _END:
-                if self._item_watchers and not self.seeking:
+                if self._item_watchers and not self.seeker.is_active:
                     self.show_item(loop.site, held[0])
                 yield held.pop()
                 line[0] = header
                 loop.done += 1
                 if loop.watched:
                     self.steps.pass_ended(loop)
-            if self.seeking:
+            if self.seeker.is_active:
                 raise data_order.ran_out(loop.done + 1)
 
     def repeating(self, number: int) -> _Active:
@@ -240,17 +205,13 @@ class Loops:
             loop.done += 1
             if loop.watched:
                 self.steps.pass_ended(loop)
-        elif self._is_innermost():
+        elif self.seeker.is_at_innermost:
             self.arrive()
         loop.begun = True
-        if self._item_watchers and not self.seeking:
+        if self._item_watchers and not self.seeker.is_active:
             self.show_item(loop.site, None)
         return True
 
     def _key(self, number: int) -> tuple[int, int]:
         """Of the caller's caller's loop. Each statement of a cell has a frame of its own."""
         return number, 0 if self._sites[number].in_cell else id(sys._getframe(2))
-
-    def _is_innermost(self) -> bool:
-        """Is the loop that was entered last the one that is sought?"""
-        return self._seek is not None and not (self._seek.route or self._seek.calls)

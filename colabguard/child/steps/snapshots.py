@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from colabguard.child.kernel.signals import wait_to_be_killed
-from colabguard.child.resume.agreement import SequelRecorder, patches_in_use
+from colabguard.child.resume.agreement import NextStepsRecorder, patches_in_use
 from colabguard.child.resume.position import Locator, Obstacle, Position
-from colabguard.child.resume.resumption import what_resuming_needs
+from colabguard.child.resume.resumption import resume_point
 from colabguard.child.resume.settings import CellSettings
-from colabguard.child.variables.interface import Variables
+from colabguard.child.variables.interface import meter_on
 from colabguard.code import frames
 from colabguard.log import log
 from colabguard.model.commands import RunCell
@@ -39,9 +39,13 @@ from colabguard.rundir.scoreboard import (
     Scoreboard,
 )
 from colabguard.transfer.buffers.store import Store
-from colabguard.watch.framework import Training
-from colabguard.watch.health import Health
-from colabguard.watch.steps import StepCounter, StepObserver
+from colabguard.transfer.namespace import Namespace
+from colabguard.transfer.snapshots.format import (
+    SnapshotState,
+    SnapshotWriter,
+)
+from colabguard.watch.steps import StepObserver
+from colabguard.watch.watcher import StepWatch
 
 _REST = 100  # times a snapshot's cost, between two of them: that keeps the total to 1%
 _SHORTEST_REST = 2.0
@@ -75,23 +79,24 @@ class Snapshots(StepObserver):
         self,
         run_link: Path,
         command: RunCell,
-        variables: Variables,
-        steps: StepCounter,
-        sequel: SequelRecorder,
+        namespace: Namespace,
+        writer: SnapshotWriter,
+        watch: StepWatch,
+        next_steps: NextStepsRecorder,
         settings: CellSettings,
-        training: Training,
-        health: Health,
         board: Scoreboard,
         send: Callable[[Event], None],
     ) -> None:
         self._link, self._options, self._cell = run_link, command.options, command.cell
-        self._variables, self._steps, self._sequel, self._settings = variables, steps, sequel, settings
-        self._training, self._health, self._board, self._send = training, health, board, send
-        self._locator = Locator(command.cell, variables.namespace, steps)
+        self._namespace = namespace
+        self._writer = writer
+        self._steps, self._next_steps, self._settings = watch.counter, next_steps, settings
+        self._training, self._health, self._board, self._send = watch.training, watch.health, board, send
+        self._locator = Locator(command.cell, namespace, watch.counter)
         self._serials = itertools.count(1)
         self._taking = threading.Lock()
         self._kept: list[snapshots.Snapshot] = []
-        guess = variables.snapshot_cost()
+        guess = writer.expected_seconds()
         self._any, self._resumable = _Schedule(self._options, guess), _Schedule(self._options, guess)
         self._steps_in_pass, self._long_passes = 0, False
         self._is_over_limit = False
@@ -182,12 +187,11 @@ class Snapshots(StepObserver):
         last, count, local = self._steps.last, self._steps.count, self._local_models()
         places = self._places_of_secrets()
         step = last if last.count == count else Step(count)
-        extra: dict[str, Any] = {"route": None, "step": step, "kind": self._steps.kind, "locals": list(local)}
-        if position:
-            extra |= {"route": position.route, "calls": position.calls, "settings": self._settings.saved()}
-            extra |= what_resuming_needs(self._cell, self._variables.namespace.variables(), position.calls)
-        written = self._variables.write_snapshot(partial, self._store, extra, local)
-        patches = patches_in_use(self._variables.namespace.variables(), position.calls) if position else {}
+        variables = self._namespace.variables()
+        point = resume_point(self._cell, position, variables, self._settings) if position else None
+        state = SnapshotState(step, self._steps.kind, list(local), point)
+        written = self._writer.write(partial, self._store, state, local, meter_on(self._board))
+        patches = patches_in_use(variables, position.calls) if position else {}
         info = snapshots.SnapshotInfo(
             step, bool(position), *written, obstacle=obstacle, patches=patches, secrets=places
         )
@@ -195,15 +199,15 @@ class Snapshots(StepObserver):
         self._check_size(size)
         newest = snapshots.commit(partial, next(self._serials), info)
         # A second one in case this is damaged. If this cannot be resumed, one that can is preferred.
-        spares = self._kept if position else sorted(self._kept, key=lambda old: not old.info.resumable)
-        self._kept = [newest, *spares[:1]] if 2 * size <= self._options.disk_limit else [newest]
+        older = self._kept if position else sorted(self._kept, key=lambda old: not old.info.resumable)
+        self._kept = [newest, *older[:1]] if 2 * size <= self._options.disk_limit else [newest]
         self._board.words[SNAPSHOT_TIME], self._board.words[FAILED_SNAPSHOTS] = int(time.time() * 1000), 0
         if position:
-            self._sequel.follow(newest)
+            self._next_steps.follow(newest)
 
     def _places_of_secrets(self) -> Places:
         """Collect the secrets that the snapshot may meet, and return where the variables hold them."""
-        namespace = self._variables.namespace
+        namespace = self._namespace
         variables = namespace.variables()
         namespace.secrets.look_at([*variables.items(), *frames.users_locals().items()])
         return namespace.secrets.vault.places_in(variables)
@@ -226,7 +230,7 @@ class Snapshots(StepObserver):
 
     def _local_models(self) -> dict[str, Any]:
         """Those that a function made for itself, as in `model = train()`. No variable leads to them."""
-        variables = set(map(id, self._variables.namespace.variables().values()))
+        variables = set(map(id, self._namespace.variables().values()))
         found: dict[int, tuple[str, Any]] = {}
         for name, value in frames.users_locals().items():
             if id(value) not in variables and any(support.is_trained(value) for support in resume_support()):

@@ -20,8 +20,8 @@ from colabguard.child.kernel.shell import Execution
 from colabguard.child.variables.background import at_work, wait_for_threads
 from colabguard.child.variables.interface import Variables, meter_on
 from colabguard.code import frames
+from colabguard.code.cells import analyse
 from colabguard.code.module_versions import ImportFreshness
-from colabguard.code.names import assigned_attributes, imports_in, parse
 from colabguard.files.second_imports import SecondImports
 from colabguard.model.commands import Copies, RunCell
 from colabguard.model.errors import GuardError, describe
@@ -30,13 +30,16 @@ from colabguard.model.units import MIB
 from colabguard.rundir.scoreboard import Scoreboard
 from colabguard.transfer import process_settings
 from colabguard.transfer.buffers.devices import devices_in_use, release_device_memory
-from colabguard.transfer.buffers.store import Store
 from colabguard.transfer.graph import locations
 from colabguard.transfer.namespace import Namespace
 from colabguard.transfer.offload import Offload
 from colabguard.transfer.receive import Received
-from colabguard.transfer.snapshots.reading import SnapshotChanges, read_snapshot
-from colabguard.transfer.snapshots.writing import Snapshotter, Written
+from colabguard.transfer.snapshots.applying import apply_snapshot
+from colabguard.transfer.snapshots.format import (
+    LoadedSnapshot,
+)
+from colabguard.transfer.snapshots.patch_writer import PatchWriter
+from colabguard.transfer.snapshots.undo import Undo
 
 _LARGE_RESULTS = 64 * MIB
 
@@ -53,7 +56,7 @@ class CopiedVariables(Variables):
         self._threads: set[threading.Thread] = set()  # those that were at work before the cell
         # Not the shell's own list of hidden names, which lacks `_` until there is a result.
         self.namespace = Namespace(user_ns, hidden=self._empty)
-        self._copies: tuple[Received, Snapshotter] | None = None
+        self._copies: tuple[Received, PatchWriter] | None = None
 
     @property
     def _received(self) -> Received:
@@ -77,7 +80,7 @@ class CopiedVariables(Variables):
             received = Received(
                 self.namespace, Path(copies.inputs), pickle.loads(data), meter_on(self._board)
             )
-        self._copies = received, Snapshotter(received)
+        self._copies = received, PatchWriter(received)
         received.refuse_other_code(modules_were_edited=bool(self._freshness.notes(command.module_versions)))
         self._threads = set(at_work(set()))
         return self._problems + received.problems
@@ -96,11 +99,11 @@ class CopiedVariables(Variables):
         return notes
 
     def commit(self, command: RunCell, execution: Execution, *, has_failed: bool) -> ResultsWritten:
-        tree = parse(command.cell.program)
-        imports = [name for name in imports_in(tree) if "." in name and name in sys.modules]
+        code = analyse(command.cell.program)
+        imports = [name for name in code.imports if "." in name and name in sys.modules]
         extra = {"error": execution.error, "results": execution.results or None, "imports": imports or None}
         abandoned = [self._received.baseline.numbers[id(obj)] for obj in self._received.free_abandoned()]
-        folder, size = self._write_changes(_copies_of(command), assigned_attributes(tree), extra)
+        folder, size = self._write_changes(_copies_of(command), set(code.assigned_attributes), extra)
         return ResultsWritten(
             str(folder), await_done=size >= _LARGE_RESULTS or devices_in_use() > 0, abandoned=abandoned
         )
@@ -140,33 +143,21 @@ class CopiedVariables(Variables):
         self._freshness.note_imports()
         gc.collect()
 
-    def write_snapshot(self, folder: Path, store: Store, extra: Any, local: dict[str, Any]) -> Written:
+    @property
+    def snapshot_writer(self) -> PatchWriter:
         assert self._copies is not None
-        received, snapshotter = self._copies
-        made_here = {
-            name: value for name, value in local.items() if id(value) not in received.baseline.numbers
-        }
-        return snapshotter.write(folder, store, extra, made_here, meter_on(self._board))
+        return self._copies[1]
 
-    def load_snapshot(self, folder: Path, *, after_undo: bool) -> SnapshotChanges:
-        if after_undo and self._received.extra:
-            self._received.extra.apply(self.namespace)
+    def load_snapshot(self, folder: Path, *, after_undo: bool) -> LoadedSnapshot:
+        kept = self._received.extra if after_undo else None
         offload = Offload(self.namespace)
-        snapshot = read_snapshot(self.namespace, folder, offload)
-        snapshot.apply(self.namespace)
+        snapshot = apply_snapshot(self.namespace, folder, Undo(kept) if kept else Undo(), offload, None)
         # What the snapshot has replaced would be kept alive by the baseline alone.
-        in_use = self.namespace.variables(), snapshot.extra, self._received.module_data()
+        in_use = self.namespace.variables(), snapshot.state, self._received.module_data()
         self._received.write_off(offload.forget_all_but_those_behind(in_use))
-        snapshot.notes += offload.refill()
-        assert self._copies is not None
-        self._copies[1].continue_from(snapshot)
+        snapshot.notes.extend(offload.refill())
+        self.snapshot_writer.continue_from(snapshot)
         return snapshot
-
-    def snapshot_cost(self) -> float:
-        """Most large buffers turn out to be data that is only read."""
-        baseline = self._received.baseline
-        size = sum(span.size for span in baseline.inbox.spans)
-        return 0.02 + 1e-5 * len(baseline.objects) + min(1.0, size / (500 * MIB))
 
     def buffers_from_before(self) -> set[int]:
         values = self._received.arrived.values() if self._copies else ()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import pickle
 from typing import Any
 
-from colabguard.code.names import changed_by, parse
+from colabguard.code.cells import analyse
 from colabguard.model.checkpoint import Input, PastCell
 from colabguard.model.errors import GuardError
 from colabguard.model.units import listed
@@ -43,7 +43,7 @@ class FirstValues:
             wanted = [(each, sorted(set(each.read) - handed_on)) for each in self._inputs_of(cell)]
             self._plans.append([(each, names, self._is_unchanged(each)) for each, names in wanted if names])
             self._refuse_if_gone(cell, self._plans[-1])
-            handed_on |= targets & changed_by(parse(cell.python))
+            handed_on |= targets & analyse(cell.python).assigns
 
     def _inputs_of(self, cell: PastCell) -> list[Input]:
         if (inputs := self._checkpointer.inputs.of(cell)) is not None:

@@ -5,17 +5,17 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from colabguard.child.kernel.shell import Execution
 from colabguard.model.commands import RunCell
 from colabguard.model.events import Event, ResultsKept, ResultsWritten
 from colabguard.rundir.scoreboard import MOVED, TO_MOVE, Scoreboard
 from colabguard.transfer.buffers.mailboxes import Meter
-from colabguard.transfer.buffers.store import Store
 from colabguard.transfer.namespace import Namespace
-from colabguard.transfer.snapshots.reading import SnapshotChanges
-from colabguard.transfer.snapshots.writing import Written
+from colabguard.transfer.snapshots.format import (
+    LoadedSnapshot,
+    SnapshotWriter,
+)
 
 
 class Variables(ABC):
@@ -57,17 +57,14 @@ class Variables(ABC):
     def rest(self) -> None:  # noqa: B027
         """After `release`: work that the notebook need not wait for."""
 
+    @property
     @abstractmethod
-    def write_snapshot(self, folder: Path, store: Store, extra: Any, local: dict[str, Any]) -> Written:
-        """Save what the cell has changed so far. `local` has objects that no variable leads to, by name."""
+    def snapshot_writer(self) -> SnapshotWriter | None:
+        """The writer of this cell's snapshots. An empty cell and a rebuild have none."""
 
     @abstractmethod
-    def load_snapshot(self, folder: Path, *, after_undo: bool) -> SnapshotChanges:
+    def load_snapshot(self, folder: Path, *, after_undo: bool) -> LoadedSnapshot:
         """Apply a snapshot. `after_undo` first takes back what the run that took it had sent back."""
-
-    @abstractmethod
-    def snapshot_cost(self) -> float:
-        """A guess, in seconds, before the first has been measured."""
 
     @abstractmethod
     def buffers_from_before(self) -> set[int]:

@@ -138,7 +138,7 @@ class Rebuild:
             lost = dataclasses.replace(self._missing[token], token=token_of(obj), is_missing=False)
             checkpointer.lost[lost.token] = lost
         for lost in self._missing.values():
-            self._tracker.made_in |= dict.fromkeys(tied.intersection(lost.variables), lost.made_in)
+            self._tracker.set_made_in(tied.intersection(lost.variables), lost.made_in)
         if checkpointer.newest:
             checkpointer.inputs.carry_over(checkpointer.newest)
 

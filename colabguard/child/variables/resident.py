@@ -18,7 +18,7 @@ from colabguard.child.variables.background import BackgroundWork, users_tasks, u
 from colabguard.child.variables.interface import Variables, meter_on
 from colabguard.child.variables.rebuild import Rebuild
 from colabguard.code import frames
-from colabguard.code.names import changed_by, needs_of, parse
+from colabguard.code.cells import analyse
 from colabguard.log import BestEffort, log, take_fault_notes
 from colabguard.model.checkpoint import Manifest, PastCell, size_of
 from colabguard.model.commands import (
@@ -37,35 +37,36 @@ from colabguard.rundir.checkpoints import Checkpoints
 from colabguard.rundir.scoreboard import Scoreboard
 from colabguard.transfer import process_settings
 from colabguard.transfer.buffers.store import Store
-from colabguard.transfer.changes import Changes, Transaction
+from colabguard.transfer.changes import Transaction
 from colabguard.transfer.checkpoint.loading import load_checkpoint
 from colabguard.transfer.checkpoint.saving import Checkpointer
 from colabguard.transfer.namespace import Namespace
 from colabguard.transfer.offload import Offload, device_regions, is_worth_offloading
 from colabguard.transfer.pickling.type_adapter import type_support
 from colabguard.transfer.receive import CODE
-from colabguard.transfer.snapshots.anchors import buffers_needed, read_anchors, variables_needed
+from colabguard.transfer.snapshots.anchors import variables_needed
+from colabguard.transfer.snapshots.applying import apply_snapshot, restore_snapshot
 from colabguard.transfer.snapshots.export import export_snapshot
-from colabguard.transfer.snapshots.group_writer import GroupSnapshotter
-from colabguard.transfer.snapshots.reading import SnapshotChanges, read_snapshot, restore_snapshot
-from colabguard.transfer.snapshots.undo import Undo, notes_on_later_changes
-from colabguard.transfer.snapshots.writing import Written
+from colabguard.transfer.snapshots.format import (
+    LoadedSnapshot,
+)
+from colabguard.transfer.snapshots.group_writer import GroupWriter
+from colabguard.transfer.snapshots.undo import Undo, changed_since, note_on_later_changes, undo_of_groups
 
 _MOST_UNDOS = 2
 
 
 @dataclass
-class _CellInHand:
+class _CurrentCell:
     """What is kept from the start of a cell to the checkpoint after it."""
 
     number: int
     cells: list[PastCell] = field(default_factory=list)  # itself, or those that it runs again
     before: Manifest | None = None
-    snapshotter: GroupSnapshotter | None = None
+    snapshot_writer: GroupWriter | None = None
     rebuild: Rebuild | None = None
     began: float = field(default_factory=time.time)
     resuming: Transaction | None = None  # until the cell is sure to run
-    snapshots: Path | None = None
     seconds: float = 0.0
     has_failed: bool = False
 
@@ -79,7 +80,7 @@ class ResidentVariables(Variables):
         self._checkpointer = Checkpointer(self.namespace, frames.sources, self._announce)
         self._tracker = self._checkpointer.tracker
         self._checkpoints: Checkpoints | None = None  # until the first has been loaded
-        self._in_hand = _CellInHand(0)
+        self._current = _CurrentCell(0)
         self._undos: dict[Path, Undo] = {}  # by the folder of a run's snapshots
         self._background = BackgroundWork()
         self._names: list[str] = []
@@ -112,64 +113,60 @@ class ResidentVariables(Variables):
             tracker.note_code(python)
         if order := resident.rebuild:
             rebuild = Rebuild(self.namespace, self._checkpointer, checkpoints, order, self._send)
-            self._in_hand = _CellInHand(cell.number, order.cells, newest, rebuild=rebuild)
+            self._current = _CurrentCell(cell.number, order.cells, newest, rebuild=rebuild)
         else:
-            snapshotter = None if tracker.is_current else GroupSnapshotter(self.namespace, tracker)
-            self._in_hand = _CellInHand(cell.number, [past], newest, snapshotter)
+            snapshot_writer = None if tracker.is_current else GroupWriter(self.namespace, tracker)
+            self._current = _CurrentCell(cell.number, [past], newest, snapshot_writer)
         return []
 
     def begin(self) -> None:
-        self._in_hand.resuming = None
+        self._current.resuming = None
         self.refill()
-        if self._in_hand.rebuild:
-            self._in_hand.rebuild.begin()
+        if self._current.rebuild:
+            self._current.rebuild.begin()
 
     def notes(self, command: RunCell) -> list[str]:
         return []
 
     def commit(self, command: RunCell, execution: Execution, *, has_failed: bool) -> ResultsKept:
-        in_hand = self._in_hand
+        current = self._current
         if self._tracker.is_current:
             return ResultsKept(None, needs_checkpoint=False)
-        in_hand.seconds, in_hand.has_failed = time.time() - in_hand.began, has_failed
-        if rebuild := in_hand.rebuild:
-            in_hand.rebuild = None
+        current.seconds, current.has_failed = time.time() - current.began, has_failed
+        if rebuild := current.rebuild:
+            current.rebuild = None
             rebuild.finish(execution.error)
         else:
-            self._tracker.note_cell(*in_hand.cells)
+            self._tracker.note_cell(*current.cells)
         self._tell_place()
         known, self._names = self._names, list(self.namespace.variables())
         return ResultsKept(None if known == self._names else self._names, needs_checkpoint=True)
 
     def release(self) -> None:
-        if resuming := self._in_hand.resuming:  # the cell was refused
-            self._in_hand.resuming = None
+        if resuming := self._current.resuming:  # the cell was refused
+            self._current.resuming = None
             resuming.take_back()
-        if rebuild := self._in_hand.rebuild:  # it was refused halfway
-            self._in_hand.rebuild = None
+        if rebuild := self._current.rebuild:  # it was refused halfway
+            self._current.rebuild = None
             rebuild.finish(None, has_run=False)
         self.refill()
 
-    def write_snapshot(self, folder: Path, store: Store, extra: Any, local: dict[str, Any]) -> Written:
-        assert self._in_hand.snapshotter is not None
-        self._in_hand.snapshots = folder.parent
-        return self._in_hand.snapshotter.write(folder, store, extra, local, meter_on(self._board))
+    @property
+    def snapshot_writer(self) -> GroupWriter | None:
+        return self._current.snapshot_writer
 
-    def load_snapshot(self, folder: Path, *, after_undo: bool) -> SnapshotChanges:
-        self._in_hand.resuming = transaction = Transaction(self.namespace, partial=True)
+    def load_snapshot(self, folder: Path, *, after_undo: bool) -> LoadedSnapshot:
+        transaction = Transaction(self.namespace, partial=True)
+        self._current.resuming = transaction
         self._tracker.suspect(variables_needed(folder))
-        undo, notes = self._undo_for(folder) if after_undo else (Changes(), [])
-        transaction.apply(undo)
-        snapshot = read_snapshot(self.namespace, folder, self._offload)
-        self._tracker.suspect(name for name in snapshot.bound if isinstance(name, str))
-        transaction.apply(snapshot)
-        snapshot.notes += notes + self._notes_on_ties(snapshot)
-        if self._in_hand.snapshotter:
-            self._in_hand.snapshotter.continue_from(snapshot)
+        undo = self._undo_for(folder) if after_undo else Undo()
+        changed = changed_since(folder, self.namespace, self._tracker) if after_undo else []
+        snapshot = apply_snapshot(self.namespace, folder, undo, self._offload, transaction)
+        self._tracker.suspect(name for name in snapshot.changes.bound if isinstance(name, str))
+        snapshot.notes.extend(note_on_later_changes(changed, snapshot) + self._notes_on_ties(snapshot))
+        if self.snapshot_writer:
+            self.snapshot_writer.continue_from(snapshot)
         return snapshot
-
-    def snapshot_cost(self) -> float:
-        return 0.02 + 2 * sum(group.seconds for group in self._tracker.suspects() if group.key)
 
     def buffers_from_before(self) -> set[int]:
         return set()
@@ -181,10 +178,10 @@ class ResidentVariables(Variables):
         if python is None:
             self._tracker.suspect_all()
         elif (
-            read := needs_of(python).uses.read & self._tracker.groups.keys()
+            read := analyse(python).needs.uses.read & self._tracker.groups.keys()
         ):  # a viewer reads all, and changes none
             self._tracker.suspect(read)
-        elif changed_by(parse(python)):
+        elif analyse(python).assigns:
             self._tracker.suspect(())
 
     def offload(self, command: OffloadDevices) -> None:
@@ -201,24 +198,25 @@ class ResidentVariables(Variables):
             self._send(Warned(note))
 
     def save(self, command: SaveCheckpoint) -> None:
-        in_hand, tracker, settings = self._in_hand, self._tracker, command.checkpointing
+        current, tracker, settings = self._current, self._tracker, command.checkpointing
         self._learn_secrets(settings)
         if self._background.may_have_run():
             tracker.suspect_all()
         if command.if_outdated and tracker.is_current:
             return
-        tracker.sweep(in_hand.seconds)
+        tracker.sweep(current.seconds)
         if command.whole:
             settings = dataclasses.replace(settings, disk_limit=sys.maxsize)
         is_alone = not self._background.is_going_on()
         generators = process_settings.capture(process_settings.GENERATORS)
-        serials = [*settings.keep, *(undo.serial for undo in self._undos.values())]
+        earlier = filter(None, (undo.earlier_groups for undo in self._undos.values()))
+        serials = [*settings.keep, *(groups.checkpoint.serial for groups in earlier)]
         try:
             with output.muted():
                 saved = self._checkpointer.save(
                     dataclasses.replace(settings, keep=serials),
-                    in_hand.number,
-                    in_hand.cells,
+                    current.number,
+                    current.cells,
                     meter_on(self._board),
                     moving=command.whole,
                 )
@@ -229,13 +227,9 @@ class ResidentVariables(Variables):
         finally:
             if is_alone:  # an object's own pickling may have drawn from one
                 process_settings.apply(generators, process_settings.GENERATORS, whole=True)
-        if in_hand.has_failed and in_hand.snapshots and in_hand.before and in_hand.snapshotter:
-            self._undos[in_hand.snapshots] = Undo(
-                in_hand.before, in_hand.snapshotter, tracker, self.namespace
-            )
-            self._undos[in_hand.snapshots].record_in(in_hand.snapshots)
-            self._undos = dict(list(self._undos.items())[-_MOST_UNDOS:])
-        self._in_hand = _CellInHand(in_hand.number)
+        if current.has_failed:
+            self._keep_undo(current)
+        self._current = _CurrentCell(current.number)
         notes, size = saved.notes + take_fault_notes(), size_of(saved.manifest.parts)
         running = [] if is_alone else users_threads() + users_tasks()
         self._send(Checkpointed(saved.manifest.serial, notes, size, not is_alone, running))
@@ -262,7 +256,7 @@ class ResidentVariables(Variables):
             with BestEffort("copying what `%guard rebuild` needs"):
                 self._checkpoints.copy_groups(Checkpoints(Path(command.folder)), restored.manifest.kept)
         if is_first:
-            self._in_hand.number = restored.manifest.cell
+            self._current.number = restored.manifest.cell
         if command.folder == settings.folder:  # the page has none of another kernel's widgets
             for support in type_support():
                 with BestEffort("showing restored values"):
@@ -282,21 +276,34 @@ class ResidentVariables(Variables):
         folder = Path(command.folder)
         self._learn_secrets(command.checkpointing)
         self._tracker.suspect_all()
-        undo, notes = self._undo_for(folder)
+        undo = self._undo_for(folder)
+        changed = changed_since(folder, self.namespace, self._tracker)
         if command.export:
-            self._tell_loaded(
-                Loaded([], export_snapshot(self.namespace, folder, undo, Path(command.export)) + notes)
-            )
-            return
-        changes = restore_snapshot(self.namespace, folder, undo, partial=command.partial)
-        self._tell_loaded(Loaded([], changes.notes + notes + self._notes_on_ties(changes)))
+            snapshot = export_snapshot(self.namespace, folder, undo, Path(command.export))
+            ties = []
+        else:
+            snapshot = restore_snapshot(self.namespace, folder, undo, partial=command.partial)
+            ties = self._notes_on_ties(snapshot)
+        self._tell_loaded(Loaded([], snapshot.notes + note_on_later_changes(changed, snapshot) + ties))
 
-    def _notes_on_ties(self, changes: SnapshotChanges) -> list[str]:
-        """On variables that were made since the snapshot, from objects that it has just replaced."""
-        replaced = set(changes.extra.get("rebinds", ())) & changes.bound.keys()
+    def _undo_for(self, snapshot: Path) -> Undo:
+        return self._undos.get(snapshot.parent.resolve(), Undo())
+
+    def _keep_undo(self, cell: _CurrentCell) -> None:
+        """Keep what takes back the end of a cell that raised, if it took snapshots."""
+        writer = cell.snapshot_writer
+        if writer and writer.written_to and cell.before and self._checkpoints:
+            undo = undo_of_groups(self.namespace, writer, cell.before, self._checkpoints, self._tracker)
+            undo.record_in(writer.written_to)
+            self._undos[writer.written_to] = undo
+            self._undos = dict(list(self._undos.items())[-_MOST_UNDOS:])
+
+    def _notes_on_ties(self, snapshot: LoadedSnapshot) -> list[str]:
+        """Name the variables that were made since the snapshot, from objects that it has just replaced."""
+        replaced = set(snapshot.state.replaced) & snapshot.changes.bound.keys()
         groups = {self._tracker.groups[name] for name in replaced & self._tracker.groups.keys()}
         shared = {name for group in groups if not group.is_pool for name in group.names} - replaced
-        anchored = {anchor.link[1] for anchor in changes.anchors if anchor.link[0] == "global"}
+        anchored = {anchor.link[1] for anchor in snapshot.anchors if anchor.link[0] == "global"}
         shared -= anchored  # the snapshot's objects hold these very ones
         scope = self.namespace.globals
         tied = sorted(
@@ -307,13 +314,6 @@ class ResidentVariables(Variables):
             if tied
             else []
         )
-
-    def _undo_for(self, snapshot: Path) -> tuple[Changes, list[str]]:
-        """What takes back the end of a cell that raised, and a note on what that leaves."""
-        undo = self._undos.get(snapshot.parent.resolve())
-        needed = buffers_needed(read_anchors(snapshot))
-        changes = undo.changes(self._checkpoints, needed) if undo and self._checkpoints else Changes()
-        return changes, notes_on_later_changes(snapshot, changes, self._tracker, self.namespace)
 
     def _learn_secrets(self, settings: Checkpointing) -> None:
         vault = self.namespace.secrets.vault

@@ -46,7 +46,7 @@ class TrainerLoop(EpochLoop):
         self._first_step: int | None = None  # from which the Trainer would begin this epoch as it did
         self._draws = 0  # in this epoch
         self._empty_draws = 0  # that a resumed loop has yet to make
-        self.detour = contextlib.ExitStack()  # what holds only on the way back to the snapshot's step
+        self.while_seeking = contextlib.ExitStack()  # closed once it is at the snapshot's step
 
     @classmethod
     def resuming(cls, trainer: Any, saved: dict[str, Any]) -> TrainerLoop:
@@ -109,28 +109,30 @@ class TrainerLoop(EpochLoop):
 
     def _return_to_snapshot(self, iterator: Any, progress: compat.Progress) -> None:
         assert self.epoch is not None
-        self.wind(iterator)
-        self.detour.close()
+        self.skip_done_batches(iterator)
+        self.while_seeking.close()
         progress.catch_up(self.epoch.drawn)
         self.arrive()
 
-    def prepare_detour(self) -> str:
+    def prepare_resuming(self) -> str:
         """Keep `train` from replacing what the snapshot has. Returns the checkpoint to give to it."""
-        trainer, module, detour = self.owner, sys.modules["transformers.trainer"], self.detour
+        trainer, module, while_seeking = self.owner, sys.modules["transformers.trainer"], self.while_seeking
         process_settings.apply(self._generators, process_settings.GENERATORS)
         if hook := vars(trainer).pop("neftune_hook_handle", None):  # `train` adds it again
             hook.remove()
-        detour.callback(_put_back, trainer, dict(vars(trainer)))
+        while_seeking.callback(_put_back, trainer, dict(vars(trainer)))
         vars(trainer).update({"model_init": None, compat.REMAKES_SCHEDULER: False})
-        detour.enter_context(stand_in(trainer, {compat.LOAD_WEIGHTS: lambda *_: None}))
-        detour.enter_context(stand_in(trainer.args, {"eval_on_start": False, "ignore_data_skip": False}))
+        while_seeking.enter_context(stand_in(trainer, {compat.LOAD_WEIGHTS: lambda *_: None}))
+        while_seeking.enter_context(
+            stand_in(trainer.args, {"eval_on_start": False, "ignore_data_skip": False})
+        )
         for callback in trainer.callback_handler.callbacks:
             if getattr(callback, compat.IS_SET_UP, None) is True and type(callback).__module__.startswith(
                 "transformers."
             ):
                 setattr(callback, compat.IS_SET_UP, False)  # its run may have ended with its process
 
-        folder: str = detour.enter_context(tempfile.TemporaryDirectory())
+        folder: str = while_seeking.enter_context(tempfile.TemporaryDirectory())
         state = dataclasses.replace(
             trainer.state, global_step=self._first_step, log_history=[], stateful_callbacks={}
         )
@@ -186,7 +188,7 @@ class Trainers(LoopSupport):
             arguments = dict(zip(list(signature.parameters)[1:], args, strict=False)) | kwargs
             outer = running(TrainerLoop)
             if outer and outer.is_resuming and outer.owner is self:
-                arguments["resume_from_checkpoint"] = outer.prepare_detour()
+                arguments["resume_from_checkpoint"] = outer.prepare_resuming()
                 with _drawing_through(outer, trainer):
                     return real_train(self, **arguments)
             loop = TrainerLoop(self, arguments)
@@ -217,7 +219,7 @@ class Trainers(LoopSupport):
 
     def resume(self, method: Callable[..., Any], owner: Any, saved: dict[str, Any]) -> Any:
         loop = TrainerLoop.resuming(owner, saved)
-        with loop, loop.detour:
+        with loop, loop.while_seeking:
             return method(owner, **saved["arguments"])
 
 

@@ -28,7 +28,7 @@ class FitLoop(EpochLoop):
     def __init__(self, trainer: Any, package: str, resumed: Epoch | None = None) -> None:
         super().__init__(_NAME, trainer, resumed)
         self._package = package
-        self.detour = contextlib.ExitStack()  # what holds only on the way back to the snapshot's step
+        self.while_seeking = contextlib.ExitStack()  # closed once it is at the snapshot's step
 
     def counters(self) -> dict[str, float]:
         return {"epoch": self.owner.current_epoch, "batch_idx": self.owner.fit_loop.epoch_loop.batch_idx}
@@ -39,9 +39,9 @@ class FitLoop(EpochLoop):
     def draw(self, fetcher: Any, fetch: Any) -> Any:
         trainer = self.owner
         if self.is_resuming:
-            self.detour.close()
+            self.while_seeking.close()
             progress = fetcher.fetched, fetcher.done
-            self.wind(iter(functools.partial(fetch, iter(fetcher)), None))
+            self.skip_done_batches(iter(functools.partial(fetch, iter(fetcher)), None))
             fetcher.fetched, fetcher.done = progress
             self.arrive()
         self.before_draw(compat.batches_that_stepped(trainer), lambda: _total(trainer))
@@ -103,13 +103,13 @@ class Fits(LoopSupport):
             compat.run_fit_loop(owner, package)
 
         loop = FitLoop(owner, package.__name__, saved["epoch"])
-        with loop, loop.detour:
-            loop.detour.enter_context(stand_in(owner, {compat.FIT: go_on}))
+        with loop, loop.while_seeking:
+            loop.while_seeking.enter_context(stand_in(owner, {compat.FIT: go_on}))
             for part, starts in (
                 (owner.fit_loop, compat.STARTS_OF_FIT_LOOP),
                 (owner.fit_loop.epoch_loop, compat.STARTS_OF_EPOCH_LOOP),
             ):
-                loop.detour.enter_context(stand_in(part, dict.fromkeys(starts, lambda *_: None)))
+                loop.while_seeking.enter_context(stand_in(part, dict.fromkeys(starts, lambda *_: None)))
             return method(owner, owner.lightning_module)
 
 

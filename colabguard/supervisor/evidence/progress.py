@@ -51,7 +51,7 @@ class Curves:
         return (self._recent[-1].count - self._recent[0].count) / seconds
 
     def points(self) -> dict[str, Points]:
-        """A scoreboard of version 1 has no curves, and only its last steps to make them from."""
+        """Return the scoreboard's curves. If it has none, they are made from its last steps."""
         if curves := self._board.curves():
             return curves
         for step in self._recent:

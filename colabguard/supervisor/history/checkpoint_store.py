@@ -12,16 +12,18 @@ import threading
 import time
 from pathlib import Path
 
-from colabguard.log import log
+from colabguard.log import BestEffort, log
 from colabguard.model.checkpoint import Manifest, size_of
 from colabguard.model.errors import GuardError, describe
 from colabguard.model.units import MIB
 from colabguard.rundir.checkpoints import CHECKPOINTS, Checkpoints, Origin
 from colabguard.rundir.disk import is_on_drive, mount_advice, unmounted_drive
 from colabguard.rundir.runs import new_name
-from colabguard.supervisor.history.archive import Archive
-from colabguard.supervisor.history.earlier_kernels import make_room
-from colabguard.supervisor.history.identity import NotebookIdentity
+from colabguard.supervisor.history.catalogue import (
+    Catalogue,
+    prune_checkpoints,
+)
+from colabguard.supervisor.history.retention import Limits
 from colabguard.supervisor.process.scratch import Scratch
 from colabguard.supervisor.waiting import unless_stalled
 
@@ -31,9 +33,9 @@ _GROWTH = 1.1  # by which this kernel's checkpoint must grow before older ones a
 class CheckpointStore:
     """The checkpoints of this kernel, and the room that they take from earlier ones."""
 
-    def __init__(self, archive: Archive, scratch: Scratch, identity: NotebookIdentity) -> None:
-        self._archive, self._identity = archive, identity
-        folder, name = archive.runs.folder, new_name(time.time())
+    def __init__(self, catalogue: Catalogue, scratch: Scratch) -> None:
+        self._catalogue = catalogue
+        folder, name = catalogue.folder, new_name(time.time())
         self.local = Checkpoints(folder / CHECKPOINTS / name)
         try:
             if is_on_drive(folder):
@@ -51,7 +53,7 @@ class CheckpointStore:
 
     def note_origin(self) -> None:
         """Before a checkpoint is taken."""
-        origin = self._identity.origin()
+        origin = self._catalogue.identity.origin()
         if origin != self._origin or not self.local.origin_file.exists():
             with contextlib.suppress(OSError):  # the checkpoint will fail too, and say why
                 self.local.create()
@@ -60,7 +62,7 @@ class CheckpointStore:
 
     def publish(self, size: int, disk_limit: int) -> None:
         """After a checkpoint has been taken. It does not wait."""
-        self._wanted.put((self._archive.runs.folder, size, disk_limit))
+        self._wanted.put((self._catalogue.folder, size, disk_limit))
 
     def take_notes(self) -> list[str]:
         return [self._notes.pop(0) for _ in range(len(self._notes))]
@@ -88,10 +90,12 @@ class CheckpointStore:
         target = Checkpoints(folder / CHECKPOINTS / self.local.name)
         if target != self.local and (manifest := self.local.newest()):
             _copy(self.local, target, manifest, disk_limit)
+        with BestEffort("storing the log of cells"):
+            target.write_cells(self._catalogue.identity.cells.to_store())
         last = self._made_room_at
         if last is None or last[0] != folder or size > last[1]:
             self._made_room_at = folder, _GROWTH * size + MIB
-            self._notes += make_room(folder, disk_limit)
+            self._notes += prune_checkpoints(folder, Limits(disk_limit))
 
 
 def _copy(source: Checkpoints, target: Checkpoints, manifest: Manifest, disk_limit: int) -> None:

@@ -1,4 +1,4 @@
-"""Notebook process: which run is meant when the user names none.
+"""Notebook process: choose the run or the checkpoint that is meant when the user names none.
 
 The wrong run overwrites work. So only this notebook's runs are considered, and in doubt the
 candidates are listed for the user to name one.
@@ -11,11 +11,14 @@ import difflib
 import re
 from collections.abc import Sequence
 
-from colabguard.code.names import parse
+from colabguard.code.cells import analyse
 from colabguard.model.errors import GuardError
 from colabguard.rundir.disk import listing
 from colabguard.rundir.runs import Run, this_notebook
-from colabguard.supervisor.history.archive import Archive
+from colabguard.supervisor.history.catalogue import (
+    Catalogue,
+    EarlierCheckpoint,
+)
 from colabguard.supervisor.history.snapshots import no_snapshot, with_snapshots
 
 _FARTHEST_EDIT = 0.4  # the share of its words in which a cell may differ from its edited self
@@ -24,47 +27,47 @@ _LISTED = 5
 _RESUME = "%%guarded --resume"
 
 
-def to_report(archive: Archive) -> Run:
-    own, unsure = archive.own_runs()
+def to_report(catalogue: Catalogue) -> Run:
+    own, unsure = catalogue.own_runs()
     if not own:
-        raise _none_of_ours(archive, unsure, "%guard report")
-    _check_no_later_attempt(archive, own[0], unsure, "%guard report")
+        raise _none_of_ours(catalogue, unsure, "%guard report")
+    _check_no_later_attempt(catalogue, own[0], unsure, "%guard report")
     return own[0]
 
 
-def to_restore(archive: Archive) -> Run:
-    run = _last_with_snapshot(archive, "%guard restore")
-    check_not_outdated(archive, run)
+def to_restore(catalogue: Catalogue) -> Run:
+    run = _last_with_snapshot(catalogue, "%guard restore")
+    check_not_outdated(catalogue, run)
     return run
 
 
-def to_export(archive: Archive) -> Run:
-    return _last_with_snapshot(archive, "%guard export PATH")
+def to_export(catalogue: Catalogue) -> Run:
+    return _last_with_snapshot(catalogue, "%guard export PATH")
 
 
-def _last_with_snapshot(archive: Archive, command: str) -> Run:
+def _last_with_snapshot(catalogue: Catalogue, command: str) -> Run:
     """The latest failure that left a snapshot. A typo or a healthy cell since does not hide it."""
-    own, unsure = archive.own_runs()
+    own, unsure = catalogue.own_runs()
     saved, unsure = list(filter(_has_snapshot, own)), list(filter(_has_snapshot, unsure))
     if saved and _has_trained_to_the_end(saved[0]):
         saved, unsure = (
             [run for run in runs if not _was_set_up_anew(run, saved[0])] for runs in (saved, unsure)
         )
-    run = next((run for run in saved if not _has_finished(run)), None)
-    if run is None and saved and all(map(_has_finished, unsure)):
+    run = next((run for run in saved if not run.has_finished), None)
+    if run is None and saved and all(run.has_finished for run in unsure):
         run = saved[0]  # nothing has failed, so the user wants to go back within a run that finished
     if run is None:
-        archive.check_mounted()
+        catalogue.check_mounted()
         if own and not unsure:
-            raise no_snapshot(next((run for run in own if _got_going(run)), own[0]))
-        raise _none_of_ours(archive, unsure, command)
-    _check_no_later_attempt(archive, run, unsure, command)
+            raise no_snapshot(next((run for run in own if _got_past_start(run)), own[0]))
+        raise _none_of_ours(catalogue, unsure, command)
+    _check_no_later_attempt(catalogue, run, unsure, command)
     return run
 
 
 def _has_trained_to_the_end(run: Run) -> bool:
     """In this kernel. A loop that only prepares data has no curves."""
-    return run.info.owner == this_notebook() and _has_finished(run) and bool(run.report().curves)
+    return run.info.owner == this_notebook() and run.has_finished and bool(run.report().curves)
 
 
 def _was_set_up_anew(run: Run, later: Run) -> bool:
@@ -74,16 +77,17 @@ def _was_set_up_anew(run: Run, later: Run) -> bool:
     return run.info.started < later.info.started and any(changed)
 
 
-def check_not_outdated(archive: Archive, run: Run, command: str = "%guard restore") -> None:
+def check_not_outdated(catalogue: Catalogue, run: Run, command: str = "%guard restore") -> None:
     """Raises if the run's snapshot would overwrite what a later guarded cell has achieved."""
     saved, problem = run, None
-    for later in archive.own_runs()[0]:
+    for later in catalogue.own_runs()[0]:
         continues = later == run or with_snapshots(later) == run or later.info.resumed_from == run.name
-        if continues and later.info.resumed_from and _has_finished(later):
+        if continues and later.info.resumed_from and later.has_finished:
             saved, problem = with_snapshots(later), "That cell has since been resumed and has finished"
     for name in sorted(_saved_variables(run)) if problem is None else ():
-        if (last := archive.results.get(name)) and last.started > run.info.started:
-            problem = f"Cell [{last.cell}] has worked on `{name}` since"
+        last = catalogue.identity.cells.last_run_on(name)
+        if last and (last.run_started or 0) > run.info.started:
+            problem = f"Cell [{last.number}] has worked on `{name}` since"
     if problem:
         raise GuardError(
             f"{problem}, and the snapshot would overwrite its results. Nothing was changed. "
@@ -91,7 +95,7 @@ def check_not_outdated(archive: Archive, run: Run, command: str = "%guard restor
         )
 
 
-def _check_no_later_attempt(archive: Archive, run: Run, unsure: list[Run], command: str) -> None:
+def _check_no_later_attempt(catalogue: Catalogue, run: Run, unsure: list[Run], command: str) -> None:
     """The same cell may have got further later on, after a change to the set-up that was not repeated."""
     later = [
         other
@@ -103,23 +107,25 @@ def _check_no_later_attempt(archive: Archive, run: Run, unsure: list[Run], comma
     if later:
         raise GuardError(
             "There is a later run of this cell, after other set-up cells. Nothing was changed. "
-            f"Name one:{_commands(archive, [*later[: _LISTED - 1], run], command)}"
+            f"Name one:{_commands(catalogue, [*later[: _LISTED - 1], run], command)}"
         )
 
 
-def to_resume(archive: Archive, source: str, uses: set[str]) -> Run:
+def to_resume(catalogue: Catalogue, source: str, uses: set[str]) -> Run:
     """The last run of this very cell, else of the one that it is clearly an edit of."""
-    own, unsure = archive.own_runs()
-    distances = _similar_cells(archive, own, source)
+    own, unsure = catalogue.own_runs()
+    distances = _similar_cells(catalogue, own, source)
     if not distances:
-        archive.check_mounted()
-        if others := [run for run in archive.available() if _is_alike(run, source) and _has_snapshot(run)]:
-            raise _none_of_ours(archive, others, _RESUME)
+        catalogue.check_mounted()
+        if others := [
+            run for run in catalogue.available_runs() if _is_alike(run, source) and _has_snapshot(run)
+        ]:
+            raise _none_of_ours(catalogue, others, _RESUME)
         raise GuardError(
             "Cannot resume: there is no earlier run of this cell with a snapshot. Run it without --resume to "
             "start it, or name one of `%guard runs` with `--resume RUN`."
         )
-    resumable = [run for run in distances if not _has_finished(run) and _has_snapshot(run)]
+    resumable = [run for run in distances if not run.has_finished and _has_snapshot(run)]
     if exact := [run for run, distance in distances.items() if not distance]:
         best, rivals = exact[0], []
     else:
@@ -130,30 +136,58 @@ def to_resume(archive: Archive, source: str, uses: set[str]) -> Run:
         rivals = [run for run in others if distances[run] < _CLEARLY_NEARER * distances[best]]
     # A cell that was copied, to train `model_b` in place of `model_a`, is no edit of the first.
     if not rivals and best in resumable and (exact or _saved_variables(best) <= uses):
-        _check_no_later_attempt(archive, best, unsure, _RESUME)
-        check_not_outdated(archive, best, _RESUME)
+        _check_no_later_attempt(catalogue, best, unsure, _RESUME)
+        check_not_outdated(catalogue, best, _RESUME)
         return best
     if rivals or best in resumable:
         problem = "Cannot resume: it is not clear which run this edited cell continues."
-    elif _has_finished(best):
+    elif best.has_finished:
         problem = "Cannot resume: the last run of this cell finished. Run it without --resume to start again."
     else:
         problem = f"Cannot resume. {no_snapshot(best)}"
     nearest = sorted(resumable, key=distances.__getitem__)
     raise GuardError(
-        problem + (f" You can name a run:{_commands(archive, nearest, _RESUME)}" if nearest else "")
+        problem + (f" You can name a run:{_commands(catalogue, nearest, _RESUME)}" if nearest else "")
     )
 
 
-def _similar_cells(archive: Archive, runs: list[Run], source: str) -> dict[Run, float]:
+def to_recover(catalogue: Catalogue) -> EarlierCheckpoint:
+    """Return this notebook's last checkpoint, unless it would overwrite what this kernel has achieved."""
+    catalogue.check_mounted()
+    own, unsure = catalogue.own_checkpoints()
+    if own:
+        trained = sorted(filter(catalogue.identity.cells.last_run_on, own[0].manifest.variables))
+        if trained:
+            raise GuardError(
+                f"A cell of this kernel has worked on `{trained[0]}`, "
+                "and the checkpoint would overwrite its results. "
+                f"Nothing was changed. To go back all the same:{recover_commands(own[:1])}"
+            )
+        return own[0]
+    if others := unsure or catalogue.checkpoints():
+        doubt = "It is not certain which checkpoint is" if unsure else "No checkpoint is known to be"
+        raise GuardError(f"{doubt} this notebook's. Nothing was changed. Name one:{recover_commands(others)}")
+    raise GuardError(
+        f"There is no checkpoint of an earlier kernel in {catalogue.folder}. "
+        "They are taken under `%guard all`. "
+        "If they were kept on Drive, set `%config ColabGuard.directory` first."
+    )
+
+
+def recover_commands(found: Sequence[EarlierCheckpoint], most: int = _LISTED) -> str:
+    """Return the command that recovers each checkpoint, with a description, as lines to add to a message."""
+    return "".join(f"\n  %guard recover {each.checkpoints.name}\n      {each}" for each in found[:most])
+
+
+def _similar_cells(catalogue: Catalogue, runs: list[Run], source: str) -> dict[Run, float]:
     """The last run of each cell that is like this one, newest first, with the cell's distance from it.
 
     Runs are of one cell if they have the same text, or if one resumed the other.
     """
     distances: dict[Run, float] = {}
     successors: dict[str | None, Run] = {}  # by the text of a run, and by the name of one that it resumed
-    for run in filter(_got_going, runs):
-        text = archive.source_of(run)
+    for run in filter(_got_past_start, runs):
+        text = catalogue.source_of(run)
         words = " ".join(_words(text))
         last = successors.get(run.name) or successors.get(words) or run
         for key in (words, run.info.resumed_from):
@@ -171,13 +205,13 @@ def _saved_variables(run: Run) -> set[str]:
 
 def _words(source: str) -> list[str]:
     """Without comments and layout."""
-    return (ast.unparse(parse(source)) or source).split()
+    return (ast.unparse(analyse(source).tree) or source).split()
 
 
 def _distance(first: str, second: str) -> float:
     """From a cell to its edit. A one-line cell with a line added is still an edit, if a far one."""
     distance = 1 - difflib.SequenceMatcher(None, _words(first), _words(second), autojunk=False).ratio()
-    old, new = ({ast.unparse(node) for node in parse(text).body} for text in (first, second))
+    old, new = ({ast.unparse(node) for node in analyse(text).tree.body} for text in (first, second))
     return min(distance, 0.99 * _FARTHEST_EDIT) if old and old <= new else distance
 
 
@@ -190,26 +224,22 @@ def _has_snapshot(run: Run) -> bool:
     return bool(listing(with_snapshots(run).snapshot_folder, "[0-9]*"))
 
 
-def _has_finished(run: Run) -> bool:
-    return run.outcome is not None and run.outcome.kind == "ok"
-
-
-def _got_going(run: Run) -> bool:
+def _got_past_start(run: Run) -> bool:
     """A run that ended at a typo must not hide the one before it."""
-    return run.outcome is None or run.outcome.good_steps > 0 or _has_finished(run) or _has_snapshot(run)
+    return run.outcome is None or run.outcome.good_steps > 0 or run.has_finished or _has_snapshot(run)
 
 
-def _commands(archive: Archive, runs: Sequence[Run], command: str) -> str:
-    return "".join(f"\n  {command} {run.name}\n      {archive.describe(run)}" for run in runs[:_LISTED])
+def _commands(catalogue: Catalogue, runs: Sequence[Run], command: str) -> str:
+    return "".join(f"\n  {command} {run.name}\n      {catalogue.describe(run)}" for run in runs[:_LISTED])
 
 
-def _none_of_ours(archive: Archive, unsure: list[Run], command: str) -> GuardError:
+def _none_of_ours(catalogue: Catalogue, unsure: list[Run], command: str) -> GuardError:
     if unsure:
         return GuardError(
             "It is not certain that these runs are this notebook's. Nothing was changed. Run the same "
-            f"set-up cells as before, or name one:{_commands(archive, unsure, command)}"
+            f"set-up cells as before, or name one:{_commands(catalogue, unsure, command)}"
         )
     return GuardError(
-        f"No run in {archive.runs.folder} is known to be this notebook's. "
+        f"No run in {catalogue.folder} is known to be this notebook's. "
         f"`%guard runs` lists those of all notebooks, and `{command} RUN` takes any of them."
     )

@@ -6,7 +6,7 @@ import contextlib
 import os
 from urllib.parse import quote
 
-from colabguard.code.names import changed_by, parse
+from colabguard.code.cells import analyse
 from colabguard.model.secret import CertainSecrets
 from colabguard.secrets import recognise
 from colabguard.secrets.collect import MOST_FILES, Mention, in_files, mentions_in
@@ -24,14 +24,14 @@ class NotebookSecrets:
         self._files: dict[Mention, None] = {}
 
     def note_code(self, python: str) -> None:
-        self.collection.note_code(python, parse(python))
+        self.collection.note_code(python, analyse(python).tree)
         self._files |= dict.fromkeys(mentions_in(python))
 
     def note_earlier_answers(self, history: list[str]) -> None:
         """Add what the cells from before colabguard was loaded have asked the user or the front end for."""
         names: set[str] = set()
         for python in history:
-            names -= changed_by(parse(python))
+            names -= analyse(python).assigns
             names.update(recognise.asked_for_in(python))
         for name in sorted(names):
             if type(answer := self._namespace.globals.get(name, os.environ.get(name))) is str:

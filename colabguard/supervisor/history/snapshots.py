@@ -16,7 +16,7 @@ from colabguard.rundir.disk import listing
 from colabguard.rundir.runs import Run
 from colabguard.rundir.snapshots import Snapshot, read_snapshots
 
-UseSnapshot = Callable[[Run, Snapshot], list[str]]  # restores or exports it, and returns notes
+UseSnapshot = Callable[[Snapshot], list[str]]  # restores or exports it, and returns notes
 
 
 class Resumed(NamedTuple):
@@ -95,7 +95,7 @@ def _use(run: Run, use: UseSnapshot) -> tuple[Snapshot, list[str]]:
     problem = ""
     for snapshot in snapshots:
         try:
-            said = use(run, snapshot)
+            said = use(snapshot)
         except NotApplied as error:
             raise GuardError(f"{error} `%guard restore {run.name} --partial` restores all else.") from None
         except GuardError:

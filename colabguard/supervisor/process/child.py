@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import os
 import pickle
 import secrets
 import shutil
 import sys
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import zmq
@@ -41,6 +43,7 @@ from colabguard.rundir.channel import EVENT, MESSAGE, STDOUT, Decoder, split_mes
 from colabguard.rundir.journal import undo_left_over
 from colabguard.rundir.process_dir import RESIDENT_FLAG, ChildDir, map_file
 from colabguard.rundir.scoreboard import Scoreboard
+from colabguard.supervisor.monitor.time_limits import AwakeClock
 from colabguard.supervisor.process.scratch import Scratch
 from colabguard.supervisor.process.supervised import SupervisedProcess, open_pipe, read_pipe
 from colabguard.transfer import process_settings
@@ -183,6 +186,23 @@ class Child:
             request = _unpack(self._stdin.recv_multipart()).content
             news.append(InputRequest(request["prompt"], request.get("password", False)))
         return news
+
+    def wait(
+        self, until: Callable[[], object], read: Callable[[], object], patience: float = math.inf
+    ) -> Iterator[float]:
+        """Call `read` until something holds, the child has died or the time is up.
+
+        Yields the seconds waited between two calls. A dead child is read once more, for its last words.
+        """
+        clock = AwakeClock(time.monotonic)
+        if until():
+            return
+        while True:
+            has_died = self.has_died
+            read()
+            if has_died or until() or clock.now() > patience:
+                return
+            yield clock.now()
 
     def _note(self, event: Event) -> None:
         if isinstance(event, WarmedUp | Done):

@@ -6,6 +6,7 @@ import contextlib
 import os
 import re
 import sys
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -50,14 +51,16 @@ class MachineMemory:
         self._root = root
         self._groups = [folder for folder in dict.fromkeys(_cgroups(root)) if folder.is_dir()]
         self._last_read: dict[Path, Room] = {}
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # psutil warns in a sandbox that has no statistics on swap
+            self._has_swap = psutil.swap_memory().total > 0
 
     def room(self) -> Room:
-        """Under the tightest limit."""
-        if machine := read_numbers(self._root / "proc/meminfo"):
-            swap = machine.get("SwapFree", 0)
-            tightest = Room(machine["MemAvailable"] + swap, machine["MemTotal"])
-        else:  # not Linux, where swap grows on demand
-            swap, tightest = 0, Room(*[psutil.virtual_memory().total] * 2)
+        """Return the memory that is left under the tightest limit."""
+        machine = psutil.virtual_memory()
+        swap = psutil.swap_memory().free if self._has_swap else 0
+        # Elsewhere than on Linux, swap grows on demand.
+        tightest = Room(machine.available + swap if psutil.LINUX else machine.total, machine.total)
         for folder in self._groups:
             # A reading that fails must not lift the limit, so the one before stands.
             with contextlib.suppress(OSError, ValueError):
@@ -66,7 +69,7 @@ class MachineMemory:
 
     def shortfall(self) -> str:
         """What cannot be done on this system, if anything."""
-        if (self._root / "proc/meminfo").exists():
+        if psutil.LINUX:
             return ""
         return (
             "This is not Linux: only --max-memory stops a cell for its memory, a freeze is explained "

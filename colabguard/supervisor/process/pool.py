@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import signal
-import time
 
 from colabguard.compat.set_tables import hash_secret
 from colabguard.diagnosis.deaths import how_it_ended
@@ -18,7 +17,6 @@ from colabguard.model.output import Output
 from colabguard.model.units import listed
 from colabguard.supervisor.listener import Listener
 from colabguard.supervisor.monitor import time_limits
-from colabguard.supervisor.monitor.time_limits import AwakeClock
 from colabguard.supervisor.process.child import Child, early_settings
 from colabguard.supervisor.process.scratch import Scratch
 from colabguard.transfer import process_settings
@@ -118,27 +116,29 @@ class ChildPool:
 
 
 def wait_until_idle(child: Child, listener: Listener) -> None:
-    """Raises GuardError if the child dies first, or takes too long."""
-    clock, noise = AwakeClock(time.monotonic), b""
-    limit = time_limits.LONGEST_TIDYING if child.cells else time_limits.LONGEST_START
-    while not child.is_idle:
-        died, waited = child.has_died, clock.now()
+    """Wait for a child to start or to tidy up. Raises GuardError if it dies first, or takes too long."""
+    noise = bytearray()
+
+    def read() -> None:
         for news in child.read(0.1):
             match news:
-                case Output("stdout" | "stderr" as stream, data) if (
-                    child.cells
-                ):  # from an earlier cell's thread
+                case Output("stdout" | "stderr" as stream, data) if child.cells:  # an earlier cell's thread
                     listener.text(stream, data.decode(errors="replace"))
                 case Output(_, data):
-                    noise = (noise + data)[-2000:]
+                    noise[:] = (noise + data)[-2000:]
                 case Logged(text):
                     pass_on(text)
-        if died or waited > limit:
-            ending = how_it_ended(child.process.returncode) if died else f"gave no answer in {waited:.0f} s"
-            said = "".join(f"\n  {line}" for line in noise.decode(errors="replace").strip().splitlines()[-6:])
-            raise GuardError(f"The child could not start: it {ending}. The cell did not run.{said}")
+
+    limit = time_limits.LONGEST_TIDYING if child.cells else time_limits.LONGEST_START
+    for waited in child.wait(lambda: child.is_idle, read, limit):
         notice = BUILDING if child.is_building else None
         listener.progress(Progress(waited, "start", notice=notice, is_urgent=child.is_building))
+    if child.has_died or not child.is_idle:
+        ending = (
+            how_it_ended(child.process.returncode) if child.has_died else f"gave no answer in {limit:.0f} s"
+        )
+        said = "".join(f"\n  {line}" for line in noise.decode(errors="replace").strip().splitlines()[-6:])
+        raise GuardError(f"The child could not start: it {ending}. The cell did not run.{said}")
 
 
 def lost_in_loading(

@@ -127,7 +127,10 @@ class Probe:
 
 
 def memory_of(pid: int, *, exact: bool = False) -> int:
-    """Without file pages, which Linux can drop. `exact` is slower, and splits what forks share."""
+    """Return the memory of a process, without file pages. `exact` is slower, and splits what forks share.
+
+    psutil will not do on Linux: it counts shared memory together with file pages, which can be dropped.
+    """
     if exact:
         return _share(pid, read_numbers(Path(f"/proc/{pid}/smaps_rollup")))
     return _resident(pid, read_numbers(Path(f"/proc/{pid}/status")))

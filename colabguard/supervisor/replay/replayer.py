@@ -39,7 +39,7 @@ class Replayer:
         evidence, start = self.rerun(failure, replay, listener)
         explained = with_replay(first, Attempt(evidence, diagnose(evidence)), start)
         failure.attempt = self._archive.redacted(Attempt(first.evidence, explained))
-        failure.report = self._archive.file(failure.run, with_findings(failure.report, explained))
+        failure.report = self._archive.store(failure.run, with_findings(failure.report, explained))
         failure.began_in_backward = evidence.finding is not None and evidence.finding.in_backward
         return failure.report
 

@@ -8,14 +8,13 @@ import shutil
 import sys
 import traceback
 from collections.abc import Container, Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import cloudpickle
 
+from colabguard.code.cells import analyse, variables_used
 from colabguard.code.module_versions import ModuleVersions
-from colabguard.code.names import Needs, assigned_attributes, imports_in, needs_of, parse, variables_used
+from colabguard.code.names import Needs
 from colabguard.code.origins import is_local
 from colabguard.log import log
 from colabguard.model.cell import Cell
@@ -26,7 +25,6 @@ from colabguard.model.events import Loaded, ResultsKept, ResultsWritten
 from colabguard.model.evidence import Evidence
 from colabguard.rundir.checkpoints import Checkpoints
 from colabguard.rundir.folders import overflow_folder
-from colabguard.rundir.runs import Run
 from colabguard.rundir.snapshots import Snapshot
 from colabguard.supervisor.history.snapshots import Resumed
 from colabguard.supervisor.listener import Listener, in_transit
@@ -36,32 +34,23 @@ from colabguard.supervisor.process.scratch import Scratch
 from colabguard.supervisor.variables.interface import Checkout, Committed, Inputs, Task, Variables
 from colabguard.supervisor.variables.room import RoomForChild
 from colabguard.supervisor.waiting import Interrupts
-from colabguard.transfer.adapters.memory import MemoryComponent
 from colabguard.transfer.buffers.devices import refuse_failed_device
 from colabguard.transfer.buffers.store import Store
 from colabguard.transfer.changes import Changes, read_changes
 from colabguard.transfer.checkpoint.loading import load_checkpoint
 from colabguard.transfer.checkpoint.preamble import Preamble
 from colabguard.transfer.namespace import Namespace
-from colabguard.transfer.pickling.components import Patch
 from colabguard.transfer.pickling.placeholder import live_tokens
 from colabguard.transfer.send import SendPlan, Sent, send
 from colabguard.transfer.snapshots.anchors import variables_needed
+from colabguard.transfer.snapshots.applying import restore_snapshot
 from colabguard.transfer.snapshots.export import export_snapshot
-from colabguard.transfer.snapshots.reading import restore_snapshot
+from colabguard.transfer.snapshots.undo import (
+    Undo,
+    undo_of_patches,
+)
 
 _MOST_UNDOS = 4
-
-
-@dataclass
-class Undo:
-    """What takes back a cell that failed and kept its work. A snapshot lacks what changed after it."""
-
-    changes: Changes
-    roots: dict[str, Any]
-
-    def is_current(self, namespace: Namespace) -> bool:
-        return all(namespace.globals.get(name) is value for name, value in self.roots.items())
 
 
 class CopiedVariables(Variables):
@@ -76,15 +65,15 @@ class CopiedVariables(Variables):
         self._store, self._modules = Store(scratch.path / "store", by_pages=True), ModuleVersions()
         self.room = RoomForChild(namespace, self._store, children)
         self._assignments: set[tuple[str, ...]] = set()  # `a.b = ...` anywhere in the notebook
-        self._undos: dict[Run, Undo] = {}
+        self._undos: dict[Path, Undo] = {}  # by the folder of a run's snapshots
 
     def note_code(self, python: str) -> None:
-        self._assignments |= assigned_attributes(parse(python))
+        self._assignments |= analyse(python).assigned_attributes
         if "import" in python or "reload" in python:
             self._modules.update()
         # One that is out of date would keep what the user has deleted alive.
         latest = list(self._undos.items())[-_MOST_UNDOS:]
-        self._undos = {run: undo for run, undo in latest if undo.is_current(self._namespace)}
+        self._undos = {folder: undo for folder, undo in latest if undo.is_current(self._namespace)}
 
     def used_by(self, cell: Cell) -> set[str]:
         return variables_used(cell.program, self._namespace.globals)
@@ -98,12 +87,12 @@ class CopiedVariables(Variables):
     def prepare(self, task: Task, listener: Listener) -> Checkout:
         refuse_failed_device()
         cell, resumed = task.cell, task.resumed
-        undo = self._undos.get(resumed.run) if resumed else None
+        undo = self._undos.get(resumed.snapshot.folder.parent) if resumed else None
         plan = SendPlan(
             _needs(cell, resumed),
-            imports=imports_in(parse(cell.program)),
+            imports=list(analyse(cell.program).imports),
             assignments=self._assignments,
-            extra=undo.changes if undo else None,
+            extra=undo.kept if undo else None,
             free_memory=self._machine.room().free,
             source=cell.python,
         )
@@ -111,7 +100,7 @@ class CopiedVariables(Variables):
             folder, changes = self._scratch.folder("in"), self._scratch.folder("out")
             with in_transit(listener, "send") as meter:
                 sent = send(self._namespace, plan, folder, self._store, meter)
-                replaced = needs_of(cell.program).uses
+                replaced = analyse(cell.program).needs.uses
                 self.room.make_for_cell(sent, replaced.written | replaced.deleted, task.options, meter)
         except OSError as error:
             raise CannotCross(
@@ -127,18 +116,16 @@ class CopiedVariables(Variables):
         )
         return _Copy(inputs, sent, self._namespace, self._modules, listener, self._undos, self.room)
 
-    def restore(self, run: Run, snapshot: Snapshot, *, partial: bool) -> list[str]:
+    def restore(self, snapshot: Snapshot, *, partial: bool) -> list[str]:
         refuse_failed_device()
-        undo = self._undos.get(run)
+        undo = self._undos.get(snapshot.folder.parent, Undo())
         with Interrupts().held():
-            return restore_snapshot(
-                self._namespace, snapshot.folder, undo.changes if undo else None, partial=partial
-            ).notes
+            return restore_snapshot(self._namespace, snapshot.folder, undo, partial=partial).notes
 
-    def export(self, run: Run, snapshot: Snapshot, path: Path) -> list[str]:
-        undo = self._undos.get(run)
+    def export(self, snapshot: Snapshot, path: Path) -> list[str]:
+        undo = self._undos.get(snapshot.folder.parent, Undo())
         with Interrupts().held():
-            return export_snapshot(self._namespace, snapshot.folder, undo.changes if undo else None, path)
+            return export_snapshot(self._namespace, snapshot.folder, undo, path).notes
 
     def recover(self, checkpoints: Checkpoints, listener: Listener) -> Loaded:
         preamble = Preamble()
@@ -183,14 +170,10 @@ class CopiedVariables(Variables):
 
 
 def _needs(cell: Cell, resumed: Resumed | None) -> Needs:
-    needs = needs_of(cell.python)
-    if cell.program != cell.python:
-        inner = needs_of(cell.program)
-        needs.required |= inner.required
-        needs.optional |= inner.optional
-    if resumed:
-        needs.optional |= variables_needed(resumed.snapshot.folder)
-    return needs
+    outer = analyse(cell.python).needs
+    inner = analyse(cell.program).needs  # the code under a magic such as `%%time`
+    for_snapshot = variables_needed(resumed.snapshot.folder) if resumed else set()
+    return Needs(outer.required | inner.required, outer.optional | inner.optional | for_snapshot, outer.uses)
 
 
 class _Copy(Checkout):
@@ -201,7 +184,7 @@ class _Copy(Checkout):
         namespace: Namespace,
         modules: ModuleVersions,
         listener: Listener,
-        undos: dict[Run, Undo],
+        undos: dict[Path, Undo],
         room: RoomForChild,
     ) -> None:
         self.inputs, self.notes = inputs, sent.notes
@@ -219,11 +202,7 @@ class _Copy(Checkout):
         return self._room.take_back()
 
     def commit(
-        self,
-        results: ResultsWritten | ResultsKept,
-        evidence: Evidence,
-        run: Run | None,
-        snapshots: list[Snapshot],
+        self, results: ResultsWritten | ResultsKept, evidence: Evidence, snapshots: list[Snapshot]
     ) -> Committed:
         assert isinstance(results, ResultsWritten)
         if evidence.ending and (full := evidence.ending.full_device):
@@ -233,25 +212,18 @@ class _Copy(Checkout):
         # What the cell has replaced may not fit beside its successor, and may be about to die.
         abandoned = {id(self._sent.object(number)) for number in results.abandoned}
         notes = self._room.take_back(but=(abandoned | self._room.unsent) - self._room.needed_first)
-        committed = self._apply(Path(results.folder), evidence, run, snapshots)
+        committed = self._apply(Path(results.folder), evidence, snapshots)
         self._sent.release()
         return dataclasses.replace(committed, notes=notes + committed.notes + self._room.take_back())
 
-    def _apply(
-        self,
-        folder: Path,
-        evidence: Evidence,
-        run: Run | None,
-        snapshots: list[Snapshot],
-    ) -> Committed:
+    def _apply(self, folder: Path, evidence: Evidence, snapshots: list[Snapshot]) -> Committed:
         namespace, sent = self._namespace, self._sent
         changes = self._read(folder)
         has_failed = evidence.raised or evidence.nonfinite
-        inverse = self._inverse(changes, snapshots) if has_failed and snapshots else None
+        if has_failed and snapshots:
+            infos = [snapshot.info for snapshot in snapshots]
+            self._undos[snapshots[0].folder.parent] = undo_of_patches(namespace, changes, sent, infos)
         changes.apply(namespace)
-        if inverse and run:
-            names = sent.names & (namespace.globals.keys() - changes.bound.keys())
-            self._undos[run] = Undo(inverse, {name: namespace.globals[name] for name in names})
 
         bound = {name for name in changes.bound if isinstance(name, str)}
         changed = bound if evidence.good_steps else bound & sent.names
@@ -277,25 +249,3 @@ class _Copy(Checkout):
                 f"The cell ran, but its results could not be read here ({describe(error)}). "
                 "Your variables are as they were before it."
             ) from None
-
-    def _inverse(self, changes: Changes, snapshots: list[Snapshot]) -> Changes:
-        """What every snapshot overwrites need not be kept a second time, and may not fit."""
-        infos, sent = [snapshot.info for snapshot in snapshots], self._sent
-        memory = {
-            id(sent.object(number)) for number in set.intersection(*(set(info.memory) for info in infos))
-        }
-        others = {
-            (id(sent.object(number)), name)
-            for name in infos[0].overwritten
-            for number in set.intersection(*(set(info.overwritten.get(name, ())) for info in infos))
-        }
-
-        def is_covered(patch: Patch) -> bool:
-            if patch.content is None:  # it has nothing to take back, and would keep its object alive
-                return True
-            if isinstance(patch.component, MemoryComponent):
-                return id(patch.target) in memory
-            return (id(patch.target), type(patch.component).__name__) in others
-
-        rebound = set.intersection(*(set(info.names) for info in infos)) - sent.names
-        return changes.inverse(self._namespace, is_covered, rebound)

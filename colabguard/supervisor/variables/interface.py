@@ -18,7 +18,6 @@ from colabguard.model.events import Loaded, ResultsKept, ResultsWritten
 from colabguard.model.evidence import Evidence
 from colabguard.model.options import Options
 from colabguard.rundir.checkpoints import Checkpoints
-from colabguard.rundir.runs import Run
 from colabguard.rundir.snapshots import Snapshot
 from colabguard.supervisor.history.snapshots import Resumed
 from colabguard.supervisor.listener import Listener
@@ -69,11 +68,7 @@ class Checkout(ABC):
 
     @abstractmethod
     def commit(
-        self,
-        results: ResultsWritten | ResultsKept,
-        evidence: Evidence,
-        run: Run | None,
-        snapshots: list[Snapshot],
+        self, results: ResultsWritten | ResultsKept, evidence: Evidence, snapshots: list[Snapshot]
     ) -> Committed:
         """Leave the variables as a plain cell would have. If this raises, they are as they were before."""
 
@@ -85,9 +80,8 @@ class Checkout(ABC):
 class Variables(ABC):
     """The notebook's variables, wherever they live."""
 
-    @abstractmethod
-    def note_code(self, python: str) -> None:
-        """After any code has run."""
+    def note_code(self, python: str) -> None:  # noqa: B027
+        """Take note of any code that has run."""
 
     @abstractmethod
     def used_by(self, cell: Cell) -> set[str]:
@@ -105,11 +99,11 @@ class Variables(ABC):
         """Make them ready for the current child. Raises GuardError if the cell cannot run."""
 
     @abstractmethod
-    def restore(self, run: Run, snapshot: Snapshot, *, partial: bool) -> list[str]:
+    def restore(self, snapshot: Snapshot, *, partial: bool) -> list[str]:
         """Put a snapshot of a run into them, and return notes. If this raises, nothing has changed."""
 
     @abstractmethod
-    def export(self, run: Run, snapshot: Snapshot, path: Path) -> list[str]:
+    def export(self, snapshot: Snapshot, path: Path) -> list[str]:
         """Write a snapshot's models to a file, and return notes. The variables stay as they are."""
 
     @abstractmethod

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import contextlib
 import dataclasses
 import os
@@ -12,7 +11,8 @@ from typing import Any
 
 import psutil
 
-from colabguard.code.names import parse, variables_used
+from colabguard.code.cell_log import CellLog
+from colabguard.code.cells import variables_used
 from colabguard.diagnosis.verdict import diagnose
 from colabguard.model.cell import Cell
 from colabguard.model.checkpoint import Lost, Manifest, notes_on, size_of
@@ -41,7 +41,6 @@ from colabguard.model.options import Options
 from colabguard.model.report import Report
 from colabguard.model.units import listed
 from colabguard.rundir.checkpoints import Checkpoints
-from colabguard.rundir.runs import Run
 from colabguard.rundir.snapshots import Snapshot
 from colabguard.supervisor.evidence.sources import Sources
 from colabguard.supervisor.history.archive import Archive
@@ -66,6 +65,7 @@ class ResidentVariables(Variables):
         children: ChildPool,
         store: CheckpointStore,
         archive: Archive,
+        cells: CellLog,
         secrets: NotebookSecrets,
         sources: Sources,
         history: Any,
@@ -79,7 +79,7 @@ class ResidentVariables(Variables):
         self.serial = 0  # of the newest checkpoint
         self._inherited = psutil.Process().environ()  # as it was when this process began
         self._names: set[str] = set()
-        self._reads: dict[str, set[str]] = {}  # of each function and class: the names that it refers to
+        self._cells = cells
         self._keep: list[int] = []
         self._cell = 0
         self._unsaved: int | None = None  # the first cell whose work is in no checkpoint
@@ -107,17 +107,9 @@ class ResidentVariables(Variables):
         self.host.deaths.clear()
         return [self._secrets.hide(note) for note in dict.fromkeys(notes)]
 
-    def note_code(self, python: str) -> None:
-        tree = parse(python)
-        for node in tree.body:
-            if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-                self._reads[node.name] = {name.id for name in ast.walk(node) if isinstance(name, ast.Name)}
-
     def used_by(self, cell: Cell) -> set[str]:
-        names = list(variables_used(cell.program, dict.fromkeys(self._names)))
-        for name in names:
-            names += (self._reads.get(name, set()) & self._names).difference(names)
-        return set(names)
+        direct = variables_used(cell.program, dict.fromkeys(self._names))
+        return self._cells.with_those_reached(direct, self._names)
 
     def names(self) -> Container[str]:
         return self._names
@@ -175,11 +167,11 @@ class ResidentVariables(Variables):
         self._unsaved, self._told = None, manifest.lost if manifest else []
         return notes + (notes_on(manifest.lost) if manifest else [])
 
-    def restore(self, run: Run, snapshot: Snapshot, *, partial: bool) -> list[str]:
+    def restore(self, snapshot: Snapshot, *, partial: bool) -> list[str]:
         loaded = self._load(RestoreSnapshot(self.checkpointing(), str(snapshot.folder), partial), Listener())
         return loaded.notes
 
-    def export(self, run: Run, snapshot: Snapshot, path: Path) -> list[str]:
+    def export(self, snapshot: Snapshot, path: Path) -> list[str]:
         return self._load(
             RestoreSnapshot(self.checkpointing(), str(snapshot.folder), True, str(path)), Listener()
         ).notes
@@ -267,7 +259,7 @@ class ResidentVariables(Variables):
     def _report_crash(self, evidence: Evidence) -> Report:
         """Store the report of a crash between cells, and return it."""
         run, _ = self._archive.begin(self._cell, "", set(), None)
-        return self._archive.file(run, diagnose(dataclasses.replace(evidence, run=run.name)))
+        return self._archive.store(run, diagnose(dataclasses.replace(evidence, run=run.name)))
 
     def _note(self, event: Event) -> None:
         match event:
@@ -312,11 +304,7 @@ class _InChild(Checkout):
         pass
 
     def commit(
-        self,
-        results: ResultsWritten | ResultsKept,
-        evidence: Evidence,
-        run: Run | None,
-        snapshots: list[Snapshot],
+        self, results: ResultsWritten | ResultsKept, evidence: Evidence, snapshots: list[Snapshot]
     ) -> Committed:
         return Committed(self._variables.used_by(self._cell) if evidence.trains else set())
 

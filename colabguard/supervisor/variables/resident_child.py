@@ -43,7 +43,6 @@ from colabguard.supervisor.evidence.sources import Sources
 from colabguard.supervisor.evidence.transcript import Transcript
 from colabguard.supervisor.listener import Listener
 from colabguard.supervisor.monitor import time_limits
-from colabguard.supervisor.monitor.time_limits import AwakeClock
 from colabguard.supervisor.process.child import Child, News
 from colabguard.supervisor.process.pool import ChildPool
 from colabguard.supervisor.process.probes import cpu_seconds
@@ -168,19 +167,30 @@ class ResidentChild:
         return child.reply_to(message_id, 1.0) if request.type.endswith("_request") else None
 
     def _await_request(self, child: Child, message_id: str, listener: Listener) -> None:
-        """After Stop, end a child that is blocked. It takes a second one to end one that is computing."""
-        clock, kill_at, used, presses = AwakeClock(time.monotonic), math.inf, 0.0, 0
-        with (interrupts := Interrupts()).held():
-            while not child.has_died:
-                if any(_is_idle_after(news, message_id) for news in self._read(child, listener, _TICK)):
-                    return
+        """Wait until a request has been dealt with.
+
+        One press of Stop ends a child that is blocked. It takes a second to end one that is computing.
+        """
+        is_done = False
+
+        def read() -> None:
+            nonlocal is_done
+            is_done = any(_is_idle_after(news, message_id) for news in self._read(child, listener, _TICK))
+
+        interrupts = Interrupts()
+        presses = 0
+        cpu_used = 0.0
+        kill_at = math.inf
+        with interrupts.held():
+            for now in child.wait(lambda: is_done, read):
                 if interrupts.count > presses:
                     presses = interrupts.count
-                    kill_at = clock.now() + (time_limits.GRACE if presses == 1 else 0)
+                    kill_at = now + (time_limits.GRACE if presses == 1 else 0)
                     child.process.send_signal(signal.SIGINT, group=True)
-                if presses == 1 and (now_used := cpu_seconds(child.process.pid or 0)) > used + _BUSY:
-                    used, kill_at = now_used, max(kill_at, clock.now() + time_limits.IDLE_AFTER)
-                if clock.now() > kill_at:
+                if presses == 1 and (cpu := cpu_seconds(child.process.pid or 0)) > cpu_used + _BUSY:
+                    cpu_used = cpu
+                    kill_at = max(kill_at, now + time_limits.IDLE_AFTER)
+                if now >= kill_at:
                     child.process.kill()
 
     def poll(self, listener: Listener) -> None:
@@ -196,16 +206,14 @@ class ResidentChild:
                 self.save_if_outdated()
 
     def _wait(self, child: Child, listener: Listener) -> bool:
-        """Until it is idle.
+        """Wait until the child is idle, and return False if it has died.
 
-        False if it has died. A checkpoint that stands still is interrupted, then killed.
+        A checkpoint that stands still is interrupted, and then the child is killed.
         """
-        clock, seen, since, was_interrupted = AwakeClock(time.monotonic), None, 0.0, False
-        while not child.is_idle:
-            if child.has_died:
-                return False
-            self._read(child, listener, _TICK)
-            now = clock.now()
+        seen = None
+        since = 0.0
+        was_interrupted = False
+        for now in child.wait(lambda: child.is_idle, lambda: self._read(child, listener, _TICK)):
             if (state := (self._handling, child.board.words[MOVED])) != seen:
                 seen, since, was_interrupted = state, now, False
             patience = time_limits.LONGEST_START if self._is_loading else self.patience

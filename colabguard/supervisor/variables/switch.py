@@ -128,7 +128,6 @@ class VariablesSwitch:
         cells = [PastCell(began + number * 1e-5, number, python) for number, python in enumerate(history)]
         for cell in cells:
             checkpointer.tracker.note_cell(cell)
-            resident.note_code(cell.python)
         checkpointer.inputs.note_history(cells)
         resident.store.note_origin()
         with in_transit(listener, "send") as meter:

@@ -231,17 +231,19 @@ class SharedMemory:
 
 
 FORKED = "fork"  # the name for all other shared memory, which forks of a process see
-_ways = ExtensionPoint[SharedMemory]("SHARING", without_it="The shared memory of {} crosses as a plain copy")
+_kinds_of_sharing = ExtensionPoint[SharedMemory](
+    "SHARING", without_it="The shared memory of {} crosses as a plain copy"
+)
 
 
 def sharing_of(path: str) -> str:
     """The name of the way in which a mapped file is shared."""
-    return next((way.name for way in _ways() if path.startswith(way.path_prefix)), FORKED)
+    return next((kind.name for kind in _kinds_of_sharing() if path.startswith(kind.path_prefix)), FORKED)
 
 
 def allocate_as(sharing: str, size: int) -> Region:
     """Shared memory arrives as a copy too, so that a crash leaves the original as it was."""
     if not sharing:
         return allocate(size)
-    own = (way.allocate(size) for way in _ways() if way.name == sharing)
+    own = (kind.allocate(size) for kind in _kinds_of_sharing() if kind.name == sharing)
     return next(filter(None, own), None) or allocate_shared(size)

@@ -18,7 +18,7 @@ from colabguard.transfer.checkpoint.pickles import GroupPickle
 _ALWAYS_FITS = MIB
 
 
-class Shelf:
+class GroupFiles:
     """Writes the groups of one checkpoint, within its limit.
 
     One that is there already is not written again.

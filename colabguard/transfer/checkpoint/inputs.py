@@ -6,7 +6,7 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
-from colabguard.code.names import changed_by, needs_of, parse
+from colabguard.code.cells import analyse
 from colabguard.model.checkpoint import Group, Input, Lost, Manifest, PastCell, size_of
 from colabguard.model.units import MIB
 from colabguard.rundir.checkpoints import Checkpoints
@@ -47,8 +47,8 @@ class CellInputs:
         """Note the cells from before the first checkpoint. Only their text tells what has changed since."""
         changed: set[str] = set()
         for cell in reversed(cells):
-            changed |= changed_by(parse(cell.python))
-            needs = needs_of(cell.python)
+            changed |= analyse(cell.python).assigns
+            needs = analyse(cell.python).needs
             read = needs.required | (needs.optional & needs.uses.read)
             self._by_cell[str(cell.time)] = [
                 Input(sorted(read & changed), [], UNKNOWN),
@@ -72,7 +72,8 @@ class CellInputs:
     ) -> dict[str, list[Input]]:
         """Return the inputs of the cells that made what is lost, and forget those that nothing needs."""
         makers = {str(cell.time) for each in lost for cell in each.made_in}
-        alive = makers | {str(cell.time) for cells in self._tracker.made_in.values() for cell in cells}
+        variables = self._tracker.cells.variables()
+        alive = makers | {str(cell.time) for name in variables for cell in self._tracker.made_in(name)}
         by_name = {name: group for group in groups for name in group.names}
 
         def settled(each: Input) -> list[Input]:

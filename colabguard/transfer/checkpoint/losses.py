@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import types
+from collections.abc import Callable
 from typing import Any
 
 from colabguard.model.checkpoint import Lost, PastCell
@@ -22,7 +23,7 @@ class Losses:
     def __init__(
         self,
         namespace: Namespace,
-        made_in: dict[str, list[PastCell]],
+        made_in: Callable[[str], list[PastCell]],
         known: dict[str, Lost],
         cells: list[PastCell],
         *,
@@ -69,14 +70,14 @@ class Losses:
         return sorted(lost, key=lambda each: each.token)
 
     def _makers(self, token: str, name: str, *, is_whole: bool) -> list[PastCell]:
-        made_in = self._made_in.get(name, [])
+        made_in = self._made_in(name)
         if self._is_first or (is_whole and self._has_just_been_made(name)):
             return made_in
         is_old = token in self._known and made_in != self._cells
         return self._known[token].made_in if is_old else self._cells
 
     def _has_just_been_made(self, name: str) -> bool:
-        return any(cell in self._cells for cell in self._made_in.get(name, ()))
+        return any(cell in self._cells for cell in self._made_in(name))
 
     def whole(self, group: dict[str, Any], missing: list[str], why: str) -> dict[str, Lost]:
         """For variables that are left out.
@@ -84,9 +85,7 @@ class Losses:
         The others of their group are tied to them, and made again with them.
         """
         tied = [name for name, value in group.items() if not issubclass(type(value), _CODE)]
-        cells = sorted(
-            {cell for name in tied for cell in self._made_in.get(name, ())}, key=lambda cell: cell.time
-        )
+        cells = sorted({cell for name in tied for cell in self._made_in(name)}, key=lambda cell: cell.time)
         why = self._namespace.secrets.vault.mask(why)
         self._left_out.setdefault(why, []).extend(missing)
         return {

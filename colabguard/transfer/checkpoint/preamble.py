@@ -16,8 +16,7 @@ import cloudpickle
 import xxhash
 from IPython.core.getipython import get_ipython
 
-from colabguard.code.cells import is_our_magic, line_magic_in
-from colabguard.code.names import assigned_attributes, imports_in, parse
+from colabguard.code.cells import analyse, is_our_magic, line_magic_in
 from colabguard.code.origins import is_interpreters_folder, local_modules
 from colabguard.log import OptionalFeature
 from colabguard.model.errors import describe
@@ -42,10 +41,10 @@ class Preamble:
 
     def note_code(self, python: str) -> None:
         """After it has run."""
-        tree = parse(python)
-        self.imports.update(dict.fromkeys(name for name in imports_in(tree) if name in sys.modules))
-        self.assignments |= assigned_attributes(tree)
-        for name, line in filter(None, map(line_magic_in, tree.body)):
+        code = analyse(python)
+        self.imports.update(dict.fromkeys(name for name in code.imports if name in sys.modules))
+        self.assignments |= code.assigned_attributes
+        for name, line in filter(None, map(line_magic_in, code.tree.body)):
             if name in _SETTING_MAGICS and line and not is_our_magic(name, line):
                 self.magics.pop((name, line), None)
                 self.magics[name, line] = None

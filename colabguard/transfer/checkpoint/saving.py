@@ -22,7 +22,7 @@ from colabguard.model.errors import describe
 from colabguard.rundir.checkpoints import Checkpoints
 from colabguard.transfer.adapters.registry import AdapterCache
 from colabguard.transfer.buffers.mailboxes import LARGE, Meter
-from colabguard.transfer.checkpoint.group_files import Shelf, is_intact
+from colabguard.transfer.checkpoint.group_files import GroupFiles, is_intact
 from colabguard.transfer.checkpoint.grouping import Grouping, pool_of
 from colabguard.transfer.checkpoint.inputs import PROCESS, CellInputs
 from colabguard.transfer.checkpoint.losses import Losses
@@ -80,7 +80,7 @@ class Checkpointer:
         self._look_for_secrets(entries)
         dropped, names = tracker.outdated(entries)
         unchanged = [group for group in dict.fromkeys(tracker.groups.values()) if group not in dropped]
-        shelf = Shelf(
+        group_files = GroupFiles(
             checkpoints,
             self._kept,
             [part for group in unchanged for part in group.stored],
@@ -91,11 +91,13 @@ class Checkpointer:
         try:
             with bulk_work():
                 grouping, made = self._group(
-                    {name: entries[name] for name in names}, shelf, settings.skip, losses
+                    {name: entries[name] for name in names}, group_files, settings.skip, losses
                 )
                 pickles = [*grouping.pools.values(), *grouping.groups]
-                made += [self._store(group, group not in grouping.groups, shelf, losses) for group in pickles]
-            process = self._store_process(unchanged + made, shelf, settings.inherited, notes)
+                made += [
+                    self._store(group, group not in grouping.groups, group_files, losses) for group in pickles
+                ]
+            process = self._store_process(unchanged + made, group_files, settings.inherited, notes)
             manifest = self._manifest(checkpoints, number, process, unchanged + made)
             if not self._kept or manifest.serial != self._kept[0].serial:
                 checkpoints.commit(manifest)
@@ -131,11 +133,11 @@ class Checkpointer:
             )
 
     def _group(
-        self, entries: dict[str, Entry], shelf: Shelf, skip: dict[str, str], losses: Losses
+        self, entries: dict[str, Entry], group_files: GroupFiles, skip: dict[str, str], losses: Losses
     ) -> tuple[Grouping, list[Tracked]]:
         """Returns the groups, and a record of each variable that cannot be in any."""
         adapters, failed = AdapterCache(), []
-        grouping = Grouping(lambda: GroupPickle(self._namespace, adapters, shelf.folder))
+        grouping = Grouping(lambda: GroupPickle(self._namespace, adapters, group_files.folder))
         for name, (location, value) in entries.items():
             is_variable, why = isinstance(location, str), skip.get(name)
             if why is None:
@@ -155,37 +157,39 @@ class Checkpointer:
         grouping.merge_overlapping_memory()
         return grouping, failed
 
-    def _store(self, pickled: GroupPickle, is_pool: bool, shelf: Shelf, losses: Losses) -> Tracked:
+    def _store(self, pickled: GroupPickle, is_pool: bool, group_files: GroupFiles, losses: Losses) -> Tracked:
         writer, began = pickled.writer, time.perf_counter()
         if not is_pool:
             self._announce(list(pickled.entries))
         group = Tracked(
             list(pickled.entries),
-            pickled.key(shelf.digests),
+            pickled.key(group_files.digests),
             uses=pickled.uses(),
             is_pool=is_pool,
             is_held=pickled.is_held_by_a_library(),
             has_local_code=any(map(is_local, writer.modules)),
             code_files=writer.code_files,
-            large_buffers={shelf.digests(region) for region in writer.outbox.regions if region.size >= LARGE},
+            large_buffers={
+                group_files.digests(region) for region in writer.outbox.regions if region.size >= LARGE
+            },
             size=pickled.size(),
         )
         group.seconds = pickled.seconds + time.perf_counter() - began
         try:
-            group.stored = [shelf.put(pickled, losses.within(pickled))]
+            group.stored = [group_files.put(pickled, losses.within(pickled))]
         except OSError as error:
-            self._store_what_fits(pickled, group, describe(error), shelf, losses)
+            self._store_what_fits(pickled, group, describe(error), group_files, losses)
         return group
 
     def _store_what_fits(
-        self, pickled: GroupPickle, group: Tracked, why: str, shelf: Shelf, losses: Losses
+        self, pickled: GroupPickle, group: Tracked, why: str, group_files: GroupFiles, losses: Losses
     ) -> None:
         """A model that is too large must not cost the small things that it shares objects with."""
         small = [name for name in pickled.entries if pickled.with_only([name]).size() < group.size / 10]
         with contextlib.suppress(OSError):
             if small:
                 part = pickled.with_only(small)
-                group.stored = [shelf.put(part, losses.within(part))]
+                group.stored = [group_files.put(part, losses.within(part))]
         variables = {
             name: value for name, (location, value) in pickled.entries.items() if isinstance(location, str)
         }
@@ -193,7 +197,7 @@ class Checkpointer:
         group.left_out = losses.whole(variables, missing, why)
 
     def _store_process(
-        self, groups: list[Tracked], shelf: Shelf, inherited: dict[str, str], notes: list[str]
+        self, groups: list[Tracked], group_files: GroupFiles, inherited: dict[str, str], notes: list[str]
     ) -> Group:
         self._announce([])
         files = sorted({file for group in groups for file in group.code_files} & self._sources.keys())
@@ -201,9 +205,9 @@ class Checkpointer:
             "sources": {file: dataclasses.astuple(self._sources[file]) for file in files},
             "outputs": list(self._namespace.globals.get("_oh", ()))[-1:],
         }
-        pickled = GroupPickle(self._namespace, AdapterCache(), shelf.folder)
+        pickled = GroupPickle(self._namespace, AdapterCache(), group_files.folder)
         pickled.add(PROCESS, (PROCESS, state))
-        return shelf.put(pickled, [], must_fit=False)
+        return group_files.put(pickled, [], must_fit=False)
 
     def _manifest(
         self, checkpoints: Checkpoints, number: int, process: Group, groups: list[Tracked]

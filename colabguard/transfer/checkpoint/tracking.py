@@ -7,10 +7,12 @@ import re
 import sys
 import time
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from colabguard.code.names import changed_by, has_code, imports_in, needs_of, parse
+from colabguard.code.cell_log import CellLog, CellRecord
+from colabguard.code.cells import analyse
+from colabguard.code.names import has_code
 from colabguard.code.origins import is_local, local_modules
 from colabguard.compat.bytecode import Uses
 from colabguard.model.checkpoint import Group, Lost, PastCell
@@ -23,7 +25,8 @@ from colabguard.transfer.graph import locations
 from colabguard.transfer.namespace import Namespace
 
 _OUTPUT_NAME = re.compile(r"_{1,3}|_\d+|_oh|Out")
-_MOST_OUTPUTS, _MOST_MAKERS = 50, 10
+_MOST_OUTPUTS = 50
+_MOST_MAKERS = 11  # after the first
 _LEAST_SWEEP, _SWEEP_SHARE = 0.01, 0.02  # seconds, and a share of the cell's own time
 _OVERHEAD = 0.0004  # seconds for each group, beside pickling and hashing it
 
@@ -54,7 +57,7 @@ class Tracker:
         self._namespace = namespace
         self.preamble = Preamble()
         self.groups: dict[str, Tracked] = {}  # by the name of each member
-        self.made_in: dict[str, list[PastCell]] = {}
+        self.cells = CellLog()
         self._ids: dict[str, int] = {}
         self._suspects: set[Tracked] = set()
         self._classes: weakref.WeakSet[type] = (
@@ -87,30 +90,37 @@ class Tracker:
 
     def note_code(self, python: str) -> None:
         """Before code runs: suspect all that it can reach."""
-        tree = parse(python)
+        tree = analyse(python).tree
         if all(isinstance(node, ast.Pass) for node in tree.body) and (tree.body or not has_code(python)):
             return
-        uses = needs_of(python).uses
+        uses = analyse(python).needs.uses
         names = uses.read | uses.written | uses.mentioned | uses.deleted
         # Without a tree it is a typo, or a magic without its `%`.
         if uses.everything or not tree.body or any(map(_OUTPUT_NAME.fullmatch, uses.read)):
             self.suspect_all()
         else:
-            imports_local = any(is_local(sys.modules.get(name)) for name in imports_in(tree))
+            imports_local = any(is_local(sys.modules.get(name)) for name in analyse(python).imports)
             self.suspect(names | self._module_data() if imports_local else names)
 
     def note_cell(self, cell: PastCell) -> None:
-        """After a cell has run: remember what it made, and what it asked of the process."""
-        python = cell.python
-        self.preamble.note_code(python)
-        read = needs_of(python).required
-        for name in changed_by(parse(python)):
-            earlier = self.made_in.get(name, []) if name in read else []
-            self.made_in[name] = [*earlier[:1], *earlier[1:][-_MOST_MAKERS:], cell]
+        """Remember what a cell that has run made, and what it asked of the process."""
+        self.preamble.note_code(cell.python)
+        self.cells.add(_record_of(cell))
+
+    def made_in(self, name: str) -> list[PastCell]:
+        """Return the cells that would make a variable again: the one that built it, and the last others."""
+        makers = self.cells.makers_of(name, with_temporaries=True)
+        makers = makers[:1] + makers[1:][-_MOST_MAKERS:]
+        return [PastCell(record.time, record.number, record.python) for record in makers]
+
+    def set_made_in(self, names: Iterable[str], cells: Sequence[PastCell]) -> None:
+        records = list(map(_record_of, cells))
+        for name in names:
+            self.cells.set_makers(name, records)
 
     def read_by(self, python: str) -> set[str]:
         """Return the entries whose present values this code may read, itself or through functions."""
-        needs = needs_of(python)
+        needs = analyse(python).needs
         names, words, seen = [*needs.required, *needs.optional], set(needs.uses.words), set[Tracked]()
         for name in names:
             if (group := self.groups.get(name)) and group not in seen:
@@ -198,9 +208,13 @@ class Tracker:
         self.groups = {name: group for name, group in self.groups.items() if group not in dropped}
         self.groups |= {name: group for group in made for name in group.names}
         self._ids = {name: id(value) for name, (_, value) in entries.items()}
-        self.made_in = {name: cells for name, cells in self.made_in.items() if name in entries}
+        self.cells.keep_only(entries)
         self._classes.update(classes)
         self._suspects, self.is_current = set(), True
 
     def _module_data(self) -> set[str]:
         return {name for name in self.groups if ":" in name}
+
+
+def _record_of(cell: PastCell) -> CellRecord:
+    return CellRecord.of(cell.python, cell.number, cell.time)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import marshal
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,6 +35,10 @@ def memory_size(obj: object, adapters: Mapping[type, TypeAdapter]) -> int:
         if isinstance(component, MemoryComponent):
             return component.region(obj).size
     return -1
+
+
+def write_anchors(folder: Path, anchors: Iterable[Anchor]) -> None:
+    (folder / ANCHORS).write_bytes(marshal.dumps(list(map(tuple, anchors)), 4))
 
 
 def read_anchors(folder: Path) -> list[Anchor]:

@@ -13,12 +13,18 @@ from colabguard.model.units import listed
 from colabguard.plugins.discovery import ExtensionPoint
 from colabguard.rundir.snapshots import read_info
 from colabguard.transfer.adapters.registry import AdapterCache
-from colabguard.transfer.changes import Changes, Transaction
+from colabguard.transfer.changes import Transaction
 from colabguard.transfer.graph import paths
 from colabguard.transfer.namespace import Namespace
 from colabguard.transfer.offload import Offload
 from colabguard.transfer.pickling.components import Link
-from colabguard.transfer.snapshots.reading import read_snapshot
+from colabguard.transfer.snapshots.applying import apply_snapshot
+from colabguard.transfer.snapshots.format import (
+    LoadedSnapshot,
+)
+from colabguard.transfer.snapshots.undo import (
+    Undo,
+)
 
 _DEEPEST, _MOST_OBJECTS, _MOST_MEMBERS = 4, 50_000, 200
 
@@ -38,22 +44,23 @@ class Exporter(ABC):
 _exporters = ExtensionPoint[Exporter]("EXPORT", without_it="The models of {} cannot be exported")
 
 
-def export_snapshot(namespace: Namespace, folder: Path, undo: Changes | None, path: Path) -> list[str]:
-    """Returns what to tell the user.
+def export_snapshot(namespace: Namespace, folder: Path, undo: Undo, path: Path) -> LoadedSnapshot:
+    """Write the file, and return the snapshot with notes for the user.
 
     A snapshot lacks what its run only read, such as frozen weights. So it is applied, and taken back.
     """
-    offload, transaction = Offload(namespace), Transaction(namespace, partial=True)
+    offload = Offload(namespace)
+    transaction = Transaction(namespace, partial=True)
     try:
-        if undo:
-            transaction.apply(undo)
-        transaction.apply(changes := read_snapshot(namespace, folder, offload, partial=True))
+        snapshot = apply_snapshot(namespace, folder, undo, offload, transaction, partial=True)
         names = _write(namespace, read_info(folder).names, path)
     finally:
         transaction.take_back()
         notes = offload.refill()
     keys = listed([repr(name) for name in names], 12)
-    return [f"`torch.load({str(path)!r})` gives a state dict under each of {keys}.", *changes.notes, *notes]
+    snapshot.notes.insert(0, f"`torch.load({str(path)!r})` gives a state dict under each of {keys}.")
+    snapshot.notes.extend(notes)
+    return snapshot
 
 
 def _write(namespace: Namespace, names: list[str], path: Path) -> list[str]:

@@ -1,4 +1,4 @@
-"""The snapshots of variables that live in the child. They have the format of transfer/snapshot.py.
+"""Child process: write snapshots as whole groups, for variables that live in the child.
 
 Nothing is noted of single objects before a cell, as that would cost time and keep them alive. So a
 snapshot holds each group that differs from the last checkpoint, whole, and restoring binds its variables
@@ -7,7 +7,7 @@ anew. Anchors stand for the rest: unchanged groups and large buffers, classes, a
 
 from __future__ import annotations
 
-import marshal
+import dataclasses
 import types
 from collections.abc import Collection
 from pathlib import Path
@@ -28,9 +28,13 @@ from colabguard.transfer.pickling.components import Link
 from colabguard.transfer.pickling.placeholder import Placeholder, kind_of
 from colabguard.transfer.receive import CODE
 from colabguard.transfer.send import OBJECTS
-from colabguard.transfer.snapshots.anchors import ANCHORS, Anchor, buffers_needed
-from colabguard.transfer.snapshots.reading import SnapshotChanges
-from colabguard.transfer.snapshots.writing import Written
+from colabguard.transfer.snapshots.anchors import Anchor, buffers_needed, write_anchors
+from colabguard.transfer.snapshots.format import (
+    LoadedSnapshot,
+    SnapshotState,
+    SnapshotWriter,
+    Written,
+)
 
 Routes = dict[int, tuple[object, list[Link]]]  # by id: an object, and the links that find it again
 
@@ -62,8 +66,8 @@ class _AnchoringWriter(MaskingWriter):
         return number
 
 
-class GroupSnapshotter:
-    """Writes the snapshots of one cell."""
+class GroupWriter(SnapshotWriter):
+    """Writes each group of variables that a cell has changed since the last checkpoint."""
 
     def __init__(self, namespace: Namespace, tracker: Tracker) -> None:
         self._namespace, self._tracker = namespace, tracker
@@ -71,42 +75,42 @@ class GroupSnapshotter:
         self.plain_values = {
             name: value for name, value in namespace.variables().items() if pool_of(value) is not None
         }
+        self.written_to: Path | None = None  # the folder of the run's snapshots, once there is one
         self.in_every_snapshot: set[str] | None = None
         self.buffer_holders: dict[str, str] = {}  # by the digest of a large one from before the cell
         self._resumed: set[str] = set()
         self._lasting_buffers: set[str] | None = None
 
-    def continue_from(self, snapshot: SnapshotChanges) -> None:
-        """Have each later snapshot hold all that this one held.
-
-        The last checkpoint may have the work of the run that took it, and after a restart that is gone.
-        """
-        self._resumed = {
-            *snapshot.extra.get("rebinds", ()),
-            *(name for name in snapshot.bound if isinstance(name, str)),
-        }
-        if "rebinds" in snapshot.extra:
+    def continue_from(self, snapshot: LoadedSnapshot) -> None:
+        variables = {name for name in snapshot.changes.bound if isinstance(name, str)}
+        self._resumed = variables.union(snapshot.state.replaced)
+        if snapshot.state.mode == "groups":
             self._lasting_buffers = buffers_needed(snapshot.anchors)
 
-    def write(self, folder: Path, store: Store, extra: Any, more: dict[str, Any], meter: Meter) -> Written:
-        """`more` are variables to make on restoring, beside the cell's own."""
+    def expected_seconds(self) -> float:
+        return 0.02 + 2 * sum(group.seconds for group in self._tracker.suspects() if group.key)
+
+    def write(
+        self, folder: Path, store: Store, state: SnapshotState, local_models: dict[str, Any], meter: Meter
+    ) -> Written:
+        self.written_to = folder.parent
+        extra = state.to_stored()
         digests = Digests()
         generators, entries = process_settings.capture(process_settings.GENERATORS), self._tracker.entries()
         with bulk_work():
             changed, unchanged = self._compare(entries, digests)
             bound, routes = self._bindings(entries, changed)
-            bound |= more
+            bound |= local_models
             deleted = [name for name in changed - entries.keys() if name.isidentifier()]
             unsaved = self._add_unchanged(unchanged, bound, (bound, extra), routes)
             unsaved += self._add_live_parts(bound, extra, sorted(changed), routes, digests)
+            state = dataclasses.replace(state, mode="groups", replaced=sorted(changed), unsaved=unsaved)
             with (folder / OBJECTS).open("wb") as file:
                 writer = self._writer(file, routes)
                 writer.dump([])
-                writer.dump(
-                    (bound, deleted, [], extra | {"unsaved": unsaved, "rebinds": sorted(changed)}, generators)
-                )
+                writer.dump((bound, deleted, [], state.to_stored(), generators))
             writer.outbox.write(folder, Store(store.folder, digests), meter)
-        (folder / ANCHORS).write_bytes(marshal.dumps(list(map(tuple, writer.anchors.values())), 4))
+        write_anchors(folder, writer.anchors.values())
         self.in_every_snapshot = (
             changed if self.in_every_snapshot is None else self.in_every_snapshot & changed
         )
@@ -214,13 +218,11 @@ class GroupSnapshotter:
 
     def _writer(self, file: Any, routes: Routes, foreign: Collection[int] = ()) -> _AnchoringWriter:
         writer = _AnchoringWriter(file, self._namespace, AdapterCache())
-        writer.routes, writer.foreign, writer.seen, writer.anchors, writer.numbers = (
-            routes,
-            foreign,
-            {},
-            {},
-            {},
-        )
+        writer.routes = routes
+        writer.foreign = foreign
+        writer.seen = {}
+        writer.anchors = {}
+        writer.numbers = {}
         return writer
 
 

@@ -1,11 +1,10 @@
-"""Read a snapshot against the objects of a namespace, and apply it."""
+"""Decode a snapshot against the objects of a namespace, and change nothing yet."""
 
 from __future__ import annotations
 
 import sys
 import types
 from collections import Counter
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ from colabguard.rundir.snapshots import read_info
 from colabguard.transfer.buffers.devices import demands
 from colabguard.transfer.buffers.mailboxes import Inbox
 from colabguard.transfer.buffers.store import digest
-from colabguard.transfer.changes import Changes, Transaction
+from colabguard.transfer.changes import Changes
 from colabguard.transfer.graph import locations
 from colabguard.transfer.graph.live_parts import LiveParts
 from colabguard.transfer.graph.paths import name_failures, name_reordered
@@ -26,15 +25,10 @@ from colabguard.transfer.pickling.placeholder import Placeholder
 from colabguard.transfer.pickling.reader import Reader
 from colabguard.transfer.send import OBJECTS
 from colabguard.transfer.snapshots.anchors import Anchor, find_anchored, path_to, read_anchors
-
-
-@dataclass
-class SnapshotChanges(Changes):
-    """What a snapshot changes, and what a run that resumes it must know of it."""
-
-    anchors: list[Anchor] = field(default_factory=list)
-    anchored: list[Any] = field(default_factory=list)  # the object of each
-    functions: list[types.FunctionType] = field(default_factory=list)  # that it held whole
+from colabguard.transfer.snapshots.format import (
+    LoadedSnapshot,
+    SnapshotState,
+)
 
 
 def _is_librarys(anchors: list[Anchor], objects: list[Any], index: int) -> bool:
@@ -59,7 +53,7 @@ def _make_room(
 @second_imports()
 def read_snapshot(
     namespace: Namespace, folder: Path, offload: Offload, *, partial: bool = False
-) -> SnapshotChanges:
+) -> LoadedSnapshot:
     """Decode a snapshot against the namespace's objects. Nothing is changed yet, but the caller must refill.
 
     A part that the snapshot needs and that does not exist here gets a placeholder, if it is a library's
@@ -92,7 +86,7 @@ def read_snapshot(
             for index, (function, args) in reader.read():
                 if objects[index] is None:
                     objects[index] = function(*args)
-            bound, deleted, patches, extra, generators = reader.read()
+            bound, deleted, patches, stored, generators = reader.read()
             notes = name_reordered(bound, reader.arrange_sets())
             functions = [
                 obj for obj in reader.finish() if type(obj) is types.FunctionType and not is_importable(obj)
@@ -134,30 +128,11 @@ def read_snapshot(
     )
     bound = {name: value for name, value in bound.items() if name not in lost}
     lost = list(map(locations.name_of, lost))
-    if replaced := extra.get("rebinds"):
-        LiveParts(namespace, replaced).keep_finalizers()
-    notes += [f"A snapshot cannot hold `{path}`." for path in extra.get("unsaved", ())]
+    state = SnapshotState.from_stored(stored)
+    if state.replaced:
+        LiveParts(namespace, state.replaced).keep_finalizers()
+    notes += [f"A snapshot cannot hold `{path}`." for path in state.unsaved]
     if reader.lacks_a_secret:
         notes.append("Secrets are never stored, and one that the snapshot needs is missing. Load it again.")
-    extra = {**extra, "lost": lost}
-    return SnapshotChanges(
-        bound, deleted, needed, extra, generators, notes, {}, failures, anchors, objects, functions
-    )
-
-
-def restore_snapshot(
-    namespace: Namespace, folder: Path, undo: Changes | None, *, partial: bool
-) -> SnapshotChanges:
-    """Apply `undo`, then the snapshot. If this raises, nothing has changed."""
-    offload = Offload(namespace)
-    try:
-        with Transaction(namespace, partial=partial) as transaction:
-            if undo:
-                transaction.apply(undo)
-            changes = read_snapshot(namespace, folder, offload, partial=partial)
-            transaction.apply(changes)
-        del transaction  # it holds what has been replaced
-    finally:
-        notes = offload.refill()
-    changes.notes += notes + [f"A snapshot cannot hold `{name}`." for name in changes.extra["lost"]]
-    return changes
+    changes = Changes(bound, deleted, needed, settings=generators, notes=notes, failures=failures)
+    return LoadedSnapshot(changes, state, lost, anchors, objects, functions)

@@ -117,19 +117,29 @@ def summarise(
     error: BaseException, traceback: list[str], running: list[Op], *, can_read_values: bool
 ) -> tuple[Raised, Scene]:
     """`can_read_values` is False once the GPU's context is dead."""
-    chain, behind = list[str](), error.__cause__ or error.__context__
-    while behind is not None and len(chain) < 5:
-        chain.append(f"{type(behind).__name__}: {_text(behind)}")
-        behind = behind.__cause__ or behind.__context__
+    earlier = _chain_of(error)
+    chain = [f"{type(each).__name__}: {_text(each)}" for each in earlier]
+    # Where a loop answers Stop with `sys.exit`, the place of interest is the one that Stop found.
+    interrupts = (each for each in earlier if isinstance(each, KeyboardInterrupt))
+    interrupt = next(interrupts, None) if isinstance(error, SystemExit) else None
     entries = list(frames.walk(error.__traceback__))
-    if interrupt := _interrupt_behind(error):
+    if interrupt:
         inner = list(frames.walk(interrupt.__traceback__))
         caught_in = {entry.tb_frame for entry in inner}
         entries = [*itertools.takewhile(lambda entry: entry.tb_frame not in caught_in, entries), *inner]
     stack = [frames.as_frame(entry.tb_frame, entry.tb_lineno) for entry in entries]
     ends = stack[:100] + stack[100:][-100:]  # of a runaway recursion
     cls, places, scene = type(error), places_of(interrupt or error), Scene()
-    raised = Raised(cls.__name__, cls.__module__, _text(error), traceback, ends, running, chain)
+    raised = Raised(
+        cls.__name__,
+        cls.__module__,
+        _text(error),
+        traceback,
+        ends,
+        running,
+        chain,
+        answers_interrupt=bool(interrupt),
+    )
     with BestEffort("describing the failing line"):
         *_, scene = describe_scene(places, on_devices=can_read_values)
         if worker := first_answer(lambda support: support.in_worker(error)):
@@ -157,7 +167,11 @@ def _text(error: BaseException) -> str:
         return ""
 
 
-def _interrupt_behind(error: BaseException) -> BaseException | None:
-    """Where a loop answers Stop with `sys.exit`, the place of interest is the one that Stop found."""
-    behind = error.__context__
-    return behind if isinstance(error, SystemExit) and isinstance(behind, KeyboardInterrupt) else None
+def _chain_of(error: BaseException) -> list[BaseException]:
+    """Return the last few exceptions that led to this one, nearest first."""
+    chain: list[BaseException] = []
+    behind = error.__cause__ or error.__context__
+    while behind is not None and len(chain) < 5:
+        chain.append(behind)
+        behind = behind.__cause__ or behind.__context__
+    return chain

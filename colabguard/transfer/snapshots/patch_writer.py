@@ -1,21 +1,23 @@
-"""In the child: write the snapshots of a cell that has copies of the notebook's variables."""
+"""Child process: write snapshots as patches, for a cell that has copies of the notebook's variables."""
 
 from __future__ import annotations
 
 import functools
-import marshal
 from collections import deque
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from colabguard.compat.bytecode import PYTHON
+from colabguard.model.units import MIB
 from colabguard.transfer import process_settings
 from colabguard.transfer.adapters.code import recipe_of_stateless
 from colabguard.transfer.adapters.memory import MemoryComponent
 from colabguard.transfer.buffers.devices import devices_in_use
 from colabguard.transfer.buffers.mailboxes import Meter
 from colabguard.transfer.buffers.store import Store
+from colabguard.transfer.changes import Changes
 from colabguard.transfer.graph import locations, paths
 from colabguard.transfer.graph.baseline import Baseline
 from colabguard.transfer.namespace import bulk_work
@@ -24,27 +26,32 @@ from colabguard.transfer.pickling.placeholder import Placeholder
 from colabguard.transfer.pickling.writer import Writer
 from colabguard.transfer.receive import CODE, Received
 from colabguard.transfer.send import OBJECTS
-from colabguard.transfer.snapshots.anchors import ANCHORS, Anchor, memory_size
-from colabguard.transfer.snapshots.reading import SnapshotChanges
+from colabguard.transfer.snapshots.anchors import Anchor, memory_size, write_anchors
+from colabguard.transfer.snapshots.format import (
+    LoadedSnapshot,
+    SnapshotState,
+    SnapshotWriter,
+    Written,
+)
 
-_SPARE_BYTES, _SPARE_OBJECTS = 4096, 64
+_SMALL_BYTES = 4096
+_SMALL_OBJECTS = 64
 
 
-class Written(NamedTuple):
-    """The fields of a `SnapshotInfo` that only the writer knows."""
+@dataclass
+class _Resumed:
+    """What the snapshot that a cell has resumed from had changed, without any of its content."""
 
-    python: str
-    names: list[str]
-    stored: list[str]
-    memory: list[int]
-    overwritten: dict[str, list[int]]
+    changes: Changes = field(default_factory=Changes)
+    anchors: list[Anchor] = field(default_factory=list)
+    anchored: list[Any] = field(default_factory=list)
 
 
 class _Graph:
     """The objects as they were sent: one path to each, and all that hold it."""
 
-    def __init__(self, roots: dict[Any, Any], baseline: Baseline, resumed: SnapshotChanges) -> None:
-        """What the `resumed` snapshot has bound or patched is no way to an object, and its anchors are.
+    def __init__(self, roots: dict[Any, Any], baseline: Baseline, resumed: _Resumed) -> None:
+        """Find the paths. They may lead over the anchors of `resumed`, but not over what it has changed.
 
         The run that took it may have sent its work back, and after a restart that is gone.
         """
@@ -54,7 +61,7 @@ class _Graph:
         self.held: dict[int, list[int]] = {}
         known, fixtures = baseline.numbers, set(map(id, baseline.namespace.fixtures()))
         anchored = {id(obj) for obj in resumed.anchored if type(obj) is not Placeholder}
-        patched = {id(patch.target) for patch in resumed.patches}
+        patched = {id(patch.target) for patch in resumed.changes.patches}
         queue, later = deque[int](), deque[int]()
 
         def reach(holder: int | None, link: Link | None, obj: Any) -> None:
@@ -77,7 +84,7 @@ class _Graph:
             if link[0] not in ("bytes", "unsaved") and (holder is None or holder in self.paths):
                 reach(holder, link, obj)
         for name, value in roots.items():
-            if name in resumed.bound:
+            if name in resumed.changes.bound:
                 continue
             if isinstance(name, str):
                 reach(None, ("global", name), value)
@@ -106,7 +113,7 @@ class _Graph:
         return found
 
 
-class _SnapshotWriter(Writer):
+class _AnchoringWriter(Writer):
     graph: _Graph
     anchors: dict[int, tuple[int, Anchor]]
 
@@ -127,53 +134,57 @@ class _SnapshotWriter(Writer):
         return self.anchors[key][0]
 
 
-class Snapshotter:
-    """Writes the snapshots of one cell, in the child."""
+class PatchWriter(SnapshotWriter):
+    """Writes what a cell has changed in each object since the notebook sent it."""
 
     def __init__(self, received: Received) -> None:
-        self._received, self._baseline = received, received.baseline
-        self._resumed = SnapshotChanges()
+        self._received = received
+        self._baseline = received.baseline
+        self._resumed = _Resumed()
 
-    def continue_from(self, snapshot: SnapshotChanges) -> None:
-        """Have each later snapshot hold all that this one held. None of its content is kept alive."""
-        patches = [patch._replace(content=None) for patch in snapshot.patches]
-        self._resumed = SnapshotChanges(
-            dict.fromkeys(snapshot.bound),
-            snapshot.deleted,
-            patches,
-            anchors=snapshot.anchors,
-            anchored=snapshot.anchored,
-        )
+    def continue_from(self, snapshot: LoadedSnapshot) -> None:
+        changes = snapshot.changes
+        patches = [patch._replace(content=None) for patch in changes.patches]
+        without_content = Changes(dict.fromkeys(changes.bound), changes.deleted, patches)
+        self._resumed = _Resumed(without_content, snapshot.anchors, snapshot.anchored)
+
+    def expected_seconds(self) -> float:
+        size = sum(span.size for span in self._baseline.inbox.spans)
+        for_buffers = min(1.0, size / (500 * MIB))  # most large ones turn out to be data that is only read
+        return 0.02 + 1e-5 * len(self._baseline.objects) + for_buffers
 
     @functools.cached_property
     def _graph(self) -> _Graph:
         return _Graph(self._received.arrived, self._baseline, self._resumed)
 
-    def write(self, folder: Path, store: Store, extra: Any, more: dict[str, Any], meter: Meter) -> Written:
-        """`more` are variables to make on restoring, beside the cell's own."""
-        baseline, generators = self._baseline, process_settings.capture(process_settings.GENERATORS)
+    def write(
+        self, folder: Path, store: Store, state: SnapshotState, local_models: dict[str, Any], meter: Meter
+    ) -> Written:
+        baseline = self._baseline
+        generators = process_settings.capture(process_settings.GENERATORS)
+        made_here = {name: value for name, value in local_models.items() if id(value) not in baseline.numbers}
         with bulk_work(), (folder / OBJECTS).open("wb") as file:
             changes = baseline.changes()
             graph, (bound, deleted) = self._graph, self._received.bindings()
             now = {
                 place: locations.read(baseline.namespace, place)
-                for place in (*self._resumed.bound, *self._resumed.deleted)
+                for place in (*self._resumed.changes.bound, *self._resumed.changes.deleted)
             }
             deleted += [
                 name for name, value in now.items() if value is locations.NOTHING and isinstance(name, str)
             ]
             now = {place: value for place, value in now.items() if value is not locations.NOTHING}
-            bound |= {name: value for name, value in now.items() if isinstance(name, str)} | more
+            bound |= {name: value for name, value in now.items() if isinstance(name, str)} | made_here
             rebound = {place: value for place, value in now.items() if not isinstance(place, str)}
             rebound |= self._received.rebound_module_data()
             graph.add_dicts(baseline.lent_dicts())
             changed = {(id(obj), type(component)) for obj, component in changes}
-            changed |= {(id(patch.target), type(patch.component)) for patch in self._resumed.patches}
+            changed |= {(id(patch.target), type(patch.component)) for patch in self._resumed.changes.patches}
             keys = {key for key, _ in changed if key in graph.objects}
             # An object without a path is written whole, so its holders must be set to the copy.
             forced = graph.closure(keys - graph.paths.keys(), lambda key: key not in graph.paths) - keys
             holders = graph.closure(keys) & graph.paths.keys()
-            targets = [graph.objects[key] for key in holders | self._spares(holders)]
+            targets = [graph.objects[key] for key in holders | self._small_neighbours(holders)]
             blanks = [(obj, blank(obj)) for obj in targets if (blank := baseline.adapters[type(obj)].blank)]
             blanks += self._stateless_functions(holders)
             patches = [
@@ -184,7 +195,7 @@ class Snapshotter:
                 for obj in targets
                 for component in baseline.adapters[type(obj)].components
             ]
-            writer = _SnapshotWriter(
+            writer = _AnchoringWriter(
                 file,
                 baseline.namespace,
                 "snapshot",
@@ -194,11 +205,10 @@ class Snapshotter:
             )
             writer.graph, writer.anchors = graph, {}
             writer.dump([(writer.persistent_id(obj), recipe) for obj, recipe in blanks])
-            writer.dump((bound | rebound, deleted, patches, extra, generators))
+            writer.dump((bound | rebound, deleted, patches, state.to_stored(), generators))
             file.write(writer.trailer())
             writer.outbox.write(folder, store, meter)
-            anchors = [tuple(anchor) for _, anchor in writer.anchors.values()]
-            (folder / ANCHORS).write_bytes(marshal.dumps(anchors, 4))
+            write_anchors(folder, (anchor for _, anchor in writer.anchors.values()))
         roots = [
             locations.name_of(location)
             for location, value in self._received.arrived.items()
@@ -230,22 +240,22 @@ class Snapshotter:
         recipes = [(graph.objects[key], recipe_of_stateless(graph.objects[key])) for key in held]
         return [(function, recipe) for function, recipe in recipes if recipe]
 
-    def _spares(self, holders: set[int]) -> set[int]:
-        """Small, unchanged things beside the changed ones, such as the early entries of a history.
+    def _small_neighbours(self, holders: set[int]) -> set[int]:
+        """Return small, unchanged things beside the changed ones, such as the early entries of a history.
 
         After a restart they may not exist, and then they are made from the snapshot.
         """
-        graph, adapters, spares = self._graph, self._baseline.adapters, set[int]()
+        graph, adapters, neighbours = self._graph, self._baseline.adapters, set[int]()
         for start in {key for holder in holders for key in graph.held.get(holder, ())} - holders:
             members = [start]
             for key in members:
                 obj = graph.objects[key]
                 size = memory_size(obj, adapters)  # 0 for device memory that the cell has let go of
-                bulky = size == 0 or size > _SPARE_BYTES or (type(obj) in (list, dict) and len(obj) > 10_000)
-                if bulky or len(members) > _SPARE_OBJECTS:
+                bulky = size == 0 or size > _SMALL_BYTES or (type(obj) in (list, dict) and len(obj) > 10_000)
+                if bulky or len(members) > _SMALL_OBJECTS:
                     break
                 if not isinstance(obj, type) and not callable(obj):
                     members += graph.held.get(key, ())
             else:
-                spares.update(key for key in members if adapters[type(graph.objects[key])].blank)
-        return spares & graph.paths.keys()
+                neighbours.update(key for key in members if adapters[type(graph.objects[key])].blank)
+        return neighbours & graph.paths.keys()

@@ -1,0 +1,156 @@
+"""The log of the cells that have run, with what each read and assigned.
+
+The notebook's process keeps one, to tell whose a run is and what is newer than a snapshot. It is stored
+beside the checkpoints. A resident child keeps one too, to tell which cells made what a checkpoint lacks.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Container, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from colabguard.code.cells import analyse
+
+_MOST_FIRST_CELLS = 200
+_MOST_STORED = 500
+
+
+@dataclass(frozen=True)
+class CellRecord:
+    """One execution of a cell."""
+
+    time: float
+    number: int
+    checksum: str
+    reads: list[str] = field(default_factory=list)  # before it bound them
+    assigns: list[str] = field(default_factory=list)
+    temporaries: list[str] = field(default_factory=list)  # those of `assigns` that only its loops use
+    definitions: dict[str, list[str]] = field(default_factory=dict)  # what each function and class refers to
+    run_started: float | None = None  # if it was guarded, and its results are those of a run
+    results: list[str] = field(default_factory=list)  # the variables that hold that run's work
+    python: str = ""  # never stored, as it may hold a secret
+
+    @classmethod
+    def of(cls, python: str, number: int, time: float, *, has_finished: bool = True) -> CellRecord:
+        """Make the record of a cell. What one that failed has assigned is not known, and is left out."""
+        code = analyse(python)
+        return cls(
+            time,
+            number,
+            code.checksum,
+            reads=sorted(code.needs.required),
+            assigns=sorted(code.assigns) if has_finished else [],
+            temporaries=sorted(code.temporaries) if has_finished else [],
+            definitions=code.definitions,
+            python=python,
+        )
+
+    def makes(self, name: str) -> bool:
+        """Return whether it assigns to a variable that is more than a loop's temporary."""
+        return name in self.assigns and name not in self.temporaries
+
+
+class CellLog:
+    """The records of one kernel's cells, oldest first."""
+
+    def __init__(self) -> None:
+        self._records: list[CellRecord] = []
+        self._by_variable: dict[str, list[CellRecord]] = defaultdict(list)
+        self._definitions: dict[str, list[str]] = {}
+        self._first_cells: dict[str, None] = {}
+
+    def add(self, record: CellRecord) -> None:
+        self._records.append(record)
+        for name in {*record.assigns, *record.results}:
+            self._by_variable[name].append(record)
+        self._definitions |= record.definitions
+        if len(record.assigns) > len(record.temporaries) and len(self._first_cells) < _MOST_FIRST_CELLS:
+            self._first_cells[record.checksum] = None
+
+    def ends_with(self, record: CellRecord) -> bool:
+        """Return whether the last record is of the same cell, under the same number."""
+        return any(
+            (last.number, last.checksum) == (record.number, record.checksum) for last in self._records[-1:]
+        )
+
+    def first_cells(self) -> list[str]:
+        """Return the checksums of the first cells that made variables, by which a notebook is recognised."""
+        return list(self._first_cells)
+
+    def variables(self) -> list[str]:
+        return list(self._by_variable)
+
+    def assignments_to(self, name: str) -> list[CellRecord]:
+        """Return every cell that has assigned to a variable, other than as a loop's temporary."""
+        return [record for record in self._by_variable.get(name, ()) if record.makes(name)]
+
+    def makers_of(self, name: str, *, with_temporaries: bool = False) -> list[CellRecord]:
+        """Return the cells that made a variable's present value, oldest first.
+
+        After `model = model.to(device)`, the cell that built the model still counts.
+        """
+        makers = []
+        for record in reversed(self._by_variable.get(name, ())):
+            if name in record.assigns if with_temporaries else record.makes(name):
+                makers.append(record)
+                if name not in record.reads:
+                    break
+        return makers[::-1]
+
+    def last_run_on(self, name: str) -> CellRecord | None:
+        """Return the last run whose work a variable holds, unless a plain cell has made it anew since."""
+        for record in reversed(self._by_variable.get(name, ())):
+            if name in record.results:
+                return record
+            if record.run_started is None and record.makes(name) and name not in record.reads:
+                break
+        return None
+
+    def with_those_reached(self, names: Iterable[str], existing: Container[str]) -> set[str]:
+        """Return these variables, and the existing ones that their functions and classes refer to."""
+        found = set(names)
+        pending = list(found)
+        while pending:
+            new = {name for name in self._definitions.get(pending.pop(), ()) if name in existing} - found
+            found |= new
+            pending += new
+        return found
+
+    def set_makers(self, name: str, makers: Sequence[CellRecord]) -> None:
+        """Say which cells made a variable, where that is known better than the code shows."""
+        self._by_variable[name] = [
+            dataclasses.replace(record, assigns=[name], reads=[name]) for record in makers
+        ]
+
+    def keep_only(self, existing: Container[str]) -> None:
+        """Forget which cells made the variables that are gone."""
+        for name in [name for name in self._by_variable if name not in existing]:
+            del self._by_variable[name]
+
+    def adopt(self, first_cells: Iterable[str], records: Iterable[CellRecord]) -> None:
+        """Take over what an earlier kernel knew of the variables that have been recovered from it."""
+        self._first_cells |= dict.fromkeys(first_cells)
+        definitions = {name: reads for record in records for name, reads in record.definitions.items()}
+        self.add(CellRecord(0.0, 0, "", definitions=definitions))
+
+    def to_store(self) -> list[CellRecord]:
+        """Return the last records without their code, and with only such names as some cell has assigned.
+
+        Any other name may be a secret that was pasted into a cell.
+        """
+        known = set(self.variables())
+
+        def among_known(names: list[str]) -> list[str]:
+            return [name for name in names if name in known]
+
+        return [
+            dataclasses.replace(
+                record,
+                python="",
+                reads=among_known(record.reads),
+                definitions={name: among_known(reads) for name, reads in record.definitions.items()},
+            )
+            for record in self._records[-_MOST_STORED:]
+        ]
