@@ -28,7 +28,8 @@ def build(source: Path, flags: list[str], libraries: list[str], fallback: Path, 
 
     `trial` is Python that must run, with the new library as its argument, before that is trusted.
     """
-    compiler, name = _compiler(), source.stem
+    compiler = _compiler()
+    name = source.stem
     texts = [path.read_bytes() for path in (source, *sorted(source.parent.glob("*.h")))]
     recipe = repr([texts, compiler, flags, libraries, platform.machine(), platform.libc_ver()])
     folder = cache_folder() / "native"

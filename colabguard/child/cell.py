@@ -15,8 +15,7 @@ from colabguard.child.program import instrument
 from colabguard.child.program.functions import Functions
 from colabguard.child.resume import data_order
 from colabguard.child.resume.agreement import AgreementCheck, NextStepsRecorder, PatchCheck
-from colabguard.child.resume.resumption import Resumption
-from colabguard.child.resume.settings import CellSettings
+from colabguard.child.resume.resumption import CellSettings, Resumption
 from colabguard.child.steps.loops import Loops
 from colabguard.child.steps.replaying import Replaying
 from colabguard.child.steps.snapshots import Snapshots
@@ -130,7 +129,8 @@ class WatchedCell:
     def _resume(self, command: RunCell, folder: Path, sites: list[LoopSite], settings: CellSettings) -> None:
         after_undo = not (command.replay and command.replay.own_snapshot)
         try:
-            info, snapshot = read_info(folder), self._variables.load_snapshot(folder, after_undo=after_undo)
+            info = read_info(folder)
+            snapshot = self._variables.load_snapshot(folder, after_undo=after_undo)
         except (OSError, ValueError, EOFError, AttributeError, ImportError) as error:
             raise GuardError(f"Cannot resume: the snapshot cannot be read ({describe(error)}).") from None
         for note in snapshot.notes:

@@ -52,7 +52,8 @@ def new_debugger(shell: Any, modules: dict[str, str]) -> Any:
             whole, _ = super().get_stack(frame, traceback)
             stack = [entry for entry in whole if not entry[0].f_code.co_filename.startswith(OURS)] or whole
             own = [at for at, (each, _) in enumerate(stack) if frames.is_users(each)]
-            first, last = min(own, default=0), len(stack) - 1
+            first = min(own, default=0)
+            last = len(stack) - 1
             return stack[first:], (max(own, default=last) if traceback else last) - first
 
     return Debugger(skip=["colabguard.*"])
@@ -90,13 +91,15 @@ class HeldFailure:
 
     def release(self) -> None:
         if self:
-            self._error, self._variables = None, {}
+            self._error = None
+            self._variables = {}
             gc.collect()
             release_device_memory()
 
     def debug(self, modules: dict[str, str]) -> None:
         assert self._error is not None
-        scope, idle = self._shell.user_ns, dict(self._shell.user_ns)
+        scope = self._shell.user_ns
+        idle = dict(self._shell.user_ns)
         scope.update(self._variables)
         try:
             debugger = new_debugger(self._shell, modules)
@@ -109,7 +112,8 @@ class HeldFailure:
 
 def _bodies_on_one_line(code: CodeType) -> set[int]:
     """Where a loop has bound its item and goes on in the same line, of which Python tells no tracer."""
-    instructions, found = list(dis.get_instructions(code)), set()
+    instructions = list(dis.get_instructions(code))
+    found = set()
     line_starts = dict(dis.findlinestarts(code))
     for at, instruction in enumerate(instructions):
         if instruction.opname == "FOR_ITER":
@@ -130,11 +134,16 @@ class LineStop(Tracer):
     def __init__(
         self, replay: Replay, steps: StepCounter, board: Scoreboard, send: Callable[[Event], None]
     ) -> None:
-        self._replay, self._steps, self._words, self._send = replay, steps, board.words, send
-        self._own, self._deepest = innermost_own(replay.at), replay.at[-1]
+        self._replay = replay
+        self._steps = steps
+        self._words = board.words
+        self._send = send
+        self._own = innermost_own(replay.at)
+        self._deepest = replay.at[-1]
         self._lines: dict[CodeType, dict[int, bool]] = {}  # those to watch, and whether each is the user's
         self._bodies: dict[CodeType, set[int]] = {}  # offsets that count as a visit, beside line starts
-        self._visits, self._is_open = 0, False
+        self._visits = 0
+        self._is_open = False
         self._own_visited_in: list[object] = []  # the library's loop that was running then, or None
 
     def start(self) -> None:

@@ -1,4 +1,8 @@
-"""Child process: start the kernel, and have it take our commands beside Jupyter's own."""
+"""Child process: start an ipykernel that takes our commands, and whose output goes through the channel.
+
+The kernel and shell classes come from the machine's IPython configuration, as the notebook's did.
+On Colab the child is therefore Colab's own kernel, with its `!`, its reprs and its front-end calls.
+"""
 
 from __future__ import annotations
 
@@ -8,10 +12,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from colabguard.child.kernel.app import ChildApp, register_stand_ins
-from colabguard.child.kernel.output import unbuffer_c_streams
+import traitlets
+from ipykernel.displayhook import ZMQDisplayHook
+from ipykernel.iostream import IOPubThread
+from ipykernel.kernelapp import IPKernelApp
+from traitlets.config import Configurable
+
+from colabguard.child.kernel.output import Stream, unbuffer_c_streams
 from colabguard.child.runner import Runner
 from colabguard.child.variables.resident import ResidentVariables
+from colabguard.compat.jupyter import disable_pipe_for_forks
 from colabguard.files import interposer
 from colabguard.model.codec import decode
 from colabguard.model.commands import (
@@ -24,16 +34,63 @@ from colabguard.model.commands import (
     SaveCheckpoint,
     WarmUp,
 )
+from colabguard.model.events import Event, MagicCalled
 from colabguard.model.process import this_process
-from colabguard.rundir.channel import Sender
+from colabguard.rundir.channel import STDERR, STDOUT, Sender
 from colabguard.rundir.process_dir import RESIDENT_FLAG, ChildDir
 from colabguard.watch.watcher import Watcher
 
 
+class ChildApp(IPKernelApp):
+    """The child's kernel application."""
+
+    sender: Sender
+
+    def init_iopub(self, context: Any) -> None:
+        # Its pipe for forks would listen on a TCP port. Forks write to the channel instead.
+        disable_pipe_for_forks(IOPubThread)
+        super().init_iopub(context)  # type: ignore[no-untyped-call]
+
+    def init_io(self) -> None:
+        self.iopub_thread.send_multipart = lambda parts, *args, **kwargs: self.sender.message(
+            [memoryview(part).tobytes() for part in parts]
+        )
+        sys.stdout = Stream("stdout", STDOUT, self.sender)
+        sys.stderr = Stream("stderr", STDERR, self.sender)
+        self.displayhook = sys.displayhook = ZMQDisplayHook(self.session, self.iopub_socket)
+
+    def init_poller(self) -> None:
+        """The keeper watches the notebook, and needs no GIL to do it."""
+
+    def init_code(self) -> None:
+        """Start-up files are the user's code, and have run in the notebook."""
+
+
+def register_stand_ins(shell: Any, send: Callable[[Event], None]) -> None:
+    def guard(line: str) -> None:
+        """Look after guarded cells. `%guard --help` lists the commands."""
+        send(MagicCalled("guard", line))
+
+    class ColabGuard(Configurable):
+        """The options of colabguard. `%config ColabGuard` lists them."""
+
+        directory = traitlets.Unicode().tag(config=True)  # `%config` passes over a class without one
+
+        def update_config(self, config: Any) -> None:
+            for name, value in config.get(type(self).__name__, {}).items():
+                value = os.fspath(value) if isinstance(value, os.PathLike) else value
+                send(MagicCalled("config", f"ColabGuard.{name} = {value!r}"))
+
+    shell.register_magic_function(guard)
+    shell.configurables.append(ColabGuard())
+
+
 def main() -> None:
-    folder, channel = ChildDir(Path(sys.argv[1])), int(sys.argv[2])
+    folder = ChildDir(Path(sys.argv[1]))
+    channel = int(sys.argv[2])
     os.set_inheritable(channel, False)
-    this_process.is_child, this_process.folder = True, str(folder.path)
+    this_process.is_child = True
+    this_process.folder = str(folder.path)
     interposer.adopt()
     os.environ.setdefault("PYTHONFAULTHANDLER", "1")  # so that a `!python train.py` dies with a stack
     unbuffer_c_streams()
@@ -76,7 +133,8 @@ def _serve_resident(kernel: Any, runner: Runner, variables: ResidentVariables) -
             variables.note_other_code(message["content"]["code"] if kind == "execute_request" else None)
             return real(stream, ident, message)
 
-        real, handlers[kind] = handlers[kind], handle
+        real = handlers[kind]
+        handlers[kind] = handle
 
     take(LoadCheckpoint, variables.load)
     take(SaveCheckpoint, variables.save)

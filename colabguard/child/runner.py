@@ -58,7 +58,7 @@ from colabguard.watch import crash_handlers
 from colabguard.watch.loops import forget_sources
 from colabguard.watch.scene import batches
 from colabguard.watch.scene.describe import describe_scene, present_places, summarise
-from colabguard.watch.scene.memory_holders import survey
+from colabguard.watch.scene.variables import survey
 from colabguard.watch.watcher import Watcher
 
 CommandT = TypeVar("CommandT", bound=Command)
@@ -70,7 +70,10 @@ class Runner:
     def __init__(
         self, kernel: Any, folder: ChildDir, watcher: Watcher, sender: Sender, *, is_resident: bool
     ) -> None:
-        self._kernel, self._folder, self._send, self._pid = kernel, folder, sender.event, os.getpid()
+        self._kernel = kernel
+        self._folder = folder
+        self._send = sender.event
+        self._pid = os.getpid()
         self._watcher = watcher
         self._board = watcher.board
         self._shell = Shell(kernel, lambda: sender.event(TracebackHeld()), is_resident=is_resident)
@@ -211,7 +214,8 @@ class Runner:
         forget_sources()
 
     def _ending(self, execution: Execution, cell: WatchedCell) -> Ending:
-        error, device_error = execution.error, device_failure()
+        error = execution.error
+        device_error = device_failure()
         if error is not None:
             self._secrets.look_at_traceback(error)
         if error is None or isinstance(error, Halt):

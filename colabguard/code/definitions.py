@@ -39,7 +39,8 @@ class Definition:
 
     def parse(self) -> tuple[list[ast.stmt], ast.FunctionDef]:
         """New statements to change and compile, and the `def` within them. Raises LookupError."""
-        body, wanted = parse(self.text).body, (self.code.co_name, self.code.co_firstlineno)
+        body = parse(self.text).body
+        wanted = (self.code.co_name, self.code.co_firstlineno)
         for statement in body:
             for node in ast.walk(statement):
                 if isinstance(node, ast.FunctionDef) and (node.name, first_line(node)) == wanted:

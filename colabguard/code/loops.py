@@ -89,9 +89,11 @@ def wraps(node: ast.AST) -> bool:
 def _as_wrapping(node: ast.AST) -> Wrapping | None:
     target: ast.expr | None
     if isinstance(node, ast.Assign) and len(node.targets) == 1:
-        target, value = node.targets[0], node.value
+        target = node.targets[0]
+        value = node.value
     elif isinstance(node, ast.With) and len(node.items) == 1:
-        target, value = node.items[0].optional_vars, node.items[0].context_expr
+        target = node.items[0].optional_vars
+        value = node.items[0].context_expr
     else:
         return None
     return Wrapping(node, target.id, value) if isinstance(target, ast.Name) and wraps(value) else None
@@ -155,7 +157,9 @@ def find_loops(
 
 
 def _read_header(site: LoopSite, loop: ast.For, wrapping: Wrapping | None) -> None:
-    site.header, site.wrapping, site.reads = ast.unparse(loop.iter), wrapping, names_in(loop.iter)
+    site.header = ast.unparse(loop.iter)
+    site.wrapping = wrapping
+    site.reads = names_in(loop.iter)
     site.is_range = called(loop.iter) == "range"
     site.is_sliced = "islice" in site.header + (ast.unparse(wrapping.value) if wrapping else "")
     if wrapping:

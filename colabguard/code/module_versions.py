@@ -34,7 +34,8 @@ class ModuleVersions:
         seen = {}
         for module in local_modules():
             path = vars(module)["__file__"]  # not the name: torch generates modules, a file for each process
-            spec, old = vars(module).get("__spec__"), self._seen.get(path)
+            spec = vars(module).get("__spec__")
+            old = self._seen.get(path)
             seen[path] = old if old and old[0] is spec else (spec, on_disk(path))
         self._seen = seen
         return {path: stamp for path, (_, stamp) in seen.items()}
@@ -56,7 +57,8 @@ class ImportFreshness:
             if stamp != on_disk(path) and stamp != notebook.get(path):
                 return True
         importlib.invalidate_caches()
-        since, self._checked = self._checked, time.time_ns() - 10**7
+        since = self._checked
+        self._checked = time.time_ns() - 10**7
         if not any(_changed(folder, since) for folder in sys.path if folder.endswith("-packages")):
             return False
         if any_install:

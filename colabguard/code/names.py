@@ -63,7 +63,8 @@ def needs_of(source: str) -> Needs:
     except (SyntaxError, RecursionError):
         # IPython compiles statement by statement, so those before the faulty one still run.
         return Needs(optional=set(WORD.findall(source)))
-    uses, order = scan(code), _Order()
+    uses = scan(code)
+    order = _Order()
     order.block(tree.body, set())
     required = (uses.read - uses.written) | (order.read_first & uses.read)
     optional = (order.maybe_read_first & uses.read) | uses.mentioned | _quoted_in_annotations(tree)
@@ -172,7 +173,8 @@ def assigned_attributes(tree: ast.AST) -> set[tuple[str, ...]]:
 
 def changed_by(tree: ast.AST) -> set[str]:
     """The variables that code binds or assigns into at its top level, other than by importing."""
-    found, pending = set[str](), [tree]
+    found = set[str]()
+    pending = [tree]
     while pending:
         node = pending.pop()
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):

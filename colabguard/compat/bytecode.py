@@ -54,7 +54,8 @@ def _scan(code: types.CodeType, uses: Uses, top: bool) -> None:
     uses.words.update(code.co_names)
     instructions = list(dis.get_instructions(code))
     for index, instruction in enumerate(instructions):
-        name, operation = instruction.argval, instruction.opname
+        name = instruction.argval
+        operation = instruction.opname
         if operation in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"):
             uses.read.add(name)
             after = (later for later in instructions[index + 1 : index + 3] if later.opname != "PUSH_NULL")

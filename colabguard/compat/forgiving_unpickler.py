@@ -64,7 +64,8 @@ class ForgivingUnpickler(_PythonUnpickler):  # type: ignore[misc]
         self.memo: dict[int, Any] = {
             number: obj for number, obj in failed.memo.copy().items() if number < earlier
         }
-        self.stand_in, self._file = stand_in, file
+        self.stand_in = stand_in
+        self._file = file
 
     def is_next(self, opcode: bytes) -> bool:
         frame = self._unframer.current_frame
@@ -76,7 +77,8 @@ class ForgivingUnpickler(_PythonUnpickler):  # type: ignore[misc]
 
     def replace(self, height: int, stand_in: object) -> None:
         """Replace a half-built object on the stack, and for all later references to it."""
-        half_built, self.stack[height] = self.stack[height], stand_in
+        half_built = self.stack[height]
+        self.stack[height] = stand_in
         for number in reversed(self.memo):
             if self.memo[number] is half_built:
                 self.memo[number] = stand_in

@@ -61,7 +61,8 @@ def _read(members: Set[Any]) -> _Table:
     while True:
         head = bytes(live_head)
         _, _, mask, address = _HEAD.unpack(head)
-        live_entries, entries = _view(address, (mask + 1) * _ENTRY, _WRITABLE), bytearray((mask + 1) * _ENTRY)
+        live_entries = _view(address, (mask + 1) * _ENTRY, _WRITABLE)
+        entries = bytearray((mask + 1) * _ENTRY)
         if live_head == head:  # with no call between this and the copy, no thread can free the table
             entries[:] = live_entries
             return _Table(head, bytes(entries))
@@ -122,7 +123,9 @@ def arrange(members: Set[Any], layout: Layout) -> bool:
     """Give a set the order of the one that had this layout. False if its members hash otherwise here."""
     if not _is_as_expected():
         return False
-    size, slots, hashes = layout[0], memoryview(layout[1]).cast("q"), memoryview(layout[2]).cast("q")
+    size = layout[0]
+    slots = memoryview(layout[1]).cast("q")
+    hashes = memoryview(layout[2]).cast("q")
     old = _read(members)
     by_hash: dict[int, list[int]] = {}
     for address, hashed in zip(*old.columns(), strict=True):

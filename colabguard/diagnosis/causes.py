@@ -26,7 +26,8 @@ _RECURSIVE, _FEW = 60, 8  # frames, of so few different lines
 
 def find(evidence: Evidence) -> tuple[Rule, str] | None:
     """An assert line outranks the exception, which is often only cuBLAS or cuDNN tripping over it."""
-    said, raised = [], evidence.raised
+    said = []
+    raised = evidence.raised
     if raised:
         said = [str(raised), *raised.chain]
     if evidence.ending and evidence.ending.device_error:
@@ -34,7 +35,8 @@ def find(evidence: Evidence) -> tuple[Rule, str] | None:
     if evidence.asserts:
         rule, line = match("\n".join(evidence.asserts), mistakes()) or (UNKNOWN_ASSERT, "")
         return dataclasses.replace(rule, sticky=True), line
-    found, written = match("\n".join(said), all_rules()), match(evidence.native_output, all_rules())
+    found = match("\n".join(said), all_rules())
+    written = match(evidence.native_output, all_rules())
     if written and (found is None or _vagueness(found[0]) > _vagueness(written[0])):
         found = written
     return found
@@ -64,7 +66,8 @@ def last_lines(text: str, most: int = _LAST_LINES) -> list[str]:
 
 def scene_of(evidence: Evidence, stack: list[Frame]) -> Scene:
     """Without variables that are of another line than the one that failed."""
-    scene, raised = evidence.scene, evidence.raised
+    scene = evidence.scene
+    raised = evidence.raised
     shown = innermost_own(raised.in_worker.stack if raised and raised.in_worker else stack)
     is_of_it = shown and scene.line and (shown.file, shown.line) == (scene.line.file, scene.line.line)
     return (

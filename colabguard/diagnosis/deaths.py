@@ -100,7 +100,8 @@ def dead_worker(evidence: Evidence, raised: Raised) -> Draft | None:
     if not (named or raised.name in _POOLS or cut_off):
         return None
     worker = _worker_behind(evidence, raised)
-    told, code = _SIGNAL.search(text), _CODE.search(text)
+    told = _SIGNAL.search(text)
+    code = _CODE.search(text)
     name = (told and (told[2] or _SIGNALS.get(told[1].strip()))) or (worker and worker.fatal) or None
     ending = f" of {name}" if name else f" with exit code {code[1]}" if code else ""
     loads_data = named or (worker and worker.role == "loader")
@@ -149,7 +150,8 @@ def scene_in_worker(evidence: Evidence, raised: Raised) -> Scene:
 
 def _bus_error(draft: Draft, evidence: Evidence, worker: Subprocess | None) -> None:
     """torch blames shared memory for every SIGBUS."""
-    free, total = evidence.memory.shm_free, evidence.memory.shm_total
+    free = evidence.memory.shm_free
+    total = evidence.memory.shm_total
     sharing = worker is None or not worker.frames or worker.frames[-1].file.startswith("torch/")
     if free is not None and total is not None:
         draft.observations.append(

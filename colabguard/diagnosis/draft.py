@@ -25,7 +25,9 @@ class Draft:
     other_stacks: list[Stack] = field(default_factory=list)
 
     def because(self, cause: str, explanation: str, advice: str | None = None) -> None:
-        self.cause, self.explanation, self.advice = cause, explanation, advice
+        self.cause = cause
+        self.explanation = explanation
+        self.advice = advice
 
     def follows(self, rule: Rule) -> None:
         self.because(rule.cause, rule.explanation, rule.advice)

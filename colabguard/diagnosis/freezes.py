@@ -173,7 +173,8 @@ def _waiting(draft: Draft, processes: list[Subprocess], stack: list[Frame]) -> N
     absent = [rank for rank in ranks if not _within(rank.frames, _COLLECTIVE)]
     suspects = [process for process in processes if innermost_own(process.frames)]
     if len(absent) < len(ranks) and not _within(stack, (*_COLLECTIVE, *_WAITS_FOR_PROCESS)):
-        names, suspects = "the cell's own rank", []
+        names = "the cell's own rank"
+        suspects = []
     else:
         names = _names(absent) if absent and (len(absent) < len(ranks) or _within(stack, _COLLECTIVE)) else ""
         suspects = absent if names else suspects

@@ -12,7 +12,8 @@ from colabguard.model.report import Op
 from colabguard.model.units import size_text
 
 _SIZE = r"(\d{1,12}(?:\.\d{1,6})?) ?([KMGT]?)i?(?:B|bytes)"
-_ASKED, _ALLOCATED = re.compile(f"Tried to allocate {_SIZE}"), re.compile(f"{_SIZE} is allocated by PyTorch")
+_ASKED = re.compile(f"Tried to allocate {_SIZE}")
+_ALLOCATED = re.compile(f"{_SIZE} is allocated by PyTorch")
 _NAMED = 3
 _SMALLER_STEP = (
     "Use a smaller batch with gradient accumulation, shorter inputs, mixed precision, "

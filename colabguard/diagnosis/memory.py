@@ -130,7 +130,8 @@ def _outer_broadcast(first: list[int] | None, second: list[int] | None) -> list[
 
 
 def what_it_holds(holder: Holder) -> str:
-    name, about = f"`{holder.name}`", f"about {size_text(holder.size)}"
+    name = f"`{holder.name}`"
+    about = f"about {size_text(holder.size)}"
     if holder.holds == "graphs":
         return (
             f"{name} holds {counted(holder.items or 0, 'tensor')} that keep their autograd graphs ({about})"

@@ -81,7 +81,8 @@ def recovery(found: NonFinite) -> str:
 
 
 def verdict(found: NonFinite, what: str = "") -> Draft:
-    draft, around = Draft("nonfinite", what), found.circumstances
+    draft = Draft("nonfinite", what)
+    around = found.circumstances
     draft.observations.append(f"{as_sentence(str(found))}.")
     if around.ignored_labels and found.arrived in ("loss", "forward"):
         draft.because(

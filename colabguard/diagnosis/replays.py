@@ -43,7 +43,8 @@ def surfaced_late(attempt: Attempt) -> bool:
 
 def with_replay(first: Attempt, again: Attempt, start: int) -> Report:
     """The first report, with the findings of a replay that began at step `start`."""
-    report, goal = first.report, goal_for(first)
+    report = first.report
+    goal = goal_for(first)
     since = _since(start)
     if difference := _difference(first, again, since):
         guess = "It may depend on timing, on a file, or on memory layout."
@@ -158,7 +159,9 @@ def _line_of(node: Op, ranges: list[NodeRange]) -> Frame | None:
 
 
 def reproduces(first: Attempt, trial: ScriptTrial) -> bool:
-    report, raised, code = first.report, first.evidence.raised, trial.returncode
+    report = first.report
+    raised = first.evidence.raised
+    code = trial.returncode
     if trial.survived:
         return False
     if first.evidence.stall:

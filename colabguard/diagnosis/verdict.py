@@ -26,7 +26,8 @@ _PHASES = {
 
 def diagnose(evidence: Evidence) -> Report:
     """Return the report of a run. A NaN that lasted comes before whatever else went wrong."""
-    report, found = _diagnose_ending(evidence), evidence.nonfinite
+    report = _diagnose_ending(evidence)
+    found = evidence.nonfinite
     if found is None:
         return report
     first = _diagnose_ending(nonfinite.up_to(found, evidence))
@@ -82,7 +83,8 @@ def _diagnose_ending(evidence: Evidence) -> Report:
         and not innermost_own(stack)
     ):
         draft.observations.append("None of your code was running: this may be a fault of colabguard.")
-    healthy, notes = draft.kind == "ok", list(dict.fromkeys(evidence.notes))
+    healthy = draft.kind == "ok"
+    notes = list(dict.fromkeys(evidence.notes))
     if evidence.runtime.limitation and not healthy:
         notes.append(evidence.runtime.limitation)
     if evidence.recovered:
@@ -173,7 +175,8 @@ def _draft(evidence: Evidence, raised: Raised | None, stack: list[Frame]) -> Dra
 
 
 def _stopped(evidence: Evidence, stack: list[Frame]) -> Draft:
-    stall, options = evidence.stall, evidence.options
+    stall = evidence.stall
+    options = evidence.options
     if evidence.stop == "interrupt":
         why = "killed, as it ignored the interrupt"
         if evidence.phase in ("start", "send"):
@@ -296,9 +299,11 @@ def _headline(draft: Draft, evidence: Evidence) -> str:
     phase = "" if evidence.variables_kept else _PHASES.get(evidence.phase, "")
     if evidence.phase in ("start", "send", "idle") and phase:
         return f"{draft.what} {phase}"
-    count, took = _good_steps(draft, evidence), f"in {duration_text(evidence.seconds)}"
+    count = _good_steps(draft, evidence)
+    took = f"in {duration_text(evidence.seconds)}"
     if draft.kind == "ok":
-        steps, last = f"{counted(count, 'step')} {took}" if count else took, "last"
+        steps = f"{counted(count, 'step')} {took}" if count else took
+        last = "last"
     else:
         steps = f"after {counted(count, 'good step')}" if count else "before any step had finished"
         steps += f" of {evidence.total_steps:,}" if count and evidence.total_steps else ""

@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from colabguard.compat.python import once_imported
-from colabguard.files.exempt import exempt_patterns
+from colabguard.files.interposer import exempt_patterns
 from colabguard.rundir.journal import Journal
 
 _CHANGES_CONTENT = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
@@ -91,9 +91,11 @@ def _replace(saver: Saver, old: object, new: object) -> None:
 
 class _Auditor:
     def __init__(self, journal: Journal, thread: int | None) -> None:
-        self._journal, self._thread = journal, thread
+        self._journal = journal
+        self._thread = thread
         self._exempt = exempt_patterns(journal.folder, for_journal=True)
-        self._lock, self._is_noting = threading.RLock(), False
+        self._lock = threading.RLock()
+        self._is_noting = False
 
     def on_event(self, event: str, args: tuple[Any, ...]) -> None:
         match event, args:

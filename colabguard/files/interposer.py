@@ -7,16 +7,37 @@ import functools
 import glob
 import os
 import sysconfig
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
 from colabguard import native
-from colabguard.files.exempt import exempt_patterns, temporary_folder
 from colabguard.log import log
+from colabguard.rundir.folders import SCRATCH_PREFIX, cache_folder
 from colabguard.rundir.journal import ANY_SIZE
 
+_CACHES = ("~/.cache", "~/.triton", "~/.nv")
+_CACHE_SETTINGS = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR")
+
+
+def temporary_folder() -> str:
+    return os.path.realpath(tempfile.gettempdir())
+
+
+def exempt_patterns(own: str, *, for_journal: bool) -> list[str]:
+    """Return patterns for `fnmatch`. What lies below a match is exempt too. `own` is the record's folder."""
+    folders = [*map(os.path.expanduser, _CACHES), *filter(None, map(os.environ.get, _CACHE_SETTINGS))]
+    scratch = next((str(path) for path in Path(own).parents if path.name.startswith(SCRATCH_PREFIX)), own)
+    folders += [str(cache_folder()), scratch]
+    patterns = ["/dev", "/proc", "/sys", *(glob.escape(os.path.realpath(folder)) for folder in folders)]
+    patterns.append(f"{glob.escape(temporary_folder())}/torchinductor_*")
+    # SQLite makes its shared index again. In an overlay, the index must go with its database.
+    return [*patterns, "*/__pycache__", "*-shm"] if for_journal else patterns
+
+
 _SOURCE = Path(__file__).with_name("preload") / "interposer.c"
-_PRELOAD, _LIBRARY = "LD_PRELOAD", "COLABGUARD_INTERPOSER"
+_PRELOAD = "LD_PRELOAD"
+_LIBRARY = "COLABGUARD_INTERPOSER"
 _HASH_SECRET = "COLABGUARD_HASH_SECRET"
 _LONGEST_PATH = 4096
 FIXED_HASH_SECRET = "00" * 24
@@ -98,7 +119,8 @@ class Interposer:
 
     def prepare(self, path: str) -> str:
         """Ready a file for a writer that bypasses the C library, and return the path to give that."""
-        name, place = os.fsencode(path), ctypes.create_string_buffer(_LONGEST_PATH)
+        name = os.fsencode(path)
+        place = ctypes.create_string_buffer(_LONGEST_PATH)
         if (found := self._library.colabguard_prepare(name, place)) is None:
             raise _last_error(path)
         return os.fsdecode(found)

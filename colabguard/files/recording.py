@@ -39,7 +39,8 @@ class Recording:
             os.mkdir(folder := os.path.join(this_process.folder, JOURNAL))
         else:
             folder = tempfile.mkdtemp(prefix=f"{SCRATCH_PREFIX}{JOURNAL}-")
-        self._journal, self._stack = Journal(folder, largest_opened), contextlib.ExitStack()
+        self._journal = Journal(folder, largest_opened)
+        self._stack = contextlib.ExitStack()
         self._earlier = set(_open_for_writing())
         if library := interposer.loaded():
             library.begin(folder, is_overlay=False, largest_opened=largest_opened)

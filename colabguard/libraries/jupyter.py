@@ -7,8 +7,7 @@ from typing import Any
 
 from IPython.core.getipython import get_ipython
 
-from colabguard.compat.jupyter import comm_among, comm_state, set_comm_state
-from colabguard.compat.jupyter_versions import widget_registry
+from colabguard.compat.jupyter import comm_among, comm_state, set_comm_state, widget_registry
 from colabguard.transfer.adapters.instances import Summary, fill, new, raw
 from colabguard.transfer.pickling.components import Attributes
 from colabguard.transfer.pickling.reader import current_reader

@@ -177,7 +177,8 @@ def _reduce_index(writer: Writer, index: Any) -> Any:
     return *index.__reduce__()[:2], [(NAMES, NAMES.read(index))], None, None, fill
 
 
-BLOCKS, NAMES = Blocks(), Names()
+BLOCKS = Blocks()
+NAMES = Names()
 _INDEX = TypeAdapter(_reduce_index, (NAMES,))
 ADAPTERS = TypeSupport(
     {

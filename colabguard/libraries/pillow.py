@@ -15,7 +15,8 @@ class Pixels(State):
 
     def apply(self, obj: Any, content: Any) -> None:
         obj.load()
-        old, own = obj.im, not obj.readonly
+        old = obj.im
+        own = not obj.readonly
         super().apply(obj, content)
         if own and obj.mode != "P" and (old.mode, old.size) == (obj.mode, obj.size):
             old.paste(obj.im, (0, 0, *obj.size))

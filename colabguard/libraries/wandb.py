@@ -35,7 +35,8 @@ def _sdk(name: str) -> Any:
 
 def start_service() -> None:
     setup = _sdk("wandb_setup")
-    earlier, setup._singleton = setup._singleton, None
+    earlier = setup._singleton
+    setup._singleton = None
     try:
         importlib.import_module("wandb").setup()
     finally:  # the new session has read the environment, which the user may be yet to set

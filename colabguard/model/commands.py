@@ -9,9 +9,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
-from colabguard.model.cell import Cell, Source
+from colabguard.model.cell import Cell, Options, Source
 from colabguard.model.checkpoint import PastCell
-from colabguard.model.options import Options
 from colabguard.model.report import Frame, Report
 from colabguard.model.secret import CertainSecrets
 

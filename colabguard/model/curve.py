@@ -25,7 +25,8 @@ class Curve:
         cells = self._cells
         if 0 < cells[_LAST] < x:
             self._settle(cells[_LAST], cells[_LAST + 1], x)
-        cells[_LAST + 1], cells[_LAST] = y, x
+        cells[_LAST + 1] = y
+        cells[_LAST] = x
 
     def _settle(self, x: float, y: float, next_x: float) -> None:
         cells = self._cells
@@ -34,15 +35,19 @@ class Curve:
         while (stretch := int((x - cells[_FIRST]) / cells[_WIDTH])) >= _STRETCHES:
             self._widen()
         low = _BODY + 4 * stretch
-        high, is_empty = low + 2, not cells[low]
+        high = low + 2
+        is_empty = not cells[low]
         if is_empty or y < cells[low + 1]:
-            cells[low + 1], cells[low] = y, x
+            cells[low + 1] = y
+            cells[low] = x
         if is_empty or y > cells[high + 1]:
-            cells[high + 1], cells[high] = y, x
+            cells[high + 1] = y
+            cells[high] = x
 
     def _widen(self) -> None:
         """Make one stretch of every two."""
-        cells, merged = self._cells, array.array("d", bytes(32 * _STRETCHES))
+        cells = self._cells
+        merged = array.array("d", bytes(32 * _STRETCHES))
         for stretch in range(_STRETCHES // 2):
             start = _BODY + 8 * stretch
             if points := sorted(self._at(range(start, start + 8, 2)), key=lambda point: point[1]):

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
+from colabguard.model.cell import Options
 from colabguard.model.findings import Ending, Finding, Holder, NodeRange, NonFinite, Raised, Runtime, Scene
-from colabguard.model.options import Options
 from colabguard.model.report import Batch, Frame, Op, Phase, Report, Step
 
 Stop = Literal["timeout", "step-timeout", "interrupt", "max-memory", "machine-memory"]

@@ -20,7 +20,8 @@ _SECONDS_IN = {
 
 def parse_duration(text: str) -> float:
     """Seconds, from `90`, `90s`, `10 min` or `1h30m`."""
-    part, word = rf"{_NUMBER}\s*([a-z]+)\s*", text.strip().lower()
+    part = rf"{_NUMBER}\s*([a-z]+)\s*"
+    word = text.strip().lower()
     try:
         if re.fullmatch(f"(?:{part})+", word):
             seconds = sum(float(count) * _SECONDS_IN[unit] for count, unit in re.findall(part, word))

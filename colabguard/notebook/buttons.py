@@ -1,4 +1,7 @@
-"""Notebook process: what the buttons of a report do, and which clicks on them still count."""
+"""Notebook process: the buttons of a report, what they do, and which clicks on them still count.
+
+They are made of core ipywidgets, for which Colab needs no other widget manager.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,10 @@ import datetime
 import math
 import time
 from collections.abc import Callable
+from html import escape
 from typing import Any
+
+import ipywidgets
 
 from colabguard.model.errors import GuardError
 
@@ -22,7 +28,8 @@ class Buttons:
     """The actions of one report, by their labels."""
 
     def __init__(self, actions: dict[str, Action]) -> None:
-        self._actions, self.names = actions, list(actions)
+        self._actions = actions
+        self.names = list(actions)
         self._ended: dict[str, float] = {}
 
     def click(self, name: str, say: Say) -> None:
@@ -46,7 +53,8 @@ class Clicks:
         self._kernel = getattr(shell, "kernel", None)
         self._offsets: dict[str, float] = {}  # by front-end session
         self._latest_offset: float | None = None
-        self._is_busy, self._idle_since = False, 0.0
+        self._is_busy = False
+        self._idle_since = 0.0
 
     def cell_began(self, *_: object) -> None:
         self._is_busy = True
@@ -58,7 +66,8 @@ class Clicks:
             self._offsets[session] = self._latest_offset = offset
 
     def cell_ended(self, *_: object) -> None:
-        self._is_busy, self._idle_since = False, time.time()
+        self._is_busy = False
+        self._idle_since = time.time()
 
     def was_made_while_busy(self) -> bool:
         """Of the message that is being handled."""
@@ -75,3 +84,18 @@ class Clicks:
         if isinstance(date := header.get("date"), datetime.datetime):
             return str(header.get("session")), date.timestamp()
         return None
+
+
+def as_controls(buttons: Buttons) -> Any:
+    status = ipywidgets.HTML()
+
+    def say(text: str) -> None:
+        # As HTML, since a Label would hand `$` to MathJax.
+        status.value = (
+            f'<div role="status" style="white-space: pre-wrap; line-height: 1.5">{escape(text)}</div>'
+        )
+
+    row = [ipywidgets.Button(description=name, layout={"width": "auto"}) for name in buttons.names]
+    for button in row:
+        button.on_click(lambda clicked: buttons.click(clicked.description, say))
+    return ipywidgets.VBox([ipywidgets.HBox(row), status])

@@ -52,7 +52,9 @@ def split(text: str) -> list[str | Magic]:
     One that needs a variable is left to the child, and the code after it becomes a part of its own.
     """
     python = transformed(text) if re.search("guard", text, re.IGNORECASE) else ""
-    lines, parts, start = python.split("\n"), list[str | Magic](), 0
+    lines = python.split("\n")
+    parts = list[str | Magic]()
+    start = 0
     for node in analyse(python).tree.body:
         magics = [line_magic_in(inner) for inner in ast.walk(node) if isinstance(inner, ast.stmt)]
         if any(is_our_magic(*magic) for magic in magics if magic):

@@ -36,7 +36,8 @@ class ChildCommands:
         state = "ready" if child.is_idle else "warming up"
         if child.has_died:
             state = "dead; the next guarded cell replaces it"
-        pid, runtime = child.process.pid or 0, child.runtime
+        pid = child.process.pid or 0
+        runtime = child.runtime
         lines = {
             "Child": f"pid {pid}, {state}, {size_text(memory_of(pid))}, {counted(child.cells, 'cell')} run",
             "Variables": f"in the child (`%guard all`), with checkpoints in {resident.store.local.folder}"

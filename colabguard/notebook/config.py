@@ -9,7 +9,7 @@ from typing import Any
 import traitlets
 from traitlets.config import Configurable
 
-from colabguard.model.options import Options
+from colabguard.model.cell import Options
 from colabguard.model.units import GIB
 from colabguard.notebook import flags
 from colabguard.rundir.folders import cache_folder
@@ -62,7 +62,8 @@ class ColabGuard(Configurable):
 
     @traitlets.validate(*_READERS, "directory", "log_file")
     def _check(self, proposal: Any) -> Any:
-        name, value = proposal["trait"].name, proposal["value"]
+        name = proposal["trait"].name
+        value = proposal["value"]
         try:
             if name in ("directory", "log_file"):
                 value = value and os.path.abspath(os.path.expanduser(value))

@@ -12,9 +12,8 @@ from typing import Any
 
 from colabguard.compat.jupyter import allows_stdin
 from colabguard.model.errors import CellFailed, GuardError
-from colabguard.model.events import Event, Paused
+from colabguard.model.events import Event, Message, Paused
 from colabguard.model.evidence import Progress
-from colabguard.model.output import Message
 from colabguard.notebook.guarded_cell import was_raised_in_child
 from colabguard.notebook.relay import Relay
 from colabguard.notebook.view import View, Views

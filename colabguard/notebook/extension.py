@@ -1,4 +1,4 @@
-"""Notebook process: put the parts together, and give them their place in the shell."""
+"""Notebook process: put the parts together, and give the shell the %%guarded and %guard magics."""
 
 from __future__ import annotations
 
@@ -9,19 +9,22 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from IPython.core.error import UsageError
+from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
+
 from colabguard.code.cell_log import CellLog
 from colabguard.compat.jupyter import watch_secret_answers
 from colabguard.log import log_to
+from colabguard.model.cell import Options
 from colabguard.model.errors import GuardError, describe
-from colabguard.model.options import Options
-from colabguard.notebook import cells
+from colabguard.notebook import cells, flags
 from colabguard.notebook.buttons import Clicks
+from colabguard.notebook.cells import check_body
 from colabguard.notebook.child_commands import ChildCommands
 from colabguard.notebook.config import ColabGuard
 from colabguard.notebook.debug_commands import DebugCommands
 from colabguard.notebook.front_end import is_hosted
 from colabguard.notebook.guarded_cell import GuardedCells
-from colabguard.notebook.magics import GuardMagics
 from colabguard.notebook.rebuilder import Rebuilder
 from colabguard.notebook.run_commands import RunCommands
 from colabguard.notebook.view import Views
@@ -51,17 +54,63 @@ from colabguard.supervisor.variables.switch import VariablesSwitch
 from colabguard.transfer.namespace import Namespace
 
 
+@magics_class
+class GuardMagics(Magics):
+    """Reads the line of each magic, and passes it on."""
+
+    def __init__(
+        self,
+        shell: Any,
+        defaults: Callable[[], Options],
+        run_cell: Callable[[str, Options], None],
+        run_command: Callable[[str, dict[str, Any]], None],
+        run_routed_cell: Callable[[], None],
+    ) -> None:
+        super().__init__(shell)
+        self._defaults = defaults
+        self._run_cell = run_cell
+        self._run_command = run_command
+        self.run_routed_cell = run_routed_cell  # see routing.py
+
+    @cell_magic
+    def guarded(self, line: str, cell: str | None = None) -> None:
+        if cell is None:
+            raise UsageError("%%guarded must be the first line of code in its cell.")
+        try:
+            options = flags.options_from(line, self._defaults())
+        except flags.HelpShown:
+            print("\nThe cell was not run. Remove --help to run it.")
+            return
+        check_body(cell)
+        self._run_cell(cell, options)
+
+    @line_magic
+    def guard(self, line: str) -> None:
+        try:
+            command, arguments = flags.command_from(line)
+        except flags.HelpShown:
+            return
+        self._run_command(command, arguments)
+
+    # What `%%guarded?` and `%guard?` show.
+    guarded.__doc__ = flags.GUARDED.format_help()
+    guard.__doc__ = flags.GUARD.format_help()
+
+
 class Extension:
     """colabguard in one shell, from `%load_ext` to the kernel's end. Only this class knows all the parts."""
 
     def __init__(self, shell: Any) -> None:
-        self._shell, self._pid = shell, os.getpid()
+        self._shell = shell
+        self._pid = os.getpid()
         self._config = config = ColabGuard(parent=shell)
         namespace = Namespace(shell.user_ns, shell.user_ns_hidden)
         self._scratch = scratch = Scratch()
         self._children = children = ChildPool(scratch)
         self._secrets = secrets = NotebookSecrets(namespace)
-        sources, machine, last_failure = Sources(), MachineMemory(), LastFailure()
+        sources = Sources()
+        machine = MachineMemory()
+        last_failure = LastFailure()
         cell_log = CellLog()
         identity = NotebookIdentity(namespace, cell_log, is_hosted=is_hosted(shell))
         self._catalogue = catalogue = Catalogue(config.runs_folder(), identity, secrets.hide)
@@ -91,7 +140,9 @@ class Extension:
         reproducer = Reproducer(replayer, scratch, secrets)
         self._observer = CellObserver(variables, children, secrets, cell_log)
 
-        views, clicks, self._turn = Views(shell, config), Clicks(shell), threading.RLock()
+        views = Views(shell, config)
+        clicks = Clicks(shell)
+        self._turn = threading.RLock()
         on_runs = RunCommands(
             catalogue, variables, last_failure, replayer, reproducer, views, clicks, self._turn
         )

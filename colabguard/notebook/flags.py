@@ -13,7 +13,7 @@ from typing import Any, NoReturn, TypeVar
 
 from IPython.core.error import UsageError
 
-from colabguard.model.options import Cadence, NanPolicy, Options
+from colabguard.model.cell import Cadence, NanPolicy, Options
 from colabguard.model.units import parse_duration, parse_size
 
 T = TypeVar("T")
@@ -123,7 +123,8 @@ def _options_parser(prog: str, description: str, *, for_one_cell: bool) -> Parse
         epilog="TIME is seconds, or has a unit: 90s, 10m, 1h30m. `%config ColabGuard` lists the defaults.",
         argument_default=argparse.SUPPRESS,
     )
-    flag, time = parser.add_argument, _argument(or_off(seconds))
+    flag = parser.add_argument
+    time = _argument(or_off(seconds))
     flag("--timeout", type=time, metavar="TIME", help=HELP["timeout"])
     flag("--step-timeout", type=time, metavar="TIME", help=HELP["step_timeout"])
     flag(

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from colabguard.model.output import Message
+from colabguard.model.events import Message
 from colabguard.plugins.discovery import ExtensionPoint
 from colabguard.supervisor.listener import Answer
 

@@ -11,11 +11,11 @@ from typing import Any, NoReturn
 
 from colabguard.compat.jupyter import allows_stdin, send_traceback
 from colabguard.log import BestEffort
+from colabguard.model.cell import Options
 from colabguard.model.commands import Rebuilding
 from colabguard.model.errors import CellFailed, GuardError
 from colabguard.model.events import MagicCalled
 from colabguard.model.findings import Raised
-from colabguard.model.options import Options
 from colabguard.model.report import Report
 from colabguard.notebook import cells
 from colabguard.notebook.relay import Relay
@@ -98,15 +98,14 @@ class GuardedCells:
         allows_commands: bool = True,
     ) -> list[MagicCalled]:
         """Returns the magics of ours that it called. Raises what the cell raised, or CellFailed."""
-        shell, kernel = self.shell, getattr(self.shell, "kernel", None)
+        shell = self.shell
+        kernel = getattr(self.shell, "kernel", None)
         if is_copied := self.guard.variables.resident is None:
             self.sources.update(shell.history_manager.input_hist_parsed)
         cell = cells.prepare(shell, body, self.sources, is_marked=is_marked, transforms=is_copied)
         self.secrets.note_code(cell.program)
-        view, message_id = (
-            self.views.new(),
-            shell.parent_header.get("header", {}).get("msg_id") if kernel else None,
-        )
+        view = self.views.new()
+        message_id = shell.parent_header.get("header", {}).get("msg_id") if kernel else None
         request = CellRequest(
             cell, options, allows_stdin(kernel), message_id, is_marked, rebuild, allows_commands
         )
@@ -144,7 +143,8 @@ class GuardedCells:
 
     def after_cell(self) -> None:
         """Once the shell has shown the traceback."""
-        relay, self._relay = self._relay, None
+        relay = self._relay
+        self._relay = None
         if relay:
             relay.release()
 
@@ -177,7 +177,9 @@ class GuardedCells:
 
     def _raise_unless_healthy(self, outcome: Outcome) -> None:
         """So that Run All stops."""
-        shell, report, error = self.shell, outcome.report, outcome.committed.error
+        shell = self.shell
+        report = outcome.report
+        error = outcome.committed.error
         if raised := outcome.raised:
             raise_as_cell(shell, stand_in(raised) if error is None else error, raised.traceback)
         if report.kind == "interrupted":

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from colabguard.code.names import has_code
+from colabguard.model.cell import Cadence, Options
 from colabguard.model.checkpoint import Lost, PastCell
 from colabguard.model.commands import REBUILD_HOOK, Rebuilding
 from colabguard.model.errors import GuardError, describe
-from colabguard.model.options import Cadence, Options
 from colabguard.model.units import listed
 from colabguard.notebook.guarded_cell import GuardedCells
 from colabguard.notebook.view import Views
@@ -50,7 +50,9 @@ class Rebuilder:
             print(f"Still missing: {_named(still)}. Assign that again yourself.")
 
     def _make(self, missing: list[Lost], rerun_commands: bool) -> None:
-        cells, code, titles = _makers(missing), [], []
+        cells = _makers(missing)
+        code = []
+        titles = []
         for index, cell in enumerate(cells):
             if (python := unmask(cell.python, self.secrets.collection.vault.values)) is None:
                 raise GuardError(f"Cell [{cell.number}] held a secret, which was not stored.")

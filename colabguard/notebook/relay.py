@@ -8,9 +8,8 @@ import getpass
 import time
 from typing import Any
 
-from colabguard.model.events import Event, MagicCalled, SecretsSeen, TracebackHeld
+from colabguard.model.events import Event, InputRequest, MagicCalled, Message, SecretsSeen, TracebackHeld
 from colabguard.model.evidence import Progress
-from colabguard.model.output import InputRequest, Message
 from colabguard.notebook.front_end import front_ends
 from colabguard.notebook.streams import Streams, send_as_ours
 from colabguard.notebook.view import View
@@ -28,7 +27,9 @@ class Relay(Listener):
     def __init__(self, shell: Any, view: View, request: CellRequest, secrets: NotebookSecrets) -> None:
         self._shell = shell
         self._kernel: Any = getattr(shell, "kernel", None)
-        self._view, self._request, self._secrets = view, request, secrets
+        self._view = view
+        self._request = request
+        self._secrets = secrets
         self._held: list[Message] | None = None
         ends = front_ends() if self._kernel else []
         self._requests = [
@@ -49,7 +50,8 @@ class Relay(Listener):
 
     def _send_text(self, *, may_go_on: bool = True) -> None:
         """If its last line is unfinished, the view is first given a place above it."""
-        unsent, self._unsent = self._unsent, []
+        unsent = self._unsent
+        self._unsent = []
         if may_go_on and unsent and not unsent[-1][1].endswith("\n") and self._view.needs_reserving:
             self._view.slot.reserve()
         for stream, text in unsent:
@@ -97,12 +99,14 @@ class Relay(Listener):
 
     def release(self) -> None:
         """Show the figures of a cell that raised, which in a plain cell come after the traceback."""
-        held, self._held = self._held, None
+        held = self._held
+        self._held = None
         for message in held or ():
             self.message(message)
 
     def message(self, message: Message) -> None:
-        kind, content = message.type, message.content
+        kind = message.type
+        content = message.content
         if kind in ("status", "execute_input"):
             return
         if self._held is not None and kind == "display_data":

@@ -11,9 +11,9 @@ from typing import Any
 
 from tornado.ioloop import PeriodicCallback
 
-from colabguard.compat.jupyter_versions import call_handler, ignore_unknown_comms, warn_of_unknown_comms
+from colabguard.compat.jupyter import call_handler, ignore_unknown_comms, warn_of_unknown_comms
 from colabguard.model.errors import GuardError
-from colabguard.model.output import Message
+from colabguard.model.events import Message
 from colabguard.notebook.cells import Magic, is_marked, split
 from colabguard.notebook.streams import SideRelay
 from colabguard.supervisor.history.secrets import NotebookSecrets
@@ -39,13 +39,11 @@ class Routing:
         self, shell: Any, host: ResidentChild, secrets: NotebookSecrets, turn: threading.RLock
     ) -> None:
         """`turn` is held by whoever talks to the child. ipykernel 7 handles widgets on other threads."""
-        self._shell, self._kernel, self._host, self._secrets, self._turn = (
-            shell,
-            shell.kernel,
-            host,
-            secrets,
-            turn,
-        )
+        self._shell = shell
+        self._kernel = shell.kernel
+        self._host = host
+        self._secrets = secrets
+        self._turn = turn
         self._own = {kind: self._kernel.shell_handlers[kind] for kind in _ROUTED}
         self._poller = PeriodicCallback(self._poll, _POLL_EVERY)
         self._background = SideRelay(self._kernel, shell.parent_header, secrets)
@@ -67,9 +65,11 @@ class Routing:
         self._kernel.shell_handlers.update(self._own)
 
     async def _handle(self, stream: Any, ident: Any, message: dict[str, Any]) -> None:
-        kind, content = message["header"]["msg_type"], message["content"]
+        kind = message["header"]["msg_type"]
+        content = message["content"]
         if kind == "execute_request" and _is_cell(content):
-            self.text, self._diverts = content["code"], not is_marked(content["code"])
+            self.text = content["code"]
+            self._diverts = not is_marked(content["code"])
             self._background = SideRelay(self._kernel, message, self._secrets)
         elif content.get("comm_id") not in self._kernel.comm_manager.comms:
             if (reply := self._forward(message)) is not None:
@@ -93,13 +93,16 @@ class Routing:
 
     def _forward(self, message: dict[str, Any]) -> dict[str, Any] | None:
         """Returns the content of the reply, if the request takes one."""
-        kind, content = message["header"]["msg_type"], message["content"]
+        kind = message["header"]["msg_type"]
+        content = message["content"]
         if kind == "execute_request":
             content = content | {"allow_stdin": False, "stop_on_error": False, "store_history": False}
         request = Message(
             kind, message.get("metadata") or {}, content, list(map(bytes, message.get("buffers") or ()))
         )
-        relay, reply, problem = SideRelay(self._kernel, message, self._secrets), None, "The child has died."
+        relay = SideRelay(self._kernel, message, self._secrets)
+        reply = None
+        problem = "The child has died."
         try:
             with self._turn:
                 reply = self._host.forward(request, message["header"]["msg_id"], relay)

@@ -32,7 +32,8 @@ from colabguard.supervisor.replay.replayer import Replayer
 from colabguard.supervisor.replay.repro import Reproducer
 from colabguard.supervisor.variables.switch import VariablesSwitch
 
-_LISTED, _KEPT_UP_TO_DATE = 30, 50
+_LISTED = 30
+_KEPT_UP_TO_DATE = 50
 
 
 @dataclass
@@ -104,7 +105,8 @@ class RunCommands:
         print("\n".join(filter(None, [self.catalogue.introduce(run), written, *notes])))
 
     def why(self, rerun_commands: bool) -> None:
-        failure, view = self.last_failure.get(rerun_commands=rerun_commands), self.views.new(replay=True)
+        failure = self.last_failure.get(rerun_commands=rerun_commands)
+        view = self.views.new(replay=True)
         try:
             report = self.replayer.explain(failure, ProgressOnly(view.progress))
         except BaseException:
@@ -113,7 +115,8 @@ class RunCommands:
         self.show(report, view, failure.run, self._since(failure.run))
 
     def repro(self, folder: str | None, python: str | None, rerun_commands: bool) -> None:
-        failure, view = self.last_failure.get(rerun_commands=rerun_commands), self.views.new(replay=True)
+        failure = self.last_failure.get(rerun_commands=rerun_commands)
+        view = self.views.new(replay=True)
         try:
             target = Path(folder).expanduser() if folder else None
             said = self.reproducer.export(failure, target, python, ProgressOnly(view.progress))
@@ -181,7 +184,8 @@ class RunCommands:
         snapshot, notes = use_last_snapshot(
             with_snapshots(run), functools.partial(self.variables.current.restore, partial=partial)
         )
-        step, names = snapshot.info.step, snapshot.info.names
+        step = snapshot.info.step
+        names = snapshot.info.names
         self._restored[run] = step.count
         self._amend(run)
         detail = f" ({step})" if str(step) else ""
@@ -200,7 +204,8 @@ def _listing(run: Run, *, is_own: bool) -> str:
     if not run.has_ended and run.belongs_to_another():
         state = "running"
     else:
-        report, snapshots = read_report(run), run.snapshots()
+        report = read_report(run)
+        snapshots = run.snapshots()
         snapshot = f", snapshot of step {snapshots[0].info.step.count}" if snapshots else ""
         state = f"{report.kind:<12} {counted(report.good_steps, 'good step')}{snapshot}"
     notebook = notebook_of(run) + (" (this one)" if is_own else "")

@@ -12,7 +12,7 @@ import uuid
 from collections.abc import Iterator
 from typing import Any
 
-from colabguard.model.output import Message
+from colabguard.model.events import Message
 from colabguard.notebook.streams import send_as_ours
 
 Bundle = dict[str, Any]  # one output, by MIME type
@@ -56,7 +56,8 @@ class Slot:
             self._forget()
         if self._id is None and self._live and not self._is_line_open:
             self._redraw(self._live)
-        self._is_last, self._is_line_open = False, opens_line
+        self._is_last = False
+        self._is_line_open = opens_line
 
     def before_message(self, message: Message) -> None:
         if message.type in _OUTPUTS:
@@ -114,7 +115,9 @@ class Slot:
         self._id = None
 
     def _forget(self) -> None:
-        self._id, self._is_clear_pending, self._is_line_open = None, False, False
+        self._id = None
+        self._is_clear_pending = False
+        self._is_line_open = False
 
     def _redraw(self, data: Bundle) -> None:
         interval = time.monotonic() - self._redrawn
@@ -126,7 +129,8 @@ class Slot:
     def _publish(self, data: Bundle) -> None:
         if not (is_update := self._id is not None):
             self._forget()
-            self._id, self._is_last = uuid.uuid4().hex, True
+            self._id = uuid.uuid4().hex
+            self._is_last = True
         with self._past_captures():
             self._shell.display_pub.publish(data, transient={"display_id": self._id}, update=is_update)
 

@@ -8,13 +8,15 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from colabguard.model.output import Message
+from colabguard.model.events import Message
 from colabguard.model.units import MIB, size_text
 from colabguard.notebook.front_end import front_ends
 from colabguard.supervisor.history.secrets import NotebookSecrets
 from colabguard.supervisor.listener import Answer, Listener
 
-_ALLOWANCE, _PER_SECOND, _TAIL = 16 * MIB, 20_000, 20_000
+_ALLOWANCE = 16 * MIB
+_PER_SECOND = 20_000
+_TAIL = 20_000
 _MOST_SWITCHES = 100  # per tick; each costs a round trip to the kernel's output thread
 
 
@@ -24,7 +26,9 @@ class Streams:
     def __init__(self, files: Any = sys) -> None:
         """`files` has them as its `stdout` and `stderr`."""
         self._files = files
-        self._began, self._written, self._dropped = time.monotonic(), 0, 0
+        self._began = time.monotonic()
+        self._written = 0
+        self._dropped = 0
         self._tail: list[tuple[str, str]] = []
         self._pending: str | None = None
         self._switches = 0
@@ -65,7 +69,8 @@ class Streams:
             self._write("stderr", f"\n[colabguard left out {size_text(omitted)} of output]\n")
         for stream, text in self._tail:
             self._write(stream, text)
-        self._tail, self._dropped = [], 0
+        self._tail = []
+        self._dropped = 0
         self.flush()
 
 
@@ -73,7 +78,9 @@ class _Stream:
     """Collects text, and sends it as one message when it is flushed."""
 
     def __init__(self, name: str, send: Callable[[Message], None]) -> None:
-        self._name, self._send, self._parts = name, send, list[str]()
+        self._name = name
+        self._send = send
+        self._parts = list[str]()
         self.write = self._parts.append
 
     def flush(self) -> None:
@@ -86,7 +93,8 @@ class SideRelay(Listener):
     """Shows it all as the output of one request of the front end's."""
 
     def __init__(self, kernel: Any, parent: dict[str, Any], secrets: NotebookSecrets) -> None:
-        self._kernel, self._parent = kernel, parent
+        self._kernel = kernel
+        self._parent = parent
         self._requests = [
             front_end.requests(kernel, secrets.collection.add_answer) for front_end in front_ends()
         ]

@@ -32,7 +32,8 @@ if TYPE_CHECKING:
 
 Style = Literal["widget", "controls", "html", "text"]  # the first two add to the HTML
 _PATIENCE = {"start": 30.0}  # importing torch is no news
-_USUAL_PATIENCE, _TEXT_EVERY = 2.0, 30.0
+_USUAL_PATIENCE = 2.0
+_TEXT_EVERY = 30.0
 _KEPT = 8  # widgets without buttons, for a page that was reloaded to learn how their cells ended
 
 
@@ -59,12 +60,16 @@ class View:
     def __init__(
         self, shell: Any, style: Style, retire: Callable[[GuardWidget], None], *, replay: bool
     ) -> None:
-        self._shell, self._style, self._retire, self._replay = shell, style, retire, replay
+        self._shell = shell
+        self._style = style
+        self._retire = retire
+        self._replay = replay
         self.slot = Slot(shell)
         self._key, self._serial = uuid.uuid4().hex, 0  # by which the widget finds its HTML on the page
         self._widget: GuardWidget | None = None
         self._last: Progress | None = None
-        self._quiet_until, self._copyable = 0.0, ""
+        self._quiet_until = 0.0
+        self._copyable = ""
         self.was_shown = False  # for more than the wait for a child
 
     @property
@@ -95,7 +100,8 @@ class View:
         self.slot.before_output()
 
     def report(self, report: Report, since: Since = NOTHING_YET) -> None:
-        text, html = report_text(report, since, stands_alone=since.cells_have_run), report_html(report, since)
+        text = report_text(report, since, stands_alone=since.cells_have_run)
+        html = report_html(report, since)
         if self._style == "text":
             print(text, flush=True)
             return
@@ -109,7 +115,8 @@ class View:
 
     def amend(self, report: Report, since: Since) -> None:
         """Bring a report that is on the page up to date."""
-        text, html = report_text(report, since, stands_alone=True), report_html(report, since)
+        text = report_text(report, since, stands_alone=True)
+        html = report_html(report, since)
         self.slot.update(self._bundle(text, html))
         self._tell_widget(html=html, text=text)
 
@@ -124,7 +131,7 @@ class View:
             )
             publish(_bundle_of(self._widget))
         elif self._style == "controls" and buttons.names:
-            from colabguard.notebook.controls import as_controls
+            from colabguard.notebook.buttons import as_controls
 
             publish(_bundle_of(as_controls(buttons)))
 
@@ -166,7 +173,8 @@ class Views:
     """Makes views in the style that is configured at the time."""
 
     def __init__(self, shell: Any, config: ColabGuard) -> None:
-        self._shell, self._config = shell, config
+        self._shell = shell
+        self._config = config
         self._retired: deque[GuardWidget] = deque()
 
     def new(self, *, replay: bool = False) -> View:

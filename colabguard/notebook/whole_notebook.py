@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from colabguard.code.cells import analyse, is_our_magic, line_magic_in
+from colabguard.model.cell import Options
 from colabguard.model.checkpoint import notes_on
 from colabguard.model.errors import GuardError
-from colabguard.model.options import Options
 from colabguard.model.units import counted
 from colabguard.notebook.cells import Magic, split, transformed
 from colabguard.notebook.config import ColabGuard
@@ -112,7 +112,8 @@ class WholeNotebook:
         with self.views.progress() as listener:
             notes = self.variables.move_to_notebook(listener, force=force)
         self._routing.remove()
-        self._routing, self._flags = None, {}
+        self._routing = None
+        self._flags = {}
         print("Your variables are back in the notebook's process. Only cells with %%guarded are guarded.")
         for note in notes:
             print(self.secrets.hide(note))

@@ -38,4 +38,5 @@ class GuardWidget(anywidget.AnyWidget):
 
         self.on_msg(act)
         with self.hold_sync():
-            self.actions, self.text = buttons.names, text
+            self.actions = buttons.names
+            self.text = text

@@ -14,7 +14,9 @@ from colabguard.model.units import size_text
 from colabguard.render import rows
 from colabguard.render.afterwards import NOTHING_YET, Since, afterwards
 
-_WIDTH, _HEIGHT, _PAD = 300, 64, 4
+_WIDTH = 300
+_HEIGHT = 64
+_PAD = 4
 
 
 def metric_chart(name: str, points: Points, failed_at: int | None) -> str:
@@ -32,8 +34,10 @@ def _chart(
     points = [point for point in points if len(point) == 2]
     if len(points) < 2:
         return ""
-    first, last = points[0][0], max(points[-1][0], failed_at or 0)
-    low, high = min(value for _, value in points), max(value for _, value in points)
+    first = points[0][0]
+    last = max(points[-1][0], failed_at or 0)
+    low = min(value for _, value in points)
+    high = max(value for _, value in points)
 
     def x(step: float) -> float:
         return round(_PAD + (step - first) / ((last - first) or 1) * (_WIDTH - 2 * _PAD), 1)

@@ -38,7 +38,8 @@ def _activity(progress: Progress) -> str:
 def figures(progress: Progress) -> list[str]:
     if progress.phase not in ("run", "snapshot"):
         return []
-    rate, age = progress.rate, progress.snapshot_age
+    rate = progress.rate
+    age = progress.snapshot_age
     parts = [duration_text(progress.seconds)]
     if rate:
         parts.append(f"{rate:,.{0 if rate >= 100 else 1 if rate >= 1 else 3}f} steps/s")

@@ -42,7 +42,8 @@ class Sender:
 
     def _whole(self, kind: int, data: bytes) -> None:
         # An empty chunk first: it discards what an interrupted call of this thread left unfinished.
-        writer, room = threading.get_native_id(), _ROOM - _WRITER.size
+        writer = threading.get_native_id()
+        room = _ROOM - _WRITER.size
         self.text(kind, _WRITER.pack(writer, True))
         for at in range(0, len(data), room):
             self.text(kind, _WRITER.pack(writer, at + room < len(data)) + data[at : at + room])
@@ -57,15 +58,19 @@ class Decoder:
 
     def feed(self, data: bytes) -> Iterator[tuple[int, bytes]]:
         """Yield (kind, payload). Neighbouring text of one stream comes as one payload."""
-        data, at = self._rest + data, 0
+        data = self._rest + data
+        at = 0
         text: list[bytes] = []
-        text_kind, size, unpack = STDOUT, len(data), _HEADER.unpack_from
+        text_kind = STDOUT
+        size = len(data)
+        unpack = _HEADER.unpack_from
         while at + _HEADER.size <= size:
             kind, length = unpack(data, at)
             end = at + _HEADER.size + length
             if end > size:
                 break
-            payload, at = data[end - length : end], end
+            payload = data[end - length : end]
+            at = end
             if kind != text_kind and text:
                 yield text_kind, b"".join(text)
                 text = []
@@ -87,7 +92,8 @@ class Decoder:
 
 
 def split_message(payload: bytes) -> list[bytes]:
-    parts, at = [], 0
+    parts = []
+    at = 0
     while at + 8 <= len(payload):
         end = at + 8 + struct.unpack_from("<Q", payload, at)[0]
         parts.append(payload[at + 8 : end])

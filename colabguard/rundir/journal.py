@@ -19,7 +19,8 @@ import stat
 
 JOURNAL = "journal"  # in the folder of a child, or of a script's trial
 ANY_SIZE = 1 << 62
-_PATH, _INODE = ".path", ".inode"
+_PATH = ".path"
+_INODE = ".inode"
 
 
 class Journal:
@@ -27,7 +28,8 @@ class Journal:
 
     def __init__(self, folder: str, largest_opened: int = ANY_SIZE) -> None:
         """A file over `largest_opened` is copied only before it is emptied, moved or deleted."""
-        self.folder, self.largest_opened = folder, largest_opened
+        self.folder = folder
+        self.largest_opened = largest_opened
 
     def note(self, path: str, *, is_destroyed: bool = True, is_unlinked: bool = False) -> None:
         """Note a path that is about to change. Only the first time counts."""
@@ -64,7 +66,8 @@ class Journal:
 
     def undo(self, *, keeps_new: bool) -> list[str]:
         """Put every noted path back as it was, and end the journal. Returns those that could not be."""
-        entries, failed = self.entries(), []
+        entries = self.entries()
+        failed = []
         displaced = {_inode_of(copy + _INODE) for copy in entries.values() if copy} - {None}
         for path in reversed(entries):
             if entries[path] is None and (not keeps_new or _inode_of(path) in displaced):

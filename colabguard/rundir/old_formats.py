@@ -22,6 +22,7 @@ _MODULES = {
     "libraries.jupyter.adapters": "libraries.jupyter",
     "libraries.pandas.adapters": "libraries.pandas",
     "libraries.pillow.adapters": "libraries.pillow",
+    "libraries.python.typing_objects": "libraries.python.adapters",
     "libraries.tensorflow.adapters": "libraries.tensorflow",
     "libraries.torch.adapters": "libraries.torch.crossing.adapters",
     "libraries.torch.compiled": "libraries.torch.crossing.adapters",

@@ -15,7 +15,11 @@ from colabguard.model.report import Op
 from colabguard.rundir import ring
 
 MAGIC = b"CGRING\x00\x01"
-LANES, DEPTH, RECENT, TENSORS, DIMS = 32, 48, 32, 6, 7
+LANES = 32
+DEPTH = 48
+RECENT = 32
+TENSORS = 6
+DIMS = 7
 UNKNOWN_DIMS = 255
 
 # thread id, depth, ops started, records finished, backward nodes finished; then, of the last C++
@@ -87,7 +91,8 @@ def read_lanes(ring: Buffer) -> list[Lane]:
             continue
         stack = _records(ring, at + STACK_AT, min(depth, DEPTH))
         raised = _records(ring, at + RAISED_AT, min(raised_depth, DEPTH) if raised_when == started else 0)
-        running, latest = [op for _, op in stack], stack[-1][0] if stack else 0
+        running = [op for _, op in stack]
+        latest = stack[-1][0] if stack else 0
         lanes.append(Lane(thread, started, nodes, running, latest, [op for _, op in raised], line))
     return lanes
 
@@ -142,10 +147,12 @@ class LaneWriter:
     """Writes one thread's lane from Python, where the native recorder cannot be built."""
 
     def __init__(self, ring: mmap.mmap, index: int, thread: int) -> None:
-        self._ring, self._at = ring, HEADER_SIZE + index * LANE_SIZE
+        self._ring = ring
+        self._at = HEADER_SIZE + index * LANE_SIZE
         self._words = memoryview(ring)[self._at : self._at + LANE.size].cast("i")
         self._counts = memoryview(ring)[self._at : self._at + LANE.size].cast("Q")
-        self._words[0], self._words[1] = thread, 0
+        self._words[0] = thread
+        self._words[1] = 0
 
     @property
     def depth(self) -> int:
@@ -154,7 +161,8 @@ class LaneWriter:
     def enter(self, order: int, name: str, role: int, inputs: Sequence[Input], sequence: int = -1) -> None:
         depth = self.depth
         if depth < DEPTH:
-            at, inputs = self._at + STACK_AT + depth * RECORD_SIZE, inputs[:TENSORS]
+            at = self._at + STACK_AT + depth * RECORD_SIZE
+            inputs = inputs[:TENSORS]
             RECORD.pack_into(self._ring, at, order, sequence, role, len(inputs), name.encode()[:103])
             for slot, (dtype, device, index, sizes) in enumerate(inputs):
                 padded = (*sizes, *(0,) * DIMS)[:DIMS]

@@ -29,12 +29,15 @@ LAST_SNAPSHOT, WANTED, TAKEN = 13, 1, 2  # the word by which the notebook asks f
 PLANNED_STEPS = 14  # as the lengths of the user's loops suggest, or 0
 VISIT = 15  # in a replay for the debugger: which visit to a watched line came last before the failure,
 VISIT_CHECKSUMS = 1 << 24  # times this, plus a checksum of the line's values
-_WORDS, _SLOTS, _SLOT_SIZE = 16, 256, 1024
+_WORDS = 16
+_SLOTS = 256
+_SLOT_SIZE = 1024
 _ENTRY = struct.Struct("<IH")
 # JSON by hand: `json.dumps` would cost a fast training step 3%.
 _STEP = '{"count":%d,"seconds":%r,"variables":{%s},"metrics":{%s}}'
 _quoted = functools.lru_cache(json.dumps)
-_MOST_CURVES, _NAME_SIZE = 8, 128
+_MOST_CURVES = 8
+_NAME_SIZE = 128
 _CURVES = range(_WORDS * 8 + _SLOTS * _SLOT_SIZE, 1 << 30, _NAME_SIZE + curve.SIZE)[:_MOST_CURVES]
 SIZE = _CURVES.stop
 
@@ -80,7 +83,8 @@ class Scoreboard:
             self._drawn.clear()
 
     def post(self, step: Step) -> None:
-        variables, metrics = _members(step.variables), _members(step.metrics)
+        variables = _members(step.variables)
+        metrics = _members(step.metrics)
         while True:
             payload = (_STEP % (step.count, step.seconds, ",".join(variables), ",".join(metrics))).encode()
             if len(payload) <= _SLOT_SIZE - _ENTRY.size:

@@ -121,7 +121,8 @@ def _from_document(document: dict[str, Any]) -> dict[str, Any]:
 
 def read_snapshots(folder: Path) -> tuple[list[Snapshot], list[str]]:
     """The readable snapshots, newest first, and what is wrong with the others."""
-    found, problems = [], []
+    found = []
+    problems = []
     for path in sorted(listing(folder, "[0-9]*"), reverse=True):
         try:
             found.append(Snapshot(path, read_info(path)))

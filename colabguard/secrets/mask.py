@@ -54,7 +54,9 @@ class Vault:
     def follow(self, notebooks: CertainSecrets) -> None:
         """In the child: take on the notebook's secrets and its keys."""
         own = self.oldest_first()
-        self.salt, self.values, self._keys = notebooks.salt, {}, {}
+        self.salt = notebooks.salt
+        self.values = {}
+        self._keys = {}
         self.add([*notebooks.values, *own])
 
     def mask(self, text: str) -> str:
@@ -92,7 +94,8 @@ class Vault:
 
         With `renews`, one that this kernel knows gives way to a newer one that has replaced it everywhere.
         """
-        values, now = dict(self.values), self._by_place(variables) if places else {}
+        values = dict(self.values)
+        now = self._by_place(variables) if places else {}
         ages = {secret: age for age, secret in enumerate(self.oldest_first())}
         for key, old_places in places.items():
             live = {now[place] for place in old_places if now.get(place)}
@@ -125,13 +128,15 @@ def unmask(text: str, values: Values) -> str | None:
 
 def unmask_bytes(pieces: list[Any], values: Values) -> tuple[bytes, bool]:
     """Return the bytes, and whether they are whole. Stars keep the length, which compiled code depends on."""
-    parts, is_whole = [], True
+    parts = []
+    is_whole = True
     for piece in pieces:
         if isinstance(piece, tuple):
             key, length = piece
             piece = as_bytes(values.get(key, ""))
             if len(piece) != length:
-                piece, is_whole = b"*" * length, False
+                piece = b"*" * length
+                is_whole = False
         parts.append(piece)
     return b"".join(parts), is_whole
 

@@ -80,8 +80,13 @@ _PAIRS = [
 _ASKED_FOR = re.compile(r"(\w{1,100})(?:[\"']\])? *= *[\w.()]{0,60}\b(?:getpass|userdata\.get|get_secret)\(")
 _LOGIN = re.compile(rf"\blogin\({_GAP}(?:\w{{1,20}}{_GAP}={_GAP})?{_QUOTED}")
 
-_MOST_OBJECTS, _MOST_ENTRIES, _MOST_ITEMS, _DEEPEST = 3000, 200, 8, 4
-_LONGEST, _LONGEST_TOKEN, _MOST_PER_NAME = 4000, 320, 3
+_MOST_OBJECTS = 3000
+_MOST_ENTRIES = 200
+_MOST_ITEMS = 8
+_DEEPEST = 4
+_LONGEST = 4000
+_LONGEST_TOKEN = 320
+_MOST_PER_NAME = 3
 
 
 def _words(name: str) -> list[str]:
@@ -144,7 +149,8 @@ def _may_be_a_digest(name: str, value: str) -> bool:
 
 def named(name: str, value: str) -> Iterator[Secret]:
     """Yield the secrets in a value that goes under this name."""
-    trust, value = _trust(name), value.strip()
+    trust = _trust(name)
+    value = value.strip()
     if trust == _NOTHING or len(value) < _SHORTEST or (name == "pwd" and value.startswith("/")):
         return
     is_word = re.fullmatch(r"[A-Za-z][a-z_]{0,19}", value)
@@ -179,7 +185,9 @@ def in_text(text: str) -> list[Secret]:
                 secrets.append(Secret(word[0], False))
     for pattern in _PAIRS:
         for found in pattern.finditer(text):
-            name, value, before = found["name"], found["value"], text[found.start() - 1 : found.start()]
+            name = found["name"]
+            value = found["value"]
+            before = text[found.start() - 1 : found.start()]
             if "quote" in pattern.groupindex:
                 is_literal = not re.search(r"\{\w[^}]{0,200}\}", value)  # else it is a template
             else:  # in Python, `token=other_name` holds no secret
@@ -233,7 +241,8 @@ class Text(NamedTuple):
 def texts_in(variables: Iterable[tuple[str, object]]) -> Iterator[Text]:
     """Yield the short strings in variables, and in the dictionaries, lists and objects near them."""
     pending = [(Text(name, name, name, False, value), 0) for name, value in variables]
-    budget, seen = len(pending) + _MOST_OBJECTS, set[int]()
+    budget = len(pending) + _MOST_OBJECTS
+    seen = set[int]()
     for held, depth in pending:
         value = held.value
         if type(value) is bytes and len(value) < _LONGEST:
@@ -251,7 +260,8 @@ def texts_in(variables: Iterable[tuple[str, object]]) -> Iterator[Text]:
 
 def _members(name: str, value: Any) -> Iterable[tuple[object, str, object]]:
     """Return each member's key, the name that it goes under, and itself. None of the object's code runs."""
-    cls, entries = type(value), list[tuple[Any, object]]()
+    cls = type(value)
+    entries = list[tuple[Any, object]]()
     if str(cls.__module__).startswith("colabguard."):  # a placeholder's token is none
         return ()
     if cls is list or cls is tuple:

@@ -41,7 +41,10 @@ class Dispatcher:
         self, children: ChildPool, sources: Sources, machine: MachineMemory, hide: Callable[[str], str]
     ) -> None:
         """`hide` takes the secrets out of a text. A refusal may quote an error of the user's code."""
-        self._children, self._sources, self._machine, self._hide = children, sources, machine, hide
+        self._children = children
+        self._sources = sources
+        self._machine = machine
+        self._hide = hide
 
     def run(
         self,

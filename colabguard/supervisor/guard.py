@@ -10,12 +10,11 @@ from typing import Any
 from colabguard.code.cells import analyse
 from colabguard.diagnosis.verdict import diagnose, first_failure
 from colabguard.log import log, take_fault_notes
-from colabguard.model.cell import Cell
+from colabguard.model.cell import Cell, Options
 from colabguard.model.commands import Rebuilding, RunCell
 from colabguard.model.errors import describe
 from colabguard.model.evidence import Evidence
 from colabguard.model.findings import Raised
-from colabguard.model.options import Options
 from colabguard.model.report import Report
 from colabguard.model.units import listed
 from colabguard.rundir.runs import Run
@@ -82,7 +81,9 @@ class Guard:
 
     def run(self, request: CellRequest, listener: Listener) -> Outcome:
         """A cell's failure is an outcome. Raises GuardError only if colabguard could not do its part."""
-        cell, options, variables = request.cell, request.options, self.variables.current
+        cell = request.cell
+        options = request.options
+        variables = self.variables.current
         log.info("cell %s: %s", cell.number, options)
         describe_cell = functools.cache(
             lambda: (self.archive.storable(self.sources.editor_text(cell)), variables.used_by(cell))

@@ -8,9 +8,8 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-from colabguard.model.events import Event
+from colabguard.model.events import Event, InputRequest, Message
 from colabguard.model.evidence import Progress
-from colabguard.model.output import InputRequest, Message
 from colabguard.model.report import Phase
 from colabguard.transfer.buffers.mailboxes import Meter
 
@@ -52,7 +51,9 @@ class ProgressOnly(WarningsOnly):
 
 @contextlib.contextmanager
 def in_transit(listener: Listener, phase: Phase) -> Iterator[Meter]:
-    meter, done, began = Meter(), threading.Event(), time.monotonic()
+    meter = Meter()
+    done = threading.Event()
+    began = time.monotonic()
 
     def report() -> None:
         while not done.wait(0.5):

@@ -12,9 +12,17 @@ from colabguard.diagnosis.deaths import command_died
 from colabguard.diagnosis.verdict import diagnose
 from colabguard.log import log, pass_on
 from colabguard.model.commands import RunCell
-from colabguard.model.events import CommandDied, Event, Informed, Logged, Warned
+from colabguard.model.events import (
+    CommandDied,
+    Event,
+    Informed,
+    InputRequest,
+    Logged,
+    Message,
+    Output,
+    Warned,
+)
 from colabguard.model.evidence import Memory, Stop
-from colabguard.model.output import InputRequest, Message, Output
 from colabguard.model.report import Report
 from colabguard.rundir.process_dir import SURVEY_SIGNAL
 from colabguard.rundir.scoreboard import LAST_SNAPSHOT, WANTED
@@ -45,7 +53,9 @@ from colabguard.supervisor.process.probes import Probe
 from colabguard.supervisor.process.scratch import Heartbeat
 from colabguard.supervisor.waiting import Interrupts, handled_by
 
-_TICK, _TIGHT_TICK, _REFRESH = 0.1, 0.02, 0.5
+_TICK = 0.1
+_TIGHT_TICK = 0.02
+_REFRESH = 0.5
 
 
 class Supervision:
@@ -54,8 +64,11 @@ class Supervision:
     def __init__(
         self, child: Child, command: RunCell, listener: Listener, sources: Sources, machine: MachineMemory
     ) -> None:
-        self._child, self._command, self._listener = child, command, listener
-        self._sources, self._machine = sources, machine
+        self._child = child
+        self._command = command
+        self._listener = listener
+        self._sources = sources
+        self._machine = machine
         self._monitor = Monitor(
             command.options,
             AwakeClock(time.monotonic),
@@ -65,8 +78,10 @@ class Supervision:
         self._state = self._monitor.state
         self._probe = Probe(child, machine, command.options.max_memory)
         self._monitor.memory.start_from(self._probe.memory(is_tight=False))
-        self._transcript, self._curves = Transcript(listener.text), Curves(child.board)
-        self._heartbeat, self._interrupts = Heartbeat(child.folder), Interrupts()
+        self._transcript = Transcript(listener.text)
+        self._curves = Curves(child.board)
+        self._heartbeat = Heartbeat(child.folder)
+        self._interrupts = Interrupts()
         self._inspection: Inspection | None = None
         self._spared: Report | None = None
         self._stop: Stop | None = None
@@ -80,7 +95,8 @@ class Supervision:
         on_memory: Callable[[int], None] | None = None,
     ) -> Observed:
         """To the cell's end. `meanwhile` is work for this process while the child takes in the variables."""
-        state, monitor = self._state, self._monitor
+        state = self._state
+        monitor = self._monitor
         with self._interrupts.held():
             if meanwhile:
                 meanwhile()
@@ -163,7 +179,8 @@ class Supervision:
         self._monitor.on_answer()
 
     def _tick(self) -> None:
-        now, monitor = time.monotonic(), self._monitor
+        now = time.monotonic()
+        monitor = self._monitor
         self._next_tick = now + (_TIGHT_TICK if monitor.memory.is_tight else _TICK)
         self._transcript.flush(_TICK)
         self._listener.tick(self._child.answer)
@@ -207,7 +224,8 @@ class Supervision:
                     self._child.process.kill()
 
     def _inspect(self, action: Inspect) -> None:
-        probe, running = self._probe, self._probe.running_ops()
+        probe = self._probe
+        running = self._probe.running_ops()
         probe.find_family()
         stuck = action.stall if action.closely else None
         found = stacks.of_the_living(self._child.folder, probe.pid, probe.family, self._sources, stuck)

@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-_PATIENCE, _PATIENCE_DURING_A_STALL = 5.0, 0.25
+_PATIENCE = 5.0
+_PATIENCE_DURING_A_STALL = 0.25
 _overdue: set[futures.Future[Any]] = set()
 
 

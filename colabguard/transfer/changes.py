@@ -120,10 +120,8 @@ def _silenced() -> Iterator[None]:
 def read_changes(namespace: Namespace, sent: Sent, folder: Path, meter: Meter) -> Changes:
     """If this raises, the notebook is as it was."""
     early, late, left, notes, code = pickle.loads((folder / "summary").read_bytes())
-    before, generators = (
-        process_settings.capture(process_settings.EARLY),
-        process_settings.capture(process_settings.GENERATORS),
-    )
+    before = process_settings.capture(process_settings.EARLY)
+    generators = process_settings.capture(process_settings.GENERATORS)
     # What comes back may be imported from a new `sys.path`.
     notes += process_settings.apply(early, process_settings.EARLY)
     with bulk_work(), (folder / OBJECTS).open("rb") as file:
@@ -160,11 +158,10 @@ class Transaction:
     """
 
     def __init__(self, namespace: Namespace, *, partial: bool) -> None:
-        self._namespace, self._partial = namespace, partial
-        self._variables, self._generators = (
-            namespace.variables(),
-            process_settings.capture(process_settings.GENERATORS),
-        )
+        self._namespace = namespace
+        self._partial = partial
+        self._variables = namespace.variables()
+        self._generators = process_settings.capture(process_settings.GENERATORS)
         self._inverses: list[Changes] = []
 
     def __enter__(self) -> Transaction:

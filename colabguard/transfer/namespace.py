@@ -56,7 +56,8 @@ class Namespace:
 @contextlib.contextmanager
 def bulk_work() -> Iterator[None]:
     """Collections during a transfer would rescan everything that it has built so far."""
-    collecting, limit = gc.isenabled(), sys.getrecursionlimit()
+    collecting = gc.isenabled()
+    limit = sys.getrecursionlimit()
     gc.disable()
     sys.setrecursionlimit(max(limit, DEEPEST))
     try:

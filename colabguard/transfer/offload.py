@@ -76,7 +76,8 @@ def read_by_finalizers(namespace: Namespace) -> set[int]:
 
 def busy_thread(namespace: Namespace) -> str | None:
     """The name of another thread that may be using the variables."""
-    innermost, packages = sys._current_frames(), preloaded_packages()
+    innermost = sys._current_frames()
+    packages = preloaded_packages()
     for thread in set(threading.enumerate()) - {threading.current_thread(), threading.main_thread()}:
         if (frame := innermost.get(thread.ident or 0)) is None:
             continue
@@ -175,7 +176,9 @@ class Offload:
             for each in self._emptied
             if (storage := each.storage()) is not None and id(storage) not in but
         ]
-        deadline, homeless, damaged = time.monotonic() + _DRIVER_LAG, [], []
+        deadline = time.monotonic() + _DRIVER_LAG
+        homeless = []
+        damaged = []
         for each, storage in due:
             each.is_stranded = False
             if not each.is_intact():
@@ -184,7 +187,8 @@ class Offload:
             while not _fill(each, storage):
                 if make_room:
                     make_room()
-                    make_room, deadline = None, time.monotonic() + _DRIVER_LAG
+                    make_room = None
+                    deadline = time.monotonic() + _DRIVER_LAG
                 elif time.monotonic() > deadline:
                     homeless.append((each, storage))
                     break

@@ -38,7 +38,9 @@ class Stage(enum.Enum):
     GENERATOR = enum.auto()  # last, as all else may draw from it. Snapshots store these, by their names.
 
 
-EARLY, FIRST, GENERATORS = (Stage.EARLY,), (Stage.FIRST,), (Stage.GENERATOR,)
+EARLY = (Stage.EARLY,)
+FIRST = (Stage.FIRST,)
+GENERATORS = (Stage.GENERATOR,)
 LATE = (Stage.FIRST, Stage.LATE, Stage.GENERATOR)
 _ALL = tuple(Stage)
 

@@ -45,7 +45,8 @@ class Received:
         self._handled: list[Any] = []
         self._abandoned: list[Any] = []
         self._dicts: dict[int, int] = {}
-        self._class_code, self._local_modules = header.class_code, header.local_modules
+        self._class_code = header.class_code
+        self._local_modules = header.local_modules
         self.arrived: dict[locations.Location, Any] = {}
         import_quietly([*header.submodules, *header.first_modules])
         process_settings.apply(header.settings, process_settings.FIRST, whole=True)
@@ -95,7 +96,8 @@ class Received:
 
     def bindings(self) -> tuple[dict[str, Any], list[str]]:
         """The names that the cell has bound, and those that it has deleted."""
-        now, sent = self.namespace.variables(), self.arrived
+        now = self.namespace.variables()
+        sent = self.arrived
         bound = {name: value for name, value in now.items() if sent.get(name, locations.NOTHING) is not value}
         return bound, [name for name in sent if isinstance(name, str) and name not in self.namespace.globals]
 
@@ -138,7 +140,8 @@ class Received:
     def _other_locations(
         self, assignments: Iterable[tuple[str, ...]], notes: list[str]
     ) -> dict[locations.Location, Any]:
-        namespace, changed = self.namespace, {}
+        namespace = self.namespace
+        changed = {}
         candidates = {
             *(location for location in self.arrived if not isinstance(location, str)),
             *locations.handlers(),
@@ -254,7 +257,8 @@ class Received:
         if not writer.blocked:
             return {}
         found = paths.find(self.namespace, self.namespace.variables(), writer.blocked.keys())
-        left, named = {}, []
+        left = {}
+        named = []
         for key, (obj, token) in writer.blocked.items():
             assert token is not None
             self.namespace.kept[token] = obj

@@ -63,9 +63,13 @@ class Sent:
     """The notebook's side of a transfer. It keeps every object alive under its number."""
 
     def __init__(self, writer: Writer, header: Header, names: set[str], notes: list[str]) -> None:
-        self._writer, self._objects = writer, list[Any]()
-        self.header, self.names, self.notes = header, names, notes
-        self.regions, self.files = writer.outbox.regions, writer.outbox.files
+        self._writer = writer
+        self._objects = list[Any]()
+        self.header = header
+        self.names = names
+        self.notes = notes
+        self.regions = writer.outbox.regions
+        self.files = writer.outbox.files
 
     def index(self) -> None:
         """Make `object` quick. It takes longer than the pickling did, so call it while the child loads."""
@@ -95,7 +99,8 @@ def send(namespace: Namespace, plan: SendPlan, folder: Path, store: Store, meter
             f"The global hook {listed(hooks)} cannot cross into a guarded cell, which would run without it. "
             "Register it inside the cell, or use `%guard all`."
         )
-    needs, notes = plan.needs, list[str]()
+    needs = plan.needs
+    notes = list[str]()
     values = process_settings.hand_over(notes)
     with bulk_work(), (folder / OBJECTS).open("wb") as file:
         writer, names = _write_objects(namespace, plan, file, Writer, notes)
@@ -145,10 +150,8 @@ def _write_objects(
         sent.update(wanted)
         names.update(location for location in batch if isinstance(location, str))
         _dump(writer, (batch, extra), batch)
-        wanted, extra = (
-            [location for location in _more(namespace, plan, writer) if location not in sent],
-            None,
-        )
+        wanted = [location for location in _more(namespace, plan, writer) if location not in sent]
+        extra = None
     # What the cell only deletes needs no copy, but only something to delete.
     doomed = (needs.uses.deleted & namespace.variables().keys()) - names - writer.attached
     writer.dump(({name: [] for name in doomed}, None))
@@ -227,7 +230,8 @@ def _refuse_if_blocked(namespace: Namespace, writer: Writer, needs: Needs, roots
 
 def _submodules(modules: list[types.ModuleType], words: set[str]) -> list[str]:
     """`import a.b` binds only `a`, so the child must be told of the `b` that the code uses."""
-    found, pending = [], [module.__name__ for module in modules]
+    found = []
+    pending = [module.__name__ for module in modules]
     while pending:
         parent = pending.pop()
         children = [name for word in words if (name := f"{parent}.{word}") in sys.modules]

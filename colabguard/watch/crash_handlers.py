@@ -22,8 +22,15 @@ from colabguard.compat.python import acquire_import_lock, before_each_process, i
 from colabguard.log import BestEffort
 from colabguard.model.evidence import Role
 from colabguard.plugins.discovery import ExtensionPoint
-from colabguard.rundir.dumps import MAIN, NATIVE_HANDLER, OUR_THREAD
-from colabguard.rundir.process_dir import DUMP_SIGNAL, FREEZE_SIGNAL, SURVEY_SIGNAL, ProcessDir
+from colabguard.rundir.process_dir import (
+    DUMP_SIGNAL,
+    FREEZE_SIGNAL,
+    MAIN,
+    NATIVE_HANDLER,
+    OUR_THREAD,
+    SURVEY_SIGNAL,
+    ProcessDir,
+)
 
 _PR_SET_PDEATHSIG = 1
 _enable = faulthandler.enable
@@ -71,7 +78,8 @@ def protect(folder: ProcessDir) -> None:
 
 def _start_dumping(path: Path) -> None:
     global _dump, _folder
-    _folder, inherited = ProcessDir(path), _dump
+    _folder = ProcessDir(path)
+    inherited = _dump
     try:
         _dump = os.open(_folder.dump(os.getpid()), os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND, 0o600)
     except OSError:

@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 
 from colabguard.code import frames
 from colabguard.log import BestEffort
+from colabguard.model.cell import NanPolicy
 from colabguard.model.errors import GuardError, Halt
 from colabguard.model.events import Event, FiniteAgain, Informed, Warned, WentNonFinite
 from colabguard.model.findings import NonFinite, Scene
-from colabguard.model.options import NanPolicy
 from colabguard.model.report import Step
 from colabguard.plugins.training import Trial, step_support
 from colabguard.plugins.values import as_number
@@ -59,10 +59,14 @@ class Health:
         replayed_step: int | None,
         last_good: Callable[[], Step],
     ) -> None:
-        self._replayed_step, self._last_good = replayed_step, last_good
+        self._replayed_step = replayed_step
+        self._last_good = last_good
         self._bad_losses = 0  # in a row
         self._least_loss, self._last_loss = math.inf, 0.0  # in magnitude, of the finite ones
-        self._training, self._policy, self._board, self._send = training, policy, board, send
+        self._training = training
+        self._policy = policy
+        self._board = board
+        self._send = send
         self.hit: Hit | None = None  # that has stopped the cell
         self._ruin: _Ruin | None = None
         self._diverged_trial: Trial | None = None
@@ -98,7 +102,8 @@ class Health:
                 self._look_for_recovery(self._ruin)
             checks &= not self._ruin
             if loss is not None and math.isfinite(loss):
-                self._bad_losses, self._last_loss = 0, abs(loss)
+                self._bad_losses = 0
+                self._last_loss = abs(loss)
                 self._least_loss = min(self._least_loss, abs(loss))
             elif loss is not None and checks and not (hit or ended):
                 hit = self._note_bad_loss(good_steps)
@@ -129,7 +134,8 @@ class Health:
 
     def _look_for_recovery(self, ruin: _Ruin) -> None:
         if self._training.weights_are_finite() and not ruin.lasts():
-            self._ruin, self._least_loss = None, math.inf
+            self._ruin = None
+            self._least_loss = math.inf
             self._send(FiniteAgain())
 
     def _note_bad_loss(self, good_steps: int) -> Hit | None:

@@ -12,7 +12,8 @@ from typing import Any
 
 from colabguard.transfer.buffers.devices import devices_in_use
 
-_BLOCKING, _VISIBLE = "CUDA_LAUNCH_BLOCKING", "CUDA_VISIBLE_DEVICES"
+_BLOCKING = "CUDA_LAUNCH_BLOCKING"
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
 def _count_gpus(visible: str | None) -> int:

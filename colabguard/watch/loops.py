@@ -47,7 +47,8 @@ class LibraryLoop(ABC):
 
     def __init__(self, name: str, owner: Any) -> None:
         """`name` is that of its `LoopSupport`, and `owner` the object whose method the user has called."""
-        self.name, self.owner = name, owner
+        self.name = name
+        self.owner = owner
         self.obstacle = ""  # why it cannot be resumed
 
     @abstractmethod
@@ -119,7 +120,8 @@ def loop_variables(stack: list[FrameType]) -> dict[str, float]:
 
 
 def _counters_in(frame: FrameType) -> dict[str, Any]:
-    code, is_users = frame.f_code, frames.is_users(frame)
+    code = frame.f_code
+    is_users = frames.is_users(frame)
     names = _loop_names(code.co_filename, frame.f_lineno) if is_users else _library_counters(code)
     if not names:
         return {}
@@ -140,7 +142,8 @@ def _library_counters(code: types.CodeType) -> tuple[str, ...]:
 
 def planned_steps(loops: list[Loop], steps: int, *, is_in_pass: bool) -> int:
     """0 unless every length is known, and each step so far has taken the same number of passes."""
-    lengths, passes = list(map(_length_of, loops)), 0
+    lengths = list(map(_length_of, loops))
+    passes = 0
     if not (loops and all(lengths)):
         return 0
     for loop, length in zip(loops, lengths, strict=True):

@@ -55,9 +55,12 @@ class StepCounter:
     """Counts the steps of one cell, posts each on the scoreboard, and tells its observers."""
 
     def __init__(self, board: Scoreboard, examine: Examine) -> None:
-        self._board, self._words = board, board.words
-        self._started, self._pid = time.perf_counter(), os.getpid()
-        self.count, self.kind = 0, PASS
+        self._board = board
+        self._words = board.words
+        self._started = time.perf_counter()
+        self._pid = os.getpid()
+        self.count = 0
+        self.kind = PASS
         self.last = Step(0)
         self.loops: list[Loop] = []  # the user's own, outermost first
         self.library: LibraryLoop | None = None  # which runs within those
@@ -90,7 +93,9 @@ class StepCounter:
     def start_from(self, step: Step, kind: int) -> None:
         """Go on counting from a snapshot's step."""
         self._resumed_at = step, kind
-        self.count, self.kind, self.last = step.count, kind, step
+        self.count = step.count
+        self.kind = kind
+        self.last = step
         self._words[GOOD_STEPS] = step.count
         self._board.post(dataclasses.replace(step, seconds=self._seconds()))
 
@@ -110,7 +115,8 @@ class StepCounter:
 
     def _upgrade(self, kind: int) -> None:
         if kind > self.kind:
-            self.kind, self.count = kind, 0
+            self.kind = kind
+            self.count = 0
 
     def optimizer_stepped(self, optimizer: int, stack: list[FrameType]) -> None:
         """`optimizer` is its id."""
@@ -124,7 +130,9 @@ class StepCounter:
             self._close_group()
         loss = self._examine(self.count, variables, stack)
         if not self._group:
-            self._group_counted, self._group_variables, self._loss = False, variables, loss
+            self._group_counted = False
+            self._group_variables = variables
+            self._loss = loss
         self._group.add(optimizer)
         # Two optimizers in one pass are one step, which ends when both have stepped.
         if not self._group_counted and (optimizer not in self._expected or self._group >= self._expected):
@@ -134,7 +142,8 @@ class StepCounter:
     def expect_optimizers(self, optimizers: set[int]) -> None:
         """By their ids, before the first pass has shown which of them step in it."""
         if self.loops and not (self._expected or self._group):
-            self._expected, self.loops[-1].watched = optimizers, True
+            self._expected = optimizers
+            self.loops[-1].watched = True
 
     def library_stepped(self, counters: dict[str, float], ended: object) -> None:
         """A step of a library that has its own optimizers. `ended` is for `Examine`."""
@@ -150,7 +159,8 @@ class StepCounter:
 
     def _close_group(self) -> None:
         if self._group:
-            self._expected, self._group = self._group, set()
+            self._expected = self._group
+            self._group = set()
         if not self._group_counted:
             self._group_counted = True
             self._finish(self._group_variables, {} if self._loss is None else {"loss": self._loss})
@@ -177,12 +187,14 @@ class StepCounter:
         if self.kind == PASS and self.loops and self._counted_loop is not self.loops[-1]:
             if not self._trains:
                 self.count = self._words[GOOD_STEPS] = 0
-            self._counted_loop, self._trains = self.loops[-1], True
+            self._counted_loop = self.loops[-1]
+            self._trains = True
             self._counted_loop.watched = True
 
     def loop_began(self, loop: Loop) -> None:
         if self.kind == PASS and not self._trains and len(self.loops) == 1 and loop.site.in_cell:
-            self._counted_loop, loop.watched = loop, True
+            self._counted_loop = loop
+            loop.watched = True
             if not loop.done:
                 self.count = self._words[GOOD_STEPS] = 0
 

@@ -16,10 +16,10 @@ import wrapt
 
 from colabguard import native
 from colabguard.log import OptionalFeature, log
+from colabguard.model.cell import NanPolicy
 from colabguard.model.errors import describe
 from colabguard.model.events import Building, Event, Preloading, RuntimeChanged
 from colabguard.model.findings import FullDevice, Runtime
-from colabguard.model.options import NanPolicy
 from colabguard.model.process import this_process
 from colabguard.model.report import Op, Step
 from colabguard.plugins.discovery import loop_modules, preloaded_packages

@@ -5,9 +5,9 @@ import pytest
 
 from colabguard.diagnosis.rules import all_rules
 from colabguard.diagnosis.verdict import diagnose
+from colabguard.model.cell import Options
 from colabguard.model.evidence import Evidence, Memory, Stall, Subprocess, Thread
 from colabguard.model.findings import Ending, Raised, Runtime
-from colabguard.model.options import Options
 from colabguard.model.report import Frame, Op, Report, Step
 from colabguard.render.html import report_html
 from colabguard.render.text import report_markdown, report_text

@@ -8,12 +8,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from colabguard.model.cell import Cell, Source
+from colabguard.model.cell import Cadence, Cell, Options, Source
 from colabguard.model.checkpoint import Lost, PastCell
 from colabguard.model.codec import decode
 from colabguard.model.commands import Checkpointing, Copies, Replay, Resident, RunCell
 from colabguard.model.events import (
     Accepted,
+    AwaitingThreads,
     Building,
     Checkpointed,
     CommandDied,
@@ -48,7 +49,6 @@ from colabguard.model.events import (
     encode_event,
 )
 from colabguard.model.findings import Ending, Finding, Holder, NodeRange, NonFinite, Raised, Runtime, Scene
-from colabguard.model.options import Cadence, Options
 from colabguard.model.report import Batch, Frame, Op, Variable
 from colabguard.model.secret import CertainSecrets, Secret
 
@@ -58,6 +58,7 @@ RAISED = Raised(
 )
 RUNTIME = Runtime({"torch": "2"}, "python", "no compiler", 2, False)
 EVENTS = [
+    AwaitingThreads(),
     Preloading("torch"), Preloading(None), WarmedUp(RUNTIME), Accepted(), Running(RUNTIME), Warned("w"),
     FiniteAgain(), SecretsSeen([Secret("s", True)]),
     WentNonFinite(NonFinite("w", "NaN", "update", "i = 1", 1, [FRAME])), TracebackHeld(),

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from IPython.core.error import UsageError
 
-from colabguard.model.options import Cadence, Options
+from colabguard.model.cell import Cadence, Options
 from colabguard.notebook.flags import HelpShown, command_from, options_from
 
 

@@ -13,14 +13,13 @@ from hypothesis import strategies as st
 
 from colabguard.diagnosis.verdict import diagnose
 from colabguard.model.errors import GuardError
-from colabguard.model.events import Warned, encode_event
+from colabguard.model.events import Output, Warned, encode_event
 from colabguard.model.evidence import Evidence
-from colabguard.model.output import Output
 from colabguard.model.report import Step
 from colabguard.render.html import report_html
 from colabguard.render.text import report_markdown, report_text
 from colabguard.rundir import channel, ring, scoreboard
-from colabguard.rundir.dumps import parse_dump, parse_native
+from colabguard.rundir.process_dir import parse_dump, parse_native
 from colabguard.rundir.runs import Run, RunInfo, Runs, this_notebook
 from colabguard.supervisor.evidence.collect import collect_lost
 from colabguard.supervisor.evidence.progress import Curves

@@ -4,10 +4,10 @@ import dataclasses
 
 import pytest
 
+from colabguard.model.cell import Options
 from colabguard.model.events import Accepted, Done, Ended, Faulted, ResultsWritten, Running, Warned
 from colabguard.model.evidence import Hotspot
 from colabguard.model.findings import Ending, Runtime
-from colabguard.model.options import Options
 from colabguard.model.report import Op
 from colabguard.model.units import GIB, MIB
 from colabguard.supervisor.monitor import time_limits

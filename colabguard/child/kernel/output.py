@@ -19,7 +19,9 @@ class Stream(io.TextIOBase):
     muted: int | None = None  # the id of a thread
 
     def __init__(self, name: str, kind: int, sender: Sender) -> None:
-        self.name, self._kind, self._send = name, kind, sender.text
+        self.name = name
+        self._kind = kind
+        self._send = sender.text
 
     def write(self, text: str) -> int:
         if not isinstance(text, str):
@@ -47,7 +49,8 @@ def muted() -> Iterator[None]:
 
     Other threads go on printing.
     """
-    before, Stream.muted = Stream.muted, threading.get_ident()
+    before = Stream.muted
+    Stream.muted = threading.get_ident()
     try:
         yield
     finally:

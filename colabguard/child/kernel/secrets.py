@@ -26,7 +26,8 @@ class SecretSpotter:
     """Looks at the cell's variables as they are bound, at the user's answers, and at the environment."""
 
     def __init__(self, kernel: Any, namespace: Namespace, send: Callable[[Event], None]) -> None:
-        self._scope, self._secrets = namespace.globals, namespace.secrets
+        self._scope = namespace.globals
+        self._secrets = namespace.secrets
         self._secrets.on_fresh = lambda fresh: send(SecretsSeen(fresh))
         self._looks = Counter[str]()
         vars(builtins)[BOUND] = self._look_at_bound  # which the instrumented cell calls

@@ -17,11 +17,11 @@ from IPython.core import interactiveshell
 from colabguard.code import frames
 from colabguard.code.cells import analyse
 from colabguard.code.frames import sources
-from colabguard.compat.jupyter import replace_traceback_sender
-from colabguard.compat.jupyter_versions import (
+from colabguard.compat.jupyter import (
     keep_no_output_history,
     mend_display_of_exits,
     number_cell_file,
+    replace_traceback_sender,
     set_output,
     swallows_errors,
 )
@@ -62,9 +62,11 @@ class Shell:
 
     def __init__(self, kernel: Any, on_traceback: Callable[[], None], *, is_resident: bool) -> None:
         """A resident shell keeps `Out`, `In` and the last traceback from cell to cell."""
-        self._on_traceback, self._is_resident = on_traceback, is_resident
+        self._on_traceback = on_traceback
+        self._is_resident = is_resident
         self._is_executing = False
-        self._kernel, self._shell = kernel, kernel.shell
+        self._kernel = kernel
+        self._shell = kernel.shell
         self._cell = Cell("", 0, "", "")
         self._execution = Execution()
         self._rewrite: Callable[[], ast.Module] | None = None
@@ -86,18 +88,22 @@ class Shell:
     def visit(self, tree: ast.Module) -> ast.Module:
         """Called by IPython for all code, `%timeit`'s included. Only the cell's program is rewritten."""
         if self._rewrite and ast.dump(tree) == self._program:
-            rewrite, self._rewrite = self._rewrite, None
+            rewrite = self._rewrite
+            self._rewrite = None
             return rewrite()
         return tree
 
     async def execute(self, cell: Cell, rewritten: ast.Module, allow_stdin: bool) -> Execution:
         shell = self._shell
-        self._cell, self._execution = cell, Execution()
-        self._program, self._rewrite = ast.dump(analyse(cell.program).tree), lambda: rewritten
+        self._cell = cell
+        self._execution = Execution()
+        self._program = ast.dump(analyse(cell.program).tree)
+        self._rewrite = lambda: rewritten
         shell.execution_count = cell.number
         if not self._is_resident:
             shell.history_manager.input_hist_parsed[1:] = [cell.python]  # where it looks for a closing `;`
-        execution, self._is_executing = self._execution, True
+        execution = self._execution
+        self._is_executing = True
         try:
             reply = await self._kernel.do_execute(cell.python, False, False, {}, allow_stdin)
             result = shell.last_execution_result
@@ -106,7 +112,8 @@ class Shell:
                 result.error_before_exec if result.error_before_exec is not None else result.error_in_exec
             )
         except KeyboardInterrupt as error:  # just before or after the cell's code
-            execution.error, execution.traceback = error, ["KeyboardInterrupt"]
+            execution.error = error
+            execution.traceback = ["KeyboardInterrupt"]
         frames.hide_ours(execution.error)
         self._is_executing = False
         if not self._is_resident:
@@ -129,7 +136,8 @@ class Shell:
 
     def forget(self) -> None:
         """Drop the references that we and IPython keep to the cell's objects."""
-        self._execution, self._rewrite = Execution(), None
+        self._execution = Execution()
+        self._rewrite = None
         if self._is_resident:
             return
         shell = self._shell

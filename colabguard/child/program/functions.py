@@ -43,8 +43,10 @@ class Functions:
         may_follow: Callable[[], bool],
     ) -> None:
         """`sites` gains their loops. `may_follow` decides, at each call, which body runs."""
-        self._names, self._namespace = names_in(program), namespace
-        self._sites, self._may_follow = sites, may_follow
+        self._names = names_in(program)
+        self._namespace = namespace
+        self._sites = sites
+        self._may_follow = may_follow
         self._switch = f"__guard_{uuid.uuid4().hex}__"
         self._trainers: set[str] = set()  # the names of the user's functions that lead to training
         self._swapped: weakref.WeakKeyDictionary[Any, tuple[types.CodeType, types.CodeType]] = (
@@ -76,7 +78,8 @@ class Functions:
         ):  # their loops then cannot be resumed, and that is said
             for function in self.learn_from(roots):
                 if function not in self._swapped and (rewritten := self._rewrite(function.__code__)):
-                    self._swapped[function], function.__code__ = (function.__code__, rewritten), rewritten
+                    self._swapped[function] = (function.__code__, rewritten)
+                    function.__code__ = rewritten
 
     def learn_from(self, roots: Iterable[Named]) -> list[Any]:
         """Note which of the functions behind these objects train. Returns all of them."""
@@ -110,7 +113,8 @@ class Functions:
         if known := self._rewritten.get(definition.code):
             return known
         statements, node = definition.parse()
-        declarations, as_written = take_declarations(node), copy.deepcopy(node.body)
+        declarations = take_declarations(node)
+        as_written = copy.deepcopy(node.body)
         sites = find_loops(node, len(self._sites), self.trains)
         defines = code.co_name in self._trainers and any(
             isinstance(each, BRINGS_CODE) for each in statements_in(node)

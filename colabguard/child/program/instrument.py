@@ -18,8 +18,12 @@ from colabguard.code.loops import DEFINITIONS, LoopSite, Scope, blocks, called, 
 from colabguard.code.names import changed_by
 from colabguard.secrets.recognise import is_secret_name
 
-GUARD, LINE, BOUND, DEFINED = "__guard__", "__guard_line__", "__guard_bound__", "__guard_defined__"
-BEGINS, COMMAND_ENDED = "__guard_begins__", "__guard_command_ended__"
+GUARD = "__guard__"
+LINE = "__guard_line__"
+BOUND = "__guard_bound__"
+DEFINED = "__guard_defined__"
+BEGINS = "__guard_begins__"
+COMMAND_ENDED = "__guard_command_ended__"
 SEEKER = f"{GUARD}.seeker"
 SEEKING = f"{SEEKER}.is_active"
 BRINGS_CODE = (*DEFINITIONS, ast.Import, ast.ImportFrom)
@@ -42,7 +46,8 @@ class _HeaderValues:
     """
 
     def __init__(self, site: LoopSite) -> None:
-        self._site, self._seen = site, Counter[str]()
+        self._site = site
+        self._seen = Counter[str]()
         self.wrapping_is_source = False
 
     def around(self, node: ast.expr, *, is_source: bool) -> ast.expr:
@@ -80,7 +85,8 @@ def _follow(site: LoopSite) -> ast.stmt:
     """Returns the statement that takes the loop's place."""
     loop = site.node
     if isinstance(loop, ast.For):
-        header, call = _HeaderValues(site), code_at(f"{GUARD}.iterate({site.number})", loop.iter).value
+        header = _HeaderValues(site)
+        call = code_at(f"{GUARD}.iterate({site.number})", loop.iter).value
         call.args.append(header.around(loop.iter, is_source=True))
         if site.wrapping:
             header.around(site.wrapping.value, is_source=header.wrapping_is_source)
@@ -118,7 +124,8 @@ def instrument(scope: Scope, sites: list[LoopSite], keep: set[ast.stmt]) -> None
     by_opener = {site.opener: site for site in sites}
 
     def rewrite(block: list[ast.stmt], in_loop: bool) -> None:
-        rewritten, has_new_code = [], False
+        rewritten = []
+        has_new_code = False
         for node in block:
             for inner in blocks(node):
                 rewrite(inner, in_loop or isinstance(node, ast.For | ast.AsyncFor | ast.While))

@@ -44,12 +44,16 @@ class NextStepsRecorder(StepObserver):
     """Adds to the latest snapshot the first batches and losses that follow it."""
 
     def __init__(self, steps: StepCounter, watch_items: WatchItems, training: Training) -> None:
-        self._steps, self._watch_items, self._training = steps, watch_items, training
+        self._steps = steps
+        self._watch_items = watch_items
+        self._training = training
         self._snapshot: snapshots.Snapshot | None = None
-        self._next_steps, self._keys = NextSteps(), set[str]()
+        self._next_steps = NextSteps()
+        self._keys = set[str]()
 
     def follow(self, snapshot: snapshots.Snapshot) -> None:
-        self._snapshot, self._next_steps = snapshot, NextSteps()
+        self._snapshot = snapshot
+        self._next_steps = NextSteps()
         self._keys = {loop.site.key for loop in self._steps.loops}
         self._watch_items(self._note_item)
 
@@ -83,7 +87,10 @@ class AgreementCheck(StepObserver):
         training: Training,
         send: Callable[[Event], None],
     ) -> None:
-        self._steps, self._watch_items, self._training, self._send = steps, watch_items, training, send
+        self._steps = steps
+        self._watch_items = watch_items
+        self._training = training
+        self._send = send
         self._start = info.step.count
         self._batches = list(info.next_steps.batches)
         self._losses = dict(info.next_steps.losses)
@@ -96,7 +103,8 @@ class AgreementCheck(StepObserver):
         self._conclude_if_done()
 
     def after_step(self) -> None:
-        count, now = self._steps.count, _loss(self._steps)
+        count = self._steps.count
+        now = _loss(self._steps)
         if self._is_open and (then := self._losses.pop(str(count), None)) is not None:
             if now is not None and (
                 now == then or (devices_in_use() and math.isclose(now, then, **_ON_A_GPU))

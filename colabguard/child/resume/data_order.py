@@ -32,7 +32,10 @@ from colabguard.transfer.graph.reach import is_users_function
 from colabguard.transfer.pickling.components import CONTENTS, ENTRIES, ITEMS
 from colabguard.transfer.pickling.placeholder import Placeholder
 
-_MOST_OBJECTS, _SHORT, _MOST_COPIED, _MOST_DRAWS = 300, 16, 128 * MIB, 256
+_MOST_OBJECTS = 300
+_SHORT = 16
+_MOST_COPIED = 128 * MIB
+_MOST_DRAWS = 256
 
 
 _END = object()
@@ -110,10 +113,8 @@ def globals_written_by(objects: Iterable[Any], namespace: dict[str, Any]) -> set
 
 def random_state(namespace: dict[str, Any], roots: Iterable[object]) -> RandomState:
     """Of every generator that drawing from these roots is likely to use."""
-    state, supports = (
-        RandomState(process_settings.capture(process_settings.GENERATORS), [], []),
-        resume_support(),
-    )
+    state = RandomState(process_settings.capture(process_settings.GENERATORS), [], [])
+    supports = resume_support()
     variables = [value for value in namespace.values() if not is_leaf(value)]
     loaders = [value for value in variables for support in supports if support.is_loader(value)]
     nearby = {id(value): value for value in (*variables, *behind([*roots, *loaders], namespace))}
@@ -231,7 +232,8 @@ def _is_users(cls: type) -> bool:
 
 def fingerprint(item: object) -> str:
     """Of the numbers and the text in a batch."""
-    state, pending = xxhash.xxh3_64(), [item]
+    state = xxhash.xxh3_64()
+    pending = [item]
     for part in itertools.islice(pending, 1000):
         with BestEffort("reading a batch"):
             if isinstance(part, Mapping | list | tuple):

@@ -24,7 +24,8 @@ def refresh(functions: Iterable[FunctionType], outer: Iterable[CodeType], prefix
         for name, inner in _defined_in(code, prefix):
             by_name[name].append(inner)
     for function in functions:
-        old, found = function.__code__, by_name.get(qualified_name(function), [])
+        old = function.__code__
+        found = by_name.get(qualified_name(function), [])
         if len(fitting := [new for new in found if _form(new) == _form(old)]) == 1:
             function.__code__ = fitting[0]
         elif all(_body(new) != _body(old) for new in found) and any(

@@ -23,7 +23,8 @@ from colabguard.code.origins import note_rewritten
 from colabguard.compat.bytecode import qualified_name
 from colabguard.transfer.pickling.components import CONTENTS, KEYS
 
-_OUTER, _INNER = "__guard_outer__", "__guard_inner__"
+_OUTER = "__guard_outer__"
+_INNER = "__guard_inner__"
 
 
 class ResumedFunction:
@@ -33,7 +34,8 @@ class ResumedFunction:
         """`loaded` has the functions that came out of the snapshot."""
         if (definition := definition_of(function.__code__)) is None:
             raise refusal(f"the text of `{function.__name__}` is gone, or was edited after it was loaded")
-        self._function, self._definition = function, definition
+        self._function = function
+        self._definition = definition
         self._statements, self.node = definition.parse()
         prefix = f"{qualified_name(function)}.<locals>."
         self._inner = [
@@ -64,7 +66,8 @@ class ResumedFunction:
 
     def _reshape(self, parameters: list[str], first: tuple[str, ...]) -> None:
         """Put the `def` inside one that binds its shared variables."""
-        node, shared = self.node, ", ".join(self._definition.code.co_cellvars)
+        node = self.node
+        shared = ", ".join(self._definition.code.co_cellvars)
         for statement in statements_in(node) if first else ():
             for call in (
                 ast.walk(statement) if not isinstance(statement, ast.FunctionDef | ast.ClassDef) else ()

@@ -65,11 +65,15 @@ class Locator:
     """Finds the position of one cell."""
 
     def __init__(self, cell: Cell, namespace: Namespace, steps: StepCounter) -> None:
-        self._cell, self._namespace, self._steps = cell, namespace, steps
+        self._cell = cell
+        self._namespace = namespace
+        self._steps = steps
 
     def position(self) -> Position:
         """Call it at the end of a pass. Raises `Obstacle`."""
-        position, library, stack = Position(), self._steps.library, self._stack()
+        position = Position()
+        library = self._steps.library
+        stack = self._stack()
         if library and library.obstacle:
             raise Obstacle(library.obstacle)
         scope: Scope = parse(self._cell.program)
@@ -85,14 +89,16 @@ class Locator:
             if callee:
                 inner = _scope_of(callee)
                 held = variables_of(callee)
-                name, receiver = (
-                    inner.name,
-                    held.get(next(iter(callee.f_code.co_varnames[: callee.f_code.co_argcount]), "")),
-                )
+                name = inner.name
+                receiver = held.get(next(iter(callee.f_code.co_varnames[: callee.f_code.co_argcount]), ""))
                 site = _site(frame, scope, variables, len(loops), name, receiver, callee)
-                statements, scope = digests_of(inner), inner
+                statements = digests_of(inner)
+                scope = inner
             elif library:
-                name, receiver, held, statements = library.name, library.owner, library.saved(), None
+                name = library.name
+                receiver = library.owner
+                held = library.saved()
+                statements = None
                 site = _site(frame, scope, variables, len(loops), name, receiver, None)
                 used.append((ast.unparse(site.node.func).rpartition(".")[0], receiver))
             else:
@@ -143,10 +149,8 @@ def _entry(loop: Loop, scope: Scope) -> tuple[LoopEntry, int]:
 
 
 def _used_by(loops: list[Loop], scope: Scope, variables: dict[str, Any]) -> list[Named]:
-    lines, remade = (
-        {loop.site.node.lineno for loop in loops},
-        {loop.site.wrapping.name for loop in loops if loop.site.wrapping},
-    )
+    lines = {loop.site.node.lineno for loop in loops}
+    remade = {loop.site.wrapping.name for loop in loops if loop.site.wrapping}
     nodes = [
         node for node in ast.walk(scope) if isinstance(node, ast.For | ast.While) and node.lineno in lines
     ]

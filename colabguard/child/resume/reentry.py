@@ -44,7 +44,9 @@ class Reentry:
     """The rewriting of one scope. Making it raises if the scope cannot be re-entered, and changes nothing."""
 
     def __init__(self, scope: Scope, sites: list[LoopSite], saved: SavedScope) -> None:
-        self._scope, self._sites, self._saved = scope, sites, saved
+        self._scope = scope
+        self._sites = sites
+        self._saved = saved
         self._where = f"`{scope.name}`" if isinstance(scope, ast.FunctionDef) else "this cell"
         by_key = {site.key: site for site in sites}
         if any(entry.key not in by_key for entry in saved.entries):
@@ -85,7 +87,8 @@ class Reentry:
         self.edited = edited_by_callers - self._saved.variables.keys()
         self._choose(self._scope.body, is_top=True)
         self._forget_edited_header_values()
-        saved, used = self._saved, set().union(*(read_before_bound(site.node) for site in self.loops))
+        saved = self._saved
+        used = set().union(*(read_before_bound(site.node) for site in self.loops))
         if missing := sorted((saved.lost - self.remade) & used):
             raise refusal(f"the loop uses `{missing[0]}`, which a snapshot cannot hold")
         if self.call and saved.call:
@@ -99,7 +102,8 @@ class Reentry:
 
     def _choose(self, block: list[ast.stmt], *, is_top: bool) -> None:
         """Choose the statements that run before the outermost loop."""
-        saved, reworked = self._saved, _reworked(block)
+        saved = self._saved
+        reworked = _reworked(block)
         for node in block:
             if holds(node, self._target):
                 if isinstance(node, ast.With):
@@ -110,7 +114,8 @@ class Reentry:
                 if not isinstance(node, _LOOPS) and (inner := self._block_with_target(node)):
                     self._choose(inner, is_top=False)
                 return
-            stored, defined = names_in(node, ast.Store), _defined_by(node)
+            stored = names_in(node, ast.Store)
+            defined = _defined_by(node)
             can_tell = saved.statements.knows(is_top_level=is_top)
             is_new = can_tell and not saved.statements.has(node)
             if isinstance(node, ast.Assign) and stored and stored <= saved.lost & saved.stateless:
@@ -194,7 +199,8 @@ class Reentry:
 
     def _enter_again(self, item: ast.withitem) -> None:
         """Opening a file again would truncate it, and a new progress bar would start at 0."""
-        name, manager = getattr(item.optional_vars, "id", ""), item.context_expr
+        name = getattr(item.optional_vars, "id", "")
+        manager = item.context_expr
         value = self._saved.variables.get(name)
         if name in self.remade or not any(support.survives_resuming(value) for support in resume_support()):
             checked = code_at(f"{SEEKER}.entering({ast.unparse(manager)!r})", manager).value

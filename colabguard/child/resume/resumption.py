@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import ast
 import functools
+import pickle
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
+
+import cloudpickle
 
 from colabguard.child.kernel.output import say
 from colabguard.child.program.functions import Functions
@@ -16,23 +19,77 @@ from colabguard.child.resume.functions import ResumedFunction
 from colabguard.child.resume.position import Position
 from colabguard.child.resume.reentry import Reentry, SavedScope, refusal
 from colabguard.child.resume.seeking import Seeker
-from colabguard.child.resume.settings import CellSettings
 from colabguard.code.calls import callee_of, leads_to_library_loop
 from colabguard.code.definitions import compile_like
 from colabguard.code.loops import LoopSite, Scope, find_loops
 from colabguard.code.names import parse
 from colabguard.code.statements import Statements, digests_of
+from colabguard.log import BestEffort, OptionalFeature
 from colabguard.model.cell import Cell
 from colabguard.model.errors import describe
 from colabguard.model.position import Call, Epoch, LoopEntry
+from colabguard.model.units import listed
 from colabguard.plugins.training import LoopSupport, layers_of, loop_support, resume_support
+from colabguard.secrets.mask import Vault
+from colabguard.transfer import process_settings
 from colabguard.transfer.adapters.registry import trial
 from colabguard.transfer.namespace import Namespace
 from colabguard.transfer.pickling.placeholder import Placeholder
+from colabguard.transfer.process_settings import Stage, services
 from colabguard.transfer.snapshots.format import (
     LoadedSnapshot,
     ResumePoint,
 )
+
+_STAGES = (Stage.EARLY, Stage.LATE)
+
+
+class CellSettings:
+    """Made before the cell, and before a snapshot is applied."""
+
+    def __init__(self, vault: Vault) -> None:
+        self._vault = vault
+        self._before = process_settings.capture(_STAGES)
+        self._resumed: process_settings.Values = {}
+
+    def saved(self) -> dict[str, Any]:
+        """Without the trackers' runs, which end with their process, and with None for a secret."""
+        now = process_settings.capture(_STAGES)
+        made = process_settings.difference(self._before, now)
+        saved = {}
+        for name, setting in process_settings.in_use(_STAGES).items():
+            values = self._resumed.get(name, {}) | made.get(name, {})
+            values = {key: now.get(name, {}).get(key, value) for key, value in values.items()}
+            if name == "environment":
+                addresses = {service.address for service in services()}
+                values = {
+                    key: value if self._vault.mask(value) == value else None
+                    for key, value in values.items()
+                    if key not in addresses
+                }
+            if values and not setting.flush:
+                with BestEffort(f"storing {name}"):
+                    saved[name] = cloudpickle.dumps(values)
+        return saved
+
+    def resume(self, saved: dict[str, Any]) -> list[str]:
+        """Put back the environment and the paths. Returns what to tell the user."""
+        for name, setting in process_settings.in_use(_STAGES).items():
+            if name in saved:
+                with OptionalFeature(f"{setting.title}, as the cell had set it, could not be put back"):
+                    self._resumed[name] = pickle.loads(saved[name])
+        environment = self._resumed.get("environment", {})
+        hidden = [key for key, value in environment.items() if value is None]
+        for key in hidden:
+            del environment[key]
+        notes = process_settings.apply(self._resumed, process_settings.EARLY)
+        if missing := [f"`{key}`" for key in hidden if key not in self._before["environment"]]:
+            notes.append(f"Secrets are never stored, so the environment lacks {listed(missing)}.")
+        return notes
+
+    def apply_the_rest(self) -> list[str]:
+        """Within any `with` around the loop, which would take one of these for the value to go back to."""
+        return process_settings.apply(self._resumed, (Stage.LATE,))
 
 
 def resume_point(
@@ -92,7 +149,8 @@ class Resumption:
                 break
             resumed = ResumedFunction(function, call.variables, self._snapshot.functions)
             functions.append(resumed)
-            scope, variables = function.__globals__, resumed.variables
+            scope = function.__globals__
+            variables = resumed.variables
             lost = {name for name, value in variables.items() if type(value) is Placeholder}
             saved = self._scope(depth, variables, Statements(call.statements), lost)
             finder.learn_from([(call.name, function), *variables.items()])
@@ -140,7 +198,8 @@ class Resumption:
     def _seeker(
         self, reentries: list[Reentry], calls: list[Callable[[], Any]], is_in_library: bool
     ) -> Seeker:
-        scope, in_cell = self._namespace.globals, reentries[0]
+        scope = self._namespace.globals
+        in_cell = reentries[0]
         for name in self._snapshot.state.local_models:
             scope.pop(name, None)
         for note in self._settings.resume(self._point.settings):
@@ -155,7 +214,8 @@ class Resumption:
         disturbed = {name for entry, _ in self._route[: len(in_cell.loops)] for name in entry.names}
         disturbed |= data_order.globals_written_by(behind, scope)
         values = {name: scope[name] for name in disturbed - in_cell.remade if name in scope}
-        randomness, put_back = data_order.random_state(scope, roots), data_order.keep_as_they_are(behind)
+        randomness = data_order.random_state(scope, roots)
+        put_back = data_order.keep_as_they_are(behind)
 
         settings = self._settings  # the seeker must not keep this object, and with it the snapshot, alive
 

@@ -57,7 +57,8 @@ class EpochLoop(LibraryLoop):
 
     def __exit__(self, *_: object) -> None:
         if running(type(self)) is self:
-            self._loops.steps.library, batches.in_use.unused = None, 0
+            self._loops.steps.library = None
+            batches.in_use.unused = 0
             del self.caller
 
     def begin_epoch(self, loaders: list[Any]) -> None:
@@ -98,7 +99,8 @@ class EpochLoop(LibraryLoop):
     def after_draw(self, drawn: list[Any]) -> None:
         """With the batches of one step."""
         if epoch := self.epoch:
-            epoch.drawn, epoch.last = epoch.drawn + len(drawn), len(drawn)
+            epoch.drawn = epoch.drawn + len(drawn)
+            epoch.last = len(drawn)
         batches.in_use.unused = max(0, len(drawn) - 1)
         self._loops.show_item(None, drawn)
 

@@ -52,8 +52,11 @@ class Loops:
         remember: bool,
     ) -> None:
         """`line` is the scoreboard's word for it. `remember` keeps what it takes to re-enter each loop."""
-        self._sites, self.namespace, self.steps = sites, namespace, steps
-        self._line, self.remember = line, remember
+        self._sites = sites
+        self.namespace = namespace
+        self.steps = steps
+        self._line = line
+        self.remember = remember
         self._home = os.getpid(), threading.get_ident()
         self._entered: dict[tuple[int, int], Loop] = {}  # by its number and its frame, until it begins
         self.seeker = Seeker()  # replaced in a cell that is resumed
@@ -77,7 +80,8 @@ class Loops:
 
     def arrive(self) -> None:
         """Go on as usual from here, as the innermost loop is where it was at the snapshot."""
-        seeker, self.seeker = self.seeker, Seeker()
+        seeker = self.seeker
+        self.seeker = Seeker()
         seeker.on_arrival()
         self.steps.resumed()
 
@@ -85,7 +89,8 @@ class Loops:
 
     def enter(self, number: int) -> None:
         """Note what a loop's header reads, before it is evaluated."""
-        site, frame = self._sites[number], sys._getframe(1)
+        site = self._sites[number]
+        frame = sys._getframe(1)
         site.entries += 1
         entry: LoopEntry | None = LoopEntry(site.key, site.header)
         done = 0
@@ -144,9 +149,11 @@ class Loops:
             if self.seeker.is_active and entry.range is not None and entry.header == loop.site.header:
                 iterable = entry.range
             elif type(iterable) is range:
-                entry.range, entry.header = iterable, loop.site.header
+                entry.range = iterable
+                entry.header = loop.site.header
             elif begun := [name for name, value in entry.names.items() if isinstance(value, Iterator)]:
-                loop.entry, loop.obstacle = None, begun[0]
+                loop.entry = None
+                loop.obstacle = begun[0]
             if self.seeker.is_active and entry.after_lead:
                 data_order.set_random_state(entry.after_lead)
             elif loop.site.wrapping and not self.seeker.is_active:
@@ -173,7 +180,8 @@ class Loops:
 
     def _passes(self, loop: Loop, iterator: Iterator[Any]) -> Iterator[Any]:
         # No `for`: it would call `__iter__` a second time, and keep an item that the cell has deleted.
-        line, header = self._line if loop.site.in_cell else [0], loop.site.node.lineno
+        line = self._line if loop.site.in_cell else [0]
+        header = loop.site.node.lineno
         with _Active(self.steps, loop):
             if self.seeker.is_active:
                 data_order.drop(iterator, loop.done)

@@ -21,7 +21,10 @@ class Replaying(StepObserver):
     def __init__(
         self, command: RunCell, replay: Replay, tracer: Tracer, steps: StepCounter, health: Health
     ) -> None:
-        self._failing_step, self._tracer, self._steps, self._health = replay.step, tracer, steps, health
+        self._failing_step = replay.step
+        self._tracer = tracer
+        self._steps = steps
+        self._health = health
         self._first_traced = max(0, replay.step - replay.lead)
         steps.tells_every_pass = True  # or the failing step of a fast loop might go by unseen
         self._is_tracing = False

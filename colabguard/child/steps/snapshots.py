@@ -14,15 +14,14 @@ from typing import Any
 from colabguard.child.kernel.signals import wait_to_be_killed
 from colabguard.child.resume.agreement import NextStepsRecorder, patches_in_use
 from colabguard.child.resume.position import Locator, Obstacle, Position
-from colabguard.child.resume.resumption import resume_point
-from colabguard.child.resume.settings import CellSettings
+from colabguard.child.resume.resumption import CellSettings, resume_point
 from colabguard.child.variables.interface import meter_on
 from colabguard.code import frames
 from colabguard.log import log
+from colabguard.model.cell import Options
 from colabguard.model.commands import RunCell
 from colabguard.model.errors import describe
 from colabguard.model.events import Event, Warned
-from colabguard.model.options import Options
 from colabguard.model.report import Step
 from colabguard.model.secret import Places
 from colabguard.model.units import size_text
@@ -56,7 +55,8 @@ class _Schedule:
     """When the next snapshot of one kind is due."""
 
     def __init__(self, options: Options, first_cost: float) -> None:
-        self._cadence, self._count = options.snapshots, 0
+        self._cadence = options.snapshots
+        self._count = 0
         self.taken(0, first_cost)
 
     def taken(self, count: int, cost: float) -> None:
@@ -87,18 +87,26 @@ class Snapshots(StepObserver):
         board: Scoreboard,
         send: Callable[[Event], None],
     ) -> None:
-        self._link, self._options, self._cell = run_link, command.options, command.cell
+        self._link = run_link
+        self._options = command.options
+        self._cell = command.cell
         self._namespace = namespace
         self._writer = writer
-        self._steps, self._next_steps, self._settings = watch.counter, next_steps, settings
-        self._training, self._health, self._board, self._send = watch.training, watch.health, board, send
+        self._steps = watch.counter
+        self._next_steps = next_steps
+        self._settings = settings
+        self._training = watch.training
+        self._health = watch.health
+        self._board = board
+        self._send = send
         self._locator = Locator(command.cell, namespace, watch.counter)
         self._serials = itertools.count(1)
         self._taking = threading.Lock()
         self._kept: list[snapshots.Snapshot] = []
         guess = writer.expected_seconds()
         self._any, self._resumable = _Schedule(self._options, guess), _Schedule(self._options, guess)
-        self._steps_in_pass, self._long_passes = 0, False
+        self._steps_in_pass = 0
+        self._long_passes = False
         self._is_over_limit = False
 
     @functools.cached_property
@@ -121,7 +129,8 @@ class Snapshots(StepObserver):
 
     def after_pass(self) -> None:
         if self._steps_in_pass:
-            self._long_passes, self._steps_in_pass = self._steps_in_pass > 1, 0
+            self._long_passes = self._steps_in_pass > 1
+            self._steps_in_pass = 0
         if self._is_due(self._resumable):
             self._take(between_passes=True)
 
@@ -146,7 +155,8 @@ class Snapshots(StepObserver):
             wait_to_be_killed()
 
     def _take_and_reschedule(self, between_passes: bool) -> None:
-        started, self._board.phase = time.monotonic(), "snapshot"
+        started = time.monotonic()
+        self._board.phase = "snapshot"
         try:
             with self._training.unrecorded():
                 if self._health.is_worth_a_snapshot():
@@ -184,7 +194,9 @@ class Snapshots(StepObserver):
         partial = self._folder / "partial"
         for folder in (self._folder, partial):  # never their parents, as Drive may have been unmounted
             folder.mkdir(exist_ok=True, mode=0o700)
-        last, count, local = self._steps.last, self._steps.count, self._local_models()
+        last = self._steps.last
+        count = self._steps.count
+        local = self._local_models()
         places = self._places_of_secrets()
         step = last if last.count == count else Step(count)
         variables = self._namespace.variables()
@@ -201,7 +213,8 @@ class Snapshots(StepObserver):
         # A second one in case this is damaged. If this cannot be resumed, one that can is preferred.
         older = self._kept if position else sorted(self._kept, key=lambda old: not old.info.resumable)
         self._kept = [newest, *older[:1]] if 2 * size <= self._options.disk_limit else [newest]
-        self._board.words[SNAPSHOT_TIME], self._board.words[FAILED_SNAPSHOTS] = int(time.time() * 1000), 0
+        self._board.words[SNAPSHOT_TIME] = int(time.time() * 1000)
+        self._board.words[FAILED_SNAPSHOTS] = 0
         if position:
             self._next_steps.follow(newest)
 

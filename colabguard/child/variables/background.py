@@ -46,7 +46,8 @@ def wait_for_threads(earlier: set[threading.Thread], longest: float, send: Calla
         if now - last_with_an_end > _WITHOUT_AN_END_FOR or now - began > longest:
             return
         if not has_told and now - began > _QUIETLY_FOR:
-            names, has_told = listed([f"`{thread.name}`" for thread in threads]), True
+            names = listed([f"`{thread.name}`" for thread in threads])
+            has_told = True
             send(
                 Informed(f"colabguard: waiting for {names}, so that its work comes back. Stop ends the wait.")
             )

@@ -48,7 +48,8 @@ class CopiedVariables(Variables):
     """Copies of the notebook's variables. Each cell begins and ends with an empty namespace."""
 
     def __init__(self, user_ns: dict[str, Any], board: Scoreboard) -> None:
-        self._empty, self._board = dict(user_ns), board
+        self._empty = dict(user_ns)
+        self._board = board
         self._freshness = ImportFreshness()
         self._problems: list[str] = []
         self._notebooks_modules: set[str] = set()  # their paths
@@ -112,7 +113,8 @@ class CopiedVariables(Variables):
         self, copies: Copies, assignments: set[tuple[str, ...]], extra: Any
     ) -> tuple[Path, int]:
         """To disk, or else to RAM: the results may have taken hours. Returns where, and their size."""
-        folder, meter = Path(copies.changes), meter_on(self._board)
+        folder = Path(copies.changes)
+        meter = meter_on(self._board)
         try:
             return folder, self._received.write_changes(folder, assignments, extra, meter)
         except OSError as error:
@@ -130,7 +132,8 @@ class CopiedVariables(Variables):
     def release(self) -> None:
         """An idle child holds no copies."""
         if self._copies:
-            received, self._copies = self._received, None
+            received = self._received
+            self._copies = None
             received.release()
         if not any(map(frames.runs_users_code, threading.enumerate())):
             self._clear()

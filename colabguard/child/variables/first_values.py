@@ -35,8 +35,11 @@ class FirstValues:
         targets: set[str],
     ) -> None:
         """`targets` are the variables that the cells hand on to each other. Raises GuardError."""
-        self._namespace, self._checkpointer, self._checkpoints = namespace, checkpointer, checkpoints
-        self._now, self._digests = checkpointer.tracker.entries(), Digests()
+        self._namespace = namespace
+        self._checkpointer = checkpointer
+        self._checkpoints = checkpoints
+        self._now = checkpointer.tracker.entries()
+        self._digests = Digests()
         self._plans: list[list[tuple[Input, list[str], bool]]] = []  # what to bind, and is it unchanged
         handed_on: set[str] = set()
         for cell in cells:

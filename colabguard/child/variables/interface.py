@@ -75,6 +75,7 @@ def meter_on(board: Scoreboard) -> Meter:
     """One that the notebook can see."""
 
     def show(moved: int, total: int) -> None:
-        board.words[MOVED], board.words[TO_MOVE] = moved, total
+        board.words[MOVED] = moved
+        board.words[TO_MOVE] = total
 
     return Meter(show)

@@ -52,9 +52,14 @@ class Rebuild:
                 f"A rebuild takes back all that changes while it runs, so also the work of "
                 f"{listed(threads)}. Nothing was run. Try again once that has ended."
             )
-        self._namespace, self._checkpointer, self._checkpoints = namespace, checkpointer, checkpoints
-        self._tracker, self._order, self._send = checkpointer.tracker, order, send
-        self._before, self._settings = self._tracker.entries(), process_settings.capture(_SETTINGS)
+        self._namespace = namespace
+        self._checkpointer = checkpointer
+        self._checkpoints = checkpoints
+        self._tracker = checkpointer.tracker
+        self._order = order
+        self._send = send
+        self._before = self._tracker.entries()
+        self._settings = process_settings.capture(_SETTINGS)
         self._missing = {token: lost for token, lost in checkpointer.lost.items() if token in order.tokens}
         self._tied = {name for lost in self._missing.values() for name in lost.variables}
         tokens = {id(held): held._token for held in live_placeholders() if held._token in self._missing}
@@ -117,7 +122,10 @@ class Rebuild:
 
     def _take_back_changes_in_place(self, made: dict[str, object], tied: set[str]) -> list[str]:
         """Load again what the cells changed, and what has a placeholder for something that they made."""
-        entries, suspects, digests, notes = self._tracker.entries(), self._tracker.suspects(), Digests(), []
+        entries = self._tracker.entries()
+        suspects = self._tracker.suspects()
+        digests = Digests()
+        notes = []
         for group in set(self._tracker.groups.values()):
             if group.is_pool or not tied.isdisjoint(group.names):
                 continue

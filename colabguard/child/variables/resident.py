@@ -76,7 +76,9 @@ class ResidentVariables(Variables):
 
     def __init__(self, shell: Any, board: Scoreboard, send: Callable[[Event], None]) -> None:
         self.namespace = Namespace(shell.user_ns, shell.user_ns_hidden)
-        self._shell, self._board, self._send = shell, board, send
+        self._shell = shell
+        self._board = board
+        self._send = send
         self._checkpointer = Checkpointer(self.namespace, frames.sources, self._announce)
         self._tracker = self._checkpointer.tracker
         self._checkpoints: Checkpoints | None = None  # until the first has been loaded
@@ -94,7 +96,9 @@ class ResidentVariables(Variables):
         return True
 
     def prepare(self, command: RunCell, data: bytes) -> list[str]:
-        resident, cell, tracker = command.variables, command.cell, self._tracker
+        resident = command.variables
+        cell = command.cell
+        tracker = self._tracker
         assert isinstance(resident, Resident)
         os.environ.update(resident.environment)
         self._checkpoints = checkpoints = Checkpoints(Path(resident.checkpointing.folder))
@@ -104,7 +108,8 @@ class ResidentVariables(Variables):
                     self.namespace, self._checkpoints, tracker.preamble, serial=resident.checkpoint
                 )
         add_to_history(self._shell, resident.history_from, resident.history)
-        past, newest = PastCell(time.time(), cell.number, cell.program), self._checkpointer.newest
+        past = PastCell(time.time(), cell.number, cell.program)
+        newest = self._checkpointer.newest
         if newest and not resident.rebuild:
             self._checkpointer.inputs.note_cell(past, newest, is_current=tracker.is_current)
         if self._background.may_have_run():
@@ -132,14 +137,16 @@ class ResidentVariables(Variables):
         current = self._current
         if self._tracker.is_current:
             return ResultsKept(None, needs_checkpoint=False)
-        current.seconds, current.has_failed = time.time() - current.began, has_failed
+        current.seconds = time.time() - current.began
+        current.has_failed = has_failed
         if rebuild := current.rebuild:
             current.rebuild = None
             rebuild.finish(execution.error)
         else:
             self._tracker.note_cell(*current.cells)
         self._tell_place()
-        known, self._names = self._names, list(self.namespace.variables())
+        known = self._names
+        self._names = list(self.namespace.variables())
         return ResultsKept(None if known == self._names else self._names, needs_checkpoint=True)
 
     def release(self) -> None:
@@ -198,7 +205,9 @@ class ResidentVariables(Variables):
             self._send(Warned(note))
 
     def save(self, command: SaveCheckpoint) -> None:
-        current, tracker, settings = self._current, self._tracker, command.checkpointing
+        current = self._current
+        tracker = self._tracker
+        settings = command.checkpointing
         self._learn_secrets(settings)
         if self._background.may_have_run():
             tracker.suspect_all()
@@ -230,14 +239,16 @@ class ResidentVariables(Variables):
         if current.has_failed:
             self._keep_undo(current)
         self._current = _CurrentCell(current.number)
-        notes, size = saved.notes + take_fault_notes(), size_of(saved.manifest.parts)
+        notes = saved.notes + take_fault_notes()
+        size = size_of(saved.manifest.parts)
         running = [] if is_alone else users_threads() + users_tasks()
         self._send(Checkpointed(saved.manifest.serial, notes, size, not is_alone, running))
 
     def load(self, command: LoadCheckpoint) -> None:
         settings = command.checkpointing
         self._learn_secrets(settings)
-        is_first, self._checkpoints = self._checkpoints is None, Checkpoints(Path(settings.folder))
+        is_first = self._checkpoints is None
+        self._checkpoints = Checkpoints(Path(settings.folder))
         self._tracker.suspect_all()
         with output.muted():
             restored = load_checkpoint(
@@ -333,7 +344,8 @@ class ResidentVariables(Variables):
         )
 
     def _tell_place(self) -> None:
-        before, self._place = self._place, _place()
+        before = self._place
+        self._place = _place()
         if self._place != before:
             self._send(self._place)
 

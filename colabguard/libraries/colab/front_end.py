@@ -8,7 +8,7 @@ from typing import Any
 
 import zmq
 
-from colabguard.model.output import Message
+from colabguard.model.events import Message
 from colabguard.notebook.front_end import FrontEnd, Requests
 from colabguard.supervisor.listener import Answer
 
@@ -20,14 +20,17 @@ class ColabRequests(Requests):
     """Renumbers the child's requests, and reads the replies from the notebook's stdin."""
 
     def __init__(self, kernel: Any, note_secret: Callable[[str], None]) -> None:
-        self._kernel, self._note_secret = kernel, note_secret
+        self._kernel = kernel
+        self._note_secret = note_secret
         self._open: dict[int, tuple[int, bool]] = {}  # our number -> the child's, and is it for a secret
-        self._box_is_open, self._box_echoes = False, True
+        self._box_is_open = False
+        self._box_echoes = True
 
     def note(self, message: Message) -> None:
         if message.type != "colab_request":
             return
-        metadata, kind = message.metadata, message.metadata.get("colab_request_type")
+        metadata = message.metadata
+        kind = message.metadata.get("colab_request_type")
         if kind in ("cell_display_stdin", "cell_remove_stdin"):
             self._box_is_open = kind == "cell_display_stdin"
         elif kind == "cell_update_stdin":

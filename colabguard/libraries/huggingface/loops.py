@@ -116,7 +116,9 @@ class TrainerLoop(EpochLoop):
 
     def prepare_resuming(self) -> str:
         """Keep `train` from replacing what the snapshot has. Returns the checkpoint to give to it."""
-        trainer, module, while_seeking = self.owner, sys.modules["transformers.trainer"], self.while_seeking
+        trainer = self.owner
+        module = sys.modules["transformers.trainer"]
+        while_seeking = self.while_seeking
         process_settings.apply(self._generators, process_settings.GENERATORS)
         if hook := vars(trainer).pop("neftune_hook_handle", None):  # `train` adds it again
             hook.remove()
@@ -179,8 +181,10 @@ class Trainers(LoopSupport):
     def attach(self, module: ModuleType) -> None:
         if module.__name__ != "transformers.trainer":
             return
-        trainer, handler = module.Trainer, module.CallbackHandler
-        real_train, real_event = trainer.train, handler.call_event
+        trainer = module.Trainer
+        handler = module.CallbackHandler
+        real_train = trainer.train
+        real_event = handler.call_event
         signature = inspect.signature(real_train)
 
         @functools.wraps(real_train)

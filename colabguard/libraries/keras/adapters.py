@@ -97,7 +97,8 @@ class UndecayedVariables(StateComponent):
         return list(own_dict(obj).get(compat.UNDECAYED) or ())
 
     def content(self, obj: Any) -> Any:
-        keys, kind = set(self.view(obj)), sys.modules["keras"].Variable
+        keys = set(self.view(obj))
+        kind = sys.modules["keras"].Variable
         variables = (each for each in (gc.get_objects() if keys else ()) if issubclass(type(each), kind))
         return [
             each for each in variables if compat.has_value(each) and compat.variable_key(obj, each) in keys

@@ -24,7 +24,8 @@ LOSSES = "_losses"  # that a layer has added in its last call
 
 def without_compiled_dependencies(attributes: dict[str, Any]) -> dict[str, Any]:
     """Return TensorFlow's tables of what a layer depends on, less the compiled functions."""
-    listed, named = "_self_unconditional_checkpoint_dependencies", "_self_unconditional_dependency_names"
+    listed = "_self_unconditional_checkpoint_dependencies"
+    named = "_self_unconditional_dependency_names"
     if named not in attributes or attributes[named].keys().isdisjoint(COMPILED):
         return {}
     return {

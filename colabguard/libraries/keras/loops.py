@@ -31,7 +31,8 @@ def _hit_in(model: Any) -> Hit | None:
     """Describe the first ruined weight, if there is one."""
     if (weight := _ruined_weight(model)) is None:
         return None
-    ops, stack = sys.modules["keras"].ops, list(frames.outward())[::-1]
+    ops = sys.modules["keras"].ops
+    stack = list(frames.outward())[::-1]
     name = f"{name_of(model, stack) or 'model'}: {weight.path}"
     value = "NaN" if ops.any(ops.isnan(weight)) else "infinite"
     reference = weakref.ref(model)
@@ -46,7 +47,9 @@ def _hit_in(model: Any) -> Hit | None:
 
 
 def _circumstances(model: Any, stack: list[Any]) -> Circumstances:
-    ops, rates, scale = sys.modules["keras"].ops, [], None
+    ops = sys.modules["keras"].ops
+    rates = []
+    scale = None
     with BestEffort("reading the learning rate and the input"):
         rates = [float(ops.convert_to_numpy(model.optimizer.learning_rate))]
         given = next(
@@ -66,7 +69,8 @@ class Fits(LoopSupport):
         if module.__name__ != "keras":
             return
         callbacks = module.callbacks.CallbackList
-        real_begin, real_end = callbacks.on_epoch_begin, callbacks.on_train_batch_end
+        real_begin = callbacks.on_epoch_begin
+        real_end = callbacks.on_train_batch_end
         epoch = 0
 
         @functools.wraps(real_begin)
@@ -88,7 +92,8 @@ class Fits(LoopSupport):
                 steps.library_stepped({"epoch": epoch, "batch": batch}, (loss, lambda: _hit_in(self.model)))
             return result
 
-        callbacks.on_epoch_begin, callbacks.on_train_batch_end = on_epoch_begin, on_train_batch_end
+        callbacks.on_epoch_begin = on_epoch_begin
+        callbacks.on_train_batch_end = on_train_batch_end
 
 
 LOOPS = Fits()

@@ -39,4 +39,5 @@ def run_fit_loop(trainer: Any, package: ModuleType) -> None:
     for tell in (hooks._call_callback_hooks, hooks._call_lightning_module_hook):
         tell(trainer, "on_fit_end")
     hooks._call_teardown_hook(trainer)
-    trainer.state.status, trainer.state.stage = type(trainer.state.status).FINISHED, None
+    trainer.state.status = type(trainer.state.status).FINISHED
+    trainer.state.stage = None

@@ -71,7 +71,9 @@ class Fits(LoopSupport):
         if "lightning" not in module.__name__:
             return
         fetcher = compat.fetcher_class(module)
-        real_fit, real_iter, real_next = module.Trainer.fit, fetcher.__iter__, fetcher.__next__
+        real_fit = module.Trainer.fit
+        real_iter = fetcher.__iter__
+        real_next = fetcher.__next__
 
         def loop_of(fetcher: Any) -> FitLoop | None:
             loop = running(FitLoop)
@@ -92,10 +94,13 @@ class Fits(LoopSupport):
         def draw(self: Any) -> Any:
             return loop.draw(self, real_next) if (loop := loop_of(self)) else real_next(self)
 
-        module.Trainer.fit, fetcher.__iter__, fetcher.__next__ = fit, begin, draw
+        module.Trainer.fit = fit
+        fetcher.__iter__ = begin
+        fetcher.__next__ = draw
 
     def resume(self, method: Callable[..., Any], owner: Any, saved: dict[str, Any]) -> Any:
-        package, should_stop = sys.modules[saved["package"]], owner.should_stop
+        package = sys.modules[saved["package"]]
+        should_stop = owner.should_stop
 
         def go_on(*_: object) -> None:
             owner.should_stop = should_stop

@@ -1,4 +1,4 @@
-"""Arrays. A view crosses as a view of its root, the array that holds the memory."""
+"""How NumPy's arrays, generators and options cross."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from colabguard.transfer.buffers.regions import Region, allocate
 from colabguard.transfer.pickling.components import ATTRIBUTES, Attributes, Edge, Originals, StateComponent
 from colabguard.transfer.pickling.type_adapter import TypeAdapter, TypeSupport, Unpicklable
 from colabguard.transfer.pickling.writer import Writer
+from colabguard.transfer.process_settings import Setting, Stage
 
 GLOBAL_GENERATOR = "numpy.random.mtrand", "_rand"  # its module and its name
 GENERATOR_CLASS = "numpy.random._generator.Generator"
@@ -115,7 +116,8 @@ class Objects(StateComponent):
     def apply(self, obj: Array, content: Any) -> None:
         if content:
             content = (np.nan if item is Nan else item for item in content)
-            writeable, obj.flags.writeable = obj.flags.writeable, True
+            writeable = obj.flags.writeable
+            obj.flags.writeable = True
             items = np.fromiter(content, object, obj.size)
             np.asarray(obj)[...] = items.astype(obj.dtype, copy=False).reshape(obj.shape)
             obj.flags.writeable = writeable
@@ -147,7 +149,9 @@ def _holds_a_secret(array: Array, vault: Vault) -> bool:
 
 
 def _reduce(writer: Writer, array: Array) -> Any:
-    cls, root, dtype = type(array), _root(array), array.dtype
+    cls = type(array)
+    root = _root(array)
+    dtype = array.dtype
     if writer.direction in ("snapshot", "checkpoint") and _holds_a_secret(
         root, writer.namespace.secrets.vault
     ):
@@ -235,7 +239,9 @@ def _array(cls: type) -> TypeAdapter:
     return TypeAdapter(_reduce, (MEMORY, FORM, OBJECTS, *attributes), _blank)
 
 
-MEMORY, FORM, OBJECTS = ArrayMemory(), Form(), Objects()
+MEMORY = ArrayMemory()
+FORM = Form()
+OBJECTS = Objects()
 ADAPTERS = TypeSupport(
     {
         "numpy.ndarray": _array,
@@ -247,3 +253,31 @@ ADAPTERS = TypeSupport(
     },
     nans=("numpy.nan",),
 )
+
+
+def _read_options(numpy: Any) -> dict[str, Any]:
+    printing = {key: value for key, value in numpy.get_printoptions().items() if key != "override_repr"}
+    return {"errors": numpy.geterr(), "printing": printing}
+
+
+def _write_options(numpy: Any, key: str, value: dict[str, Any]) -> None:
+    (numpy.seterr if key == "errors" else numpy.set_printoptions)(**value)
+
+
+def _write_state(module: Any, _: str, pickled: bytes) -> None:
+    state = pickle.loads(pickled)
+    if state["bit_generator"] != module.get_state(legacy=False)["bit_generator"]:
+        module.set_bit_generator(getattr(module, state["bit_generator"])())
+    module.set_state(state)
+
+
+SETTINGS = {
+    "numpy": Setting("The options of NumPy", "numpy", _read_options, _write_options),
+    "numpy.random": Setting(
+        "The random state of NumPy",
+        "numpy.random",
+        lambda module: {"": pickle.dumps(module.get_state(legacy=False))},  # as bytes, it can be compared
+        _write_state,
+        Stage.GENERATOR,
+    ),
+}

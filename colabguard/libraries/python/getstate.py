@@ -149,7 +149,8 @@ class OwnState(State):
         return _remainder(_declared_state(obj), attributes), attributes
 
     def content(self, obj: Any) -> Any:
-        attributes, state = _attributes(obj), _declared_state(obj)
+        attributes = _attributes(obj)
+        state = _declared_state(obj)
         return _Pending(type(obj), attributes, state, sends_state=bool(_remainder(state, attributes)))
 
     def difference(self, obj: Any, baseline: Originals) -> Any:
@@ -184,7 +185,8 @@ class OwnState(State):
 
 
 def _reduce(writer: Writer, obj: Any) -> Any:
-    cls, attributes = type(obj), _attributes(obj)
+    cls = type(obj)
+    attributes = _attributes(obj)
     is_lent = cls.__dictoffset__ and id(own_dict(obj)) in writer.dicts_in_variables  # `config = vars(obj)`
     if is_lent and not slot_names(cls) and not _owns_a_resource(cls) and _can_cross(attributes):
         return new, (cls,), (own_dict(obj), []), None, None, fill_with_dict

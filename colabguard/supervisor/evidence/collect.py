@@ -79,7 +79,9 @@ def _read_child(child: Child, sources: Sources) -> ProcessEvidence:
 
 
 def collect(observed: Observed, sources: Sources) -> Evidence:
-    child, state, transcript = observed.child, observed.state, observed.transcript
+    child = observed.child
+    state = observed.state
+    transcript = observed.transcript
     has_died = child.has_died and not (observed.has_finished or observed.stop or state.device_is_dead)
     evidence = Evidence(
         options=observed.command.options,
@@ -136,7 +138,9 @@ def _scene_in_cells(scene: Scene, sources: Sources) -> Scene:
 
 
 def _add_last_moments(evidence: Evidence, observed: Observed, sources: Sources) -> None:
-    child, inspection, has_died = observed.child, observed.inspection, evidence.returncode is not None
+    child = observed.child
+    inspection = observed.inspection
+    has_died = evidence.returncode is not None
     evidence.memory = observed.memory()
     evidence.memory_curve = observed.curves.memory.points()
     evidence.device_memory_curve = observed.curves.device_memory.points()
@@ -162,7 +166,8 @@ def _running_at_death(lanes: list[ring.Lane], found: Stacks) -> list[Op]:
 
 
 def _add_steps(evidence: Evidence, board: Scoreboard, curves: Curves) -> None:
-    evidence.good_steps, evidence.curves = max(0, board.words[scoreboard.GOOD_STEPS]), curves.points()
+    evidence.good_steps = max(0, board.words[scoreboard.GOOD_STEPS])
+    evidence.curves = curves.points()
     evidence.total_steps = board.total_steps
     evidence.visit, evidence.visit_checksum = divmod(
         board.words[scoreboard.VISIT], scoreboard.VISIT_CHECKSUMS
@@ -206,7 +211,8 @@ def collect_lost(run: Run) -> Evidence:
     if evidence.snapshot and evidence.snapshot.count > evidence.good_steps:
         evidence.good_steps, evidence.last_step = evidence.snapshot.count, evidence.snapshot
     if evidence.phase in ("run", "snapshot"):
-        evidence.running, evidence.recent = ring.running(ring.read_lanes(memory)), ring.recent(memory)
+        evidence.running = ring.running(ring.read_lanes(memory))
+        evidence.recent = ring.recent(memory)
     if 0 < (line := board.words[scoreboard.LINE]) <= len(lines := run.info.source.split("\n")):
         evidence.line = Frame(f"Cell [{run.info.cell}]", line, TOP_LEVEL, lines[line - 1].strip())
     return evidence

@@ -21,7 +21,8 @@ class Curves:
     """What the child posts on its scoreboard as it steps, and the memory that it takes meanwhile."""
 
     def __init__(self, board: Scoreboard) -> None:
-        self._board, self._read = board, 0
+        self._board = board
+        self._read = 0
         self._recent: deque[Step] = deque(maxlen=256)
         self.memory, self.device_memory = Curve(), Curve()  # bytes, by second
 
@@ -66,7 +67,9 @@ def progress_of(
 ) -> Progress:
     """`spared` is the report on a child that went on computing after Stop."""
     spared = spared if monitor.is_spared else None
-    board, words, waiting = child.board, child.board.words, None
+    board = child.board
+    words = child.board.words
+    waiting = None
     if monitor.interrupts:
         waiting = stopping(monitor.seconds_until_kill, is_spared=spared is not None)
     elif child.is_building:

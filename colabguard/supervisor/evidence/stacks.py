@@ -15,12 +15,12 @@ from pathlib import Path
 import psutil
 
 from colabguard.model.evidence import Stall, Subprocess, Thread
-from colabguard.rundir.dumps import Dump, parse_dump, parse_native
-from colabguard.rundir.process_dir import FREEZE_SIGNAL, ProcessDir, read_tail
+from colabguard.rundir.process_dir import FREEZE_SIGNAL, Dump, ProcessDir, parse_dump, parse_native, read_tail
 from colabguard.supervisor.evidence.sources import Sources
 from colabguard.supervisor.process.probes import cpu_seconds
 
-_MOST_PROCESSES, _NATIVE_FRAMES = 64, 8
+_MOST_PROCESSES = 64
+_NATIVE_FRAMES = 8
 
 
 @dataclasses.dataclass
@@ -56,7 +56,8 @@ def of_the_living(
     family = [process for process in family if folder.dump(process.pid).exists()][:_MOST_PROCESSES]
     others = [process.pid for process in family if process.pid != pid]
     native = {other: _waiting_in(other) for other in others}
-    started, used = time.monotonic(), {other: cpu_seconds(other) for other in others}
+    started = time.monotonic()
+    used = {other: cpu_seconds(other) for other in others}
     if stuck:
         native |= {each: frames for each in (pid, *others[:2]) if (frames := _spy(each))}
         time.sleep(max(0.0, started + 0.2 - time.monotonic()) if others else 0)

@@ -7,7 +7,7 @@ import re
 import time
 from collections.abc import Callable
 
-from colabguard.model.output import Output
+from colabguard.model.events import Output
 
 _THREAD = re.compile(
     r"block: \[\d{1,10},\d{1,10},\d{1,10}\], thread: \[\d{1,10},\d{1,10},\d{1,10}\],? Assertion "
@@ -16,7 +16,8 @@ _END = "` failed."
 _BAR = re.compile(r"(?:it/s|s/it)[^\]]{0,200}\]|\[rank\d{1,6}\]: ?|\r")
 _MOST_KINDS = 20
 
-_TAIL, _LONGEST_LINE = 32_000, 16_000
+_TAIL = 32_000
+_LONGEST_LINE = 16_000
 _STREAMS = {"stdout": "stdout", "stderr": "stderr", "fd1": "stdout", "fd2": "stderr"}
 
 
@@ -58,7 +59,8 @@ class Transcript:
     def __init__(self, show: Callable[[str, str], None]) -> None:
         self._show = show
         self._decoders = {origin: codecs.getincrementaldecoder("utf-8")("replace") for origin in _STREAMS}
-        self._partial, self._held_since = "", 0.0
+        self._partial = ""
+        self._held_since = 0.0
         self.asserts = Asserts()
         self.output = self.native = ""
 
@@ -76,7 +78,8 @@ class Transcript:
 
     def flush(self, patience: float = 0.0) -> None:
         if self._partial and time.monotonic() - self._held_since >= patience:
-            text, self._partial = self.asserts.take(self._partial), ""
+            text = self.asserts.take(self._partial)
+            self._partial = ""
             self._pass("fd2", text)
 
     def _pass(self, origin: str, text: str) -> None:

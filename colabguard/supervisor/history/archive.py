@@ -8,9 +8,9 @@ from pathlib import Path
 
 from colabguard.diagnosis.verdict import abandoned, diagnose, with_note, with_text
 from colabguard.log import log
+from colabguard.model.cell import Options
 from colabguard.model.errors import GuardError, describe
 from colabguard.model.evidence import Attempt
-from colabguard.model.options import Options
 from colabguard.model.process import this_process
 from colabguard.model.report import Report
 from colabguard.render.text import report_text
@@ -141,7 +141,9 @@ class PendingRun:
         self, begin: Callable[[], tuple[Run, list[str]]], listener: Listener, told: set[str]
     ) -> None:
         """`told` has the warnings not to repeat, and gains the new ones."""
-        self._begin, self._listener, self._told = begin, listener, told
+        self._begin = begin
+        self._listener = listener
+        self._told = told
         self.opened: Run | None = None
         self.warnings: list[str] = []
 

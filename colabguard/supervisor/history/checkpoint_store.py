@@ -35,7 +35,8 @@ class CheckpointStore:
 
     def __init__(self, catalogue: Catalogue, scratch: Scratch) -> None:
         self._catalogue = catalogue
-        folder, name = catalogue.folder, new_name(time.time())
+        folder = catalogue.folder
+        name = new_name(time.time())
         self.local = Checkpoints(folder / CHECKPOINTS / name)
         try:
             if is_on_drive(folder):

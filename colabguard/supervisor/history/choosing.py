@@ -48,7 +48,8 @@ def to_export(catalogue: Catalogue) -> Run:
 def _last_with_snapshot(catalogue: Catalogue, command: str) -> Run:
     """The latest failure that left a snapshot. A typo or a healthy cell since does not hide it."""
     own, unsure = catalogue.own_runs()
-    saved, unsure = list(filter(_has_snapshot, own)), list(filter(_has_snapshot, unsure))
+    saved = list(filter(_has_snapshot, own))
+    unsure = list(filter(_has_snapshot, unsure))
     if saved and _has_trained_to_the_end(saved[0]):
         saved, unsure = (
             [run for run in runs if not _was_set_up_anew(run, saved[0])] for runs in (saved, unsure)
@@ -72,18 +73,21 @@ def _has_trained_to_the_end(run: Run) -> bool:
 
 def _was_set_up_anew(run: Run, later: Run) -> bool:
     """Had the run's variables been deleted, or made by other cells, by the time of the later run?"""
-    before, after = run.info.made_by or {}, later.info.made_by or {}
+    before = run.info.made_by or {}
+    after = later.info.made_by or {}
     changed = (before[name] != after.get(name) for name in _saved_variables(run) & before.keys())
     return run.info.started < later.info.started and any(changed)
 
 
 def check_not_outdated(catalogue: Catalogue, run: Run, command: str = "%guard restore") -> None:
     """Raises if the run's snapshot would overwrite what a later guarded cell has achieved."""
-    saved, problem = run, None
+    saved = run
+    problem = None
     for later in catalogue.own_runs()[0]:
         continues = later == run or with_snapshots(later) == run or later.info.resumed_from == run.name
         if continues and later.info.resumed_from and later.has_finished:
-            saved, problem = with_snapshots(later), "That cell has since been resumed and has finished"
+            saved = with_snapshots(later)
+            problem = "That cell has since been resumed and has finished"
     for name in sorted(_saved_variables(run)) if problem is None else ():
         last = catalogue.identity.cells.last_run_on(name)
         if last and (last.run_started or 0) > run.info.started:
@@ -127,7 +131,8 @@ def to_resume(catalogue: Catalogue, source: str, uses: set[str]) -> Run:
         )
     resumable = [run for run in distances if not run.has_finished and _has_snapshot(run)]
     if exact := [run for run, distance in distances.items() if not distance]:
-        best, rivals = exact[0], []
+        best = exact[0]
+        rivals = []
     else:
         # A cell that finished before the last failure is not what the user has come back for.
         since = resumable[0].info.started if resumable else 0

@@ -20,7 +20,8 @@ class NotebookSecrets:
     """Keeps the namespace's collection of secrets up to date, and hides them in text."""
 
     def __init__(self, namespace: Namespace) -> None:
-        self._namespace, self.collection = namespace, namespace.secrets
+        self._namespace = namespace
+        self.collection = namespace.secrets
         self._files: dict[Mention, None] = {}
 
     def note_code(self, python: str) -> None:

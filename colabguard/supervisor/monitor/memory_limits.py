@@ -49,7 +49,9 @@ class MemoryLimits:
 
     def add(self, sample: MemorySample, steps: int, now: float) -> Stop | None:
         """Returns the limit that has been reached."""
-        used, room, most = sample.used, sample.room, self._max_memory or math.inf
+        used = sample.used
+        room = sample.room
+        most = self._max_memory or math.inf
         self._note_request(sample)
         self._recent.append(reading := _Reading(now, steps, used))
         # What is loaded before the first step is no growth per step.
@@ -79,7 +81,8 @@ class MemoryLimits:
 
     def _allocation(self) -> int | None:
         """Return the size of the last large block, if filling it accounts for most of the growth since."""
-        request, last = self._request, self._last
+        request = self._request
+        last = self._last
         if request is None or last is None:
             return None
         grown = last.used - request.used_before

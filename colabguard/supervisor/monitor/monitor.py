@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from colabguard.model.cell import Options
 from colabguard.model.events import Event
 from colabguard.model.evidence import Stall, Stop
-from colabguard.model.options import Options
 from colabguard.supervisor.monitor import time_limits
 from colabguard.supervisor.monitor.memory_limits import MemoryLimits
 from colabguard.supervisor.monitor.stalls import StallTracker
@@ -71,8 +71,10 @@ class Monitor:
     ) -> None:
         """With `spares_child`, an interrupt that comes before the cell waits for it, rather than kill."""
         self._is_replay = is_replay  # so it has no work to lose
-        self._spares_child, self.owes_interrupt = spares_child, False
-        self._options, self._clock = options, clock
+        self._spares_child = spares_child
+        self.owes_interrupt = False
+        self._options = options
+        self._clock = clock
         self.state = RunState()
         self._stage_began = self._last_sampled = self._asked_at = clock.now()
         self.stalls = StallTracker(self._stage_began)
@@ -171,7 +173,8 @@ class Monitor:
 
     def on_interrupt(self, sample: Sample, count: int) -> list[Action]:
         """The user has pressed Stop, `count` times in all."""
-        now, self.interrupts = self._clock.now(), count
+        now = self._clock.now()
+        self.interrupts = count
         self.stalls.add(sample, now)
         self.interrupted_late |= self.state.stage is RunStage.ENDED
         if self.state.stage < RunStage.RUNNING and not self._spares_child:
@@ -202,5 +205,6 @@ class Monitor:
         return [Thaw(), LastSnapshot(patience, most and most + most // 4)]
 
     def _inspect(self, now: float, *, is_stuck: bool = True) -> Inspect:
-        stall, self._inspected = self.stalls.summary(now), self.stalls.since
+        stall = self.stalls.summary(now)
+        self._inspected = self.stalls.since
         return Inspect(stall, closely=is_stuck and not stall.stepping)

@@ -8,9 +8,11 @@ from colabguard.model.evidence import Hotspot, Stall
 from colabguard.model.report import Op
 from colabguard.supervisor.monitor.state import Sample
 
-_SHORTEST_NOTICE, _TIMES_USUAL = 5.0, 20
+_SHORTEST_NOTICE = 5.0
+_TIMES_USUAL = 20
 _PROFILE_AFTER = 0.5  # seconds without a step
-_CPU_EVERY, _CPU_READINGS = 0.25, 8
+_CPU_EVERY = 0.25
+_CPU_READINGS = 8
 
 
 class StallTracker:
@@ -21,7 +23,8 @@ class StallTracker:
         self._usual: float | None = None
         self._latest = Sample()
         self._cpu: deque[tuple[float, float]] = deque(maxlen=_CPU_READINGS)  # (time, CPU seconds)
-        self._subprocess_cpu, self._subprocess_busy = 0.0, now
+        self._subprocess_cpu = 0.0
+        self._subprocess_busy = now
         self.restart(now)
 
     def restart(self, now: float) -> None:
@@ -40,13 +43,15 @@ class StallTracker:
         return now - self.since > _PROFILE_AFTER
 
     def add(self, sample: Sample, now: float) -> None:
-        before, self._latest = self._latest, sample
+        before = self._latest
+        self._latest = sample
         if not self._cpu or now - self._cpu[-1][0] > _CPU_EVERY:
             self._cpu.append((now, sample.cpu_seconds))
             if sample.cpu_seconds - self._cpu[0][1] > 0.1:
                 self.last_busy = now
         if abs(sample.subprocess_cpu_seconds - self._subprocess_cpu) > 0.2:
-            self._subprocess_cpu, self._subprocess_busy = sample.subprocess_cpu_seconds, now
+            self._subprocess_cpu = sample.subprocess_cpu_seconds
+            self._subprocess_busy = now
         if sample.steps != before.steps:
             gap = (now - self.since) / max(1, sample.steps - before.steps)
             self._usual = gap if self._usual is None else 0.8 * self._usual + 0.2 * gap
@@ -78,7 +83,9 @@ class StallTracker:
         return now - max(self.since, self.last_output) > max(silence, 2 * (self._usual or 0))
 
     def summary(self, now: float) -> Stall:
-        first, latest, total = self._first or self._latest, self._latest, self._hits.total()
+        first = self._first or self._latest
+        latest = self._latest
+        total = self._hits.total()
         then, used = self._cpu[0] if self._cpu else (now, 0.0)
         hotspots = [
             Hotspot(*self._examples[key], count / total)

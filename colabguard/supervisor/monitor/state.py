@@ -83,7 +83,9 @@ class RunState:
                 self.awaits_threads = True
             case Ended():
                 self.awaits_threads = False
-                self.stage, self.ending, self.payloads = RunStage.ENDED, event.ending, event.payloads
+                self.stage = RunStage.ENDED
+                self.ending = event.ending
+                self.payloads = event.payloads
                 self.notes += event.notes
             case ResultsWritten() | ResultsKept():
                 self.results = event
@@ -104,7 +106,8 @@ class RunState:
             case NodesTraced(ranges):
                 self.node_ranges = ranges
             case Described(scene, is_final):
-                self.scene, self.is_scene_final = scene, is_final
+                self.scene = scene
+                self.is_scene_final = is_final
             case Surveyed(holders):
                 self.holders = holders
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable
 
+from colabguard.model.cell import Options
 from colabguard.model.evidence import Evidence, Stop
-from colabguard.model.options import Options
 from colabguard.supervisor.monitor.stalls import StallTracker
 from colabguard.supervisor.monitor.state import RunStage
 
@@ -16,7 +16,8 @@ IDLE_AFTER = 3.0  # without work, after which a child counts as blocked
 LONGEST_START = 300.0  # the first builds the recorder
 LONGEST_TIDYING = 60.0  # between two cells
 LONGEST_SAVING = 60.0  # of one variable into a checkpoint, with no byte moved
-LONGEST_SURVEY, LONGEST_DESCRIBING = 3.0, 1.0
+LONGEST_SURVEY = 3.0
+LONGEST_DESCRIBING = 1.0
 LONGEST_LAST_STEP, LONGEST_LAST_SNAPSHOT = 30.0, 120.0  # before a stop for time or memory
 LONGEST_SCRIPT_START = 60.0  # for the imports of a script of `%guard repro`
 
@@ -86,7 +87,8 @@ class AwakeClock:
 
     def __init__(self, system_clock: Callable[[], float]) -> None:
         self._system_clock = system_clock
-        self._seconds, self._last_reading = 0.0, system_clock()
+        self._seconds = 0.0
+        self._last_reading = system_clock()
 
     def now(self) -> float:
         reading = self._system_clock()

@@ -30,6 +30,9 @@ from colabguard.model.events import (
     Done,
     Ended,
     Event,
+    InputRequest,
+    Message,
+    Output,
     Preloading,
     ResultsWritten,
     Running,
@@ -38,7 +41,6 @@ from colabguard.model.events import (
     decode_event,
 )
 from colabguard.model.findings import Runtime
-from colabguard.model.output import InputRequest, Message, Output
 from colabguard.rundir.channel import EVENT, MESSAGE, STDOUT, Decoder, split_message
 from colabguard.rundir.journal import undo_left_over
 from colabguard.rundir.process_dir import RESIDENT_FLAG, ChildDir, map_file
@@ -64,11 +66,13 @@ class Child:
     ) -> None:
         self.is_resident = is_resident
         self.on_event: Callable[[Event], None] | None = None  # whoever happens to be reading
-        self.blocking, self.environment = blocking, process_settings.start_environment()
+        self.blocking = blocking
+        self.environment = process_settings.start_environment()
         self.runtime = Runtime(blocks_launches=blocking is not False)  # until it has counted the GPUs
         self.preloading: str | None = None  # the package that it is importing
         self.is_building = self.holds_frames = False
-        self.cells, self.runs_a_cell = 0, False
+        self.cells = 0
+        self.runs_a_cell = False
         self.sources: set[str] = set()  # the names of those that it has
         self.imports: set[str] = set()
         self._owed = 0  # commands that it has not finished
@@ -110,7 +114,9 @@ class Child:
 
     def _connect(self, url: str) -> zmq.Socket[bytes]:
         socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
-        socket.identity, socket.linger, socket.reconnect_ivl = self._session.bsession, 0, 20
+        socket.identity = self._session.bsession
+        socket.linger = 0
+        socket.reconnect_ivl = 20
         socket.connect(url)
         return socket
 
@@ -171,7 +177,8 @@ class Child:
         # The channel is read first and returned last: what C wrote before an event then precedes it.
         data = read_pipe(self._channel)
         pipes = Output("fd1", read_pipe(self.process.stdout)), Output("fd2", read_pipe(self.process.stderr))
-        native, news = [output for output in pipes if output.data], list[News]()
+        native = [output for output in pipes if output.data]
+        news = list[News]()
         for kind, payload in self._decoder.feed(data):
             if kind == EVENT:
                 self._note(event := decode_event(payload))

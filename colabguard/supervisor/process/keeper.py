@@ -77,7 +77,10 @@ def _tell(control: int, number: int) -> None:
 
 
 def main() -> None:
-    control, notebook, scratch, command = int(sys.argv[1]), int(sys.argv[2]), sys.argv[3], sys.argv[4:]
+    control = int(sys.argv[1])
+    notebook = int(sys.argv[2])
+    scratch = sys.argv[3]
+    command = sys.argv[4:]
     os.set_inheritable(control, False)
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)

@@ -11,9 +11,8 @@ from colabguard.diagnosis.freezes import BUILDING
 from colabguard.log import is_logging, log, pass_on
 from colabguard.model.commands import Checkpointing, LoadCheckpoint, WarmUp
 from colabguard.model.errors import GuardError, describe
-from colabguard.model.events import Event, Handling, Loaded, Logged
+from colabguard.model.events import Event, Handling, Loaded, Logged, Output
 from colabguard.model.evidence import Progress
-from colabguard.model.output import Output
 from colabguard.model.units import listed
 from colabguard.supervisor.listener import Listener
 from colabguard.supervisor.monitor import time_limits
@@ -59,7 +58,8 @@ class ChildPool:
 
     def ready(self, blocking: bool | None, listener: Listener) -> Child:
         """An idle child. One that died, or never finished tidying up, gets one successor."""
-        inherited, unloadable = self.current, len(self._unloadable)
+        inherited = self.current
+        unloadable = len(self._unloadable)
         child = self.get(blocking)
         try:
             child.drop_frames()
@@ -84,7 +84,8 @@ class ChildPool:
         return child
 
     def discard(self) -> None:
-        child, self.current = self.current, None
+        child = self.current
+        self.current = None
         if child is None:
             return
         if child.has_died and not child.cells:

@@ -44,14 +44,17 @@ class Probe:
     """Takes the samples of one run."""
 
     def __init__(self, child: Child, machine: MachineMemory, max_memory: int | None) -> None:
-        self._child, self._machine, self._max_memory = child, machine, max_memory
+        self._child = child
+        self._machine = machine
+        self._max_memory = max_memory
         self.pid = child.process.pid or 0
         self.family: list[psutil.Process] = []  # the child and its subprocesses, as last found
         self._oom_kills = machine.oom_kills()
         self._shared = self._in_subprocesses = self._faults = 0
         self._earliest_exact = self._next_exact = 0.0
         self._room: Room | None = None
-        self._room_until, self._room_below = 0.0, 0
+        self._room_until = 0.0
+        self._room_below = 0
 
     def find_family(self) -> None:
         self.family = self._child.process.family()
@@ -89,7 +92,8 @@ class Probe:
 
     def memory(self, is_tight: bool) -> MemorySample | None:
         """Return None if the child has died. Unless memory `is_tight`, the free room may be a second old."""
-        now, others = time.monotonic(), [process.pid for process in self.family if process.pid != self.pid]
+        now = time.monotonic()
+        others = [process.pid for process in self.family if process.pid != self.pid]
         status = read_numbers(Path(f"/proc/{self.pid}/status"))
         if not (total := _resident(self.pid, status) + sum(map(memory_of, others))):
             return None
@@ -114,16 +118,16 @@ class Probe:
         return now > self._earliest_exact and copied > room / 2
 
     def _split_shared(self, total: int, others: list[int], now: float) -> None:
-        self._faults, shares = (
-            _page_faults(others),
-            [read_numbers(Path(f"/proc/{pid}/smaps_rollup")) for pid in others],
-        )
+        self._faults = _page_faults(others)
+        shares = [read_numbers(Path(f"/proc/{pid}/smaps_rollup")) for pid in others]
         self._in_subprocesses = sum(share.get("Private_Dirty", 0) for share in shares)
         exact = memory_of(self.pid, exact=True) + sum(
             _share(pid, share) for pid, share in zip(others, shares, strict=True)
         )
-        self._shared, cost = max(0, total - exact), time.monotonic() - now
-        self._earliest_exact, self._next_exact = now + 4 * cost, now + max(2.0, 200 * cost)
+        self._shared = max(0, total - exact)
+        cost = time.monotonic() - now
+        self._earliest_exact = now + 4 * cost
+        self._next_exact = now + max(2.0, 200 * cost)
 
 
 def memory_of(pid: int, *, exact: bool = False) -> int:
@@ -184,7 +188,8 @@ def _room_in_shm() -> Room | None:
 
 def left_running(family: list[psutil.Process], child: int | None) -> list[str]:
     """Return each program that would end with the child, and is neither a fork of it nor a helper."""
-    commands, sessions = {}, {}
+    commands = {}
+    sessions = {}
     for process in family:
         with contextlib.suppress(psutil.Error, OSError):
             sessions[process.pid] = os.getsid(process.pid)

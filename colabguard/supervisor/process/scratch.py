@@ -20,7 +20,8 @@ from colabguard.supervisor.waiting import in_background
 
 _LONGEST_BASE = 60  # a socket's path has room for 107 bytes
 
-_FIRST_AFTER, _LAST_WAIT = 1.0, 0.5
+_FIRST_AFTER = 1.0
+_LAST_WAIT = 0.5
 
 
 def _base() -> Path:

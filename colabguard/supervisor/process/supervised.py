@@ -92,7 +92,8 @@ class SupervisedProcess:
     def family(self) -> list[psutil.Process]:
         """The process and all that it started, orphans included."""
         if (pids := psutil.pids()) != self._pids:  # finding them reads a file for every process there is
-            self._pids, self._family = pids, []
+            self._pids = pids
+            self._family = []
             with contextlib.suppress(psutil.Error):
                 self._family = psutil.Process(self._keeper.pid).children(recursive=True)
         return self._family

@@ -8,10 +8,10 @@ from contextlib import AbstractContextManager
 
 from colabguard.diagnosis.replays import replay_for, surfaced_late, with_findings, with_replay
 from colabguard.diagnosis.verdict import diagnose
+from colabguard.model.cell import Cadence
 from colabguard.model.commands import Replay
 from colabguard.model.errors import GuardError
 from colabguard.model.evidence import Attempt, Evidence
-from colabguard.model.options import Cadence
 from colabguard.model.report import Report
 from colabguard.rundir.runs import Run
 from colabguard.rundir.snapshots import Snapshot
@@ -27,7 +27,9 @@ class Replayer:
     """Replays a failure from the nearest snapshot. It changes no variable and no file."""
 
     def __init__(self, dispatcher: Dispatcher, archive: Archive, variables: VariablesSwitch) -> None:
-        self._dispatcher, self._archive, self._variables = dispatcher, archive, variables
+        self._dispatcher = dispatcher
+        self._archive = archive
+        self._variables = variables
 
     def explain(self, failure: Failure, listener: Listener) -> Report:
         """Add what a replay finds to the failure's report, store that, and return it."""
@@ -55,7 +57,8 @@ class Replayer:
 
     def rerun(self, failure: Failure, replay: Replay, listener: Listener) -> tuple[Evidence, int]:
         """Returns what was seen, and the step that the replay began at."""
-        first, command = failure.attempt.evidence, failure.job.command
+        first = failure.attempt.evidence
+        command = failure.job.command
         if first.phase != "run" and not first.variables_kept:
             raise GuardError("That run failed outside the cell's own code, so there is no step to replay.")
         nearest = _nearest_snapshot(failure.run, replay.step - replay.lead)

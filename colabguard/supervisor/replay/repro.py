@@ -31,7 +31,9 @@ class Reproducer:
     """Has a replay capture candidate scripts, tries them, and writes out the smallest that fails alike."""
 
     def __init__(self, replayer: Replayer, scratch: Scratch, secrets: NotebookSecrets) -> None:
-        self._replayer, self._scratch, self._secrets = replayer, scratch, secrets
+        self._replayer = replayer
+        self._scratch = scratch
+        self._secrets = secrets
 
     def export(self, failure: Failure, folder: Path | None, python: str | None, listener: Listener) -> str:
         """`python` is a second interpreter to try it under. Returns what to tell the user."""
@@ -64,7 +66,8 @@ class Reproducer:
     def _capture(self, failure: Failure, work: Path, listener: Listener) -> list[str]:
         """Fills `work` with a folder for each candidate. Returns notes on what went wrong in that."""
         self._replayer.locate(failure, listener)
-        nonfinite, report = failure.attempt.nonfinite, failure.attempt.report
+        nonfinite = failure.attempt.nonfinite
+        report = failure.attempt.report
         backward = any(op.role == "node" for op in report.running)
         if (nonfinite or backward) and not report.replay:  # the origin line is needed
             self._replayer.explain(failure, listener)
@@ -116,7 +119,8 @@ class Reproducer:
 
     def _write(self, first: Attempt, chosen: Path | None, verdicts: list[str], target: Path) -> str:
         target.mkdir(parents=True, exist_ok=True)
-        script, lines = "", list(verdicts)
+        script = ""
+        lines = list(verdicts)
         if chosen:
             about = json.loads((chosen / "about.json").read_text())
             script = (chosen / "repro.py").read_text(encoding="utf-8")

@@ -53,7 +53,8 @@ def _run(
     environment = {name: value for name, value in os.environ.items() if name != "MPLBACKEND"}
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [environment.get("PYTHONPATH"), os.getcwd()]))
 
-    clock, output = AwakeClock(time.monotonic), b""
+    clock = AwakeClock(time.monotonic)
+    output = b""
     deadline = time_limits.LONGEST_SCRIPT_START + patience
     with (
         _changes_hidden(scratch) as protection,
@@ -78,7 +79,8 @@ def _run(
 @contextlib.contextmanager
 def _changes_hidden(scratch: Scratch) -> Iterator[dict[str, str]]:
     """Yield the environment that keeps the script's changes to files from lasting."""
-    folder, library = scratch.folder("trial"), interposer.build(scratch.path)
+    folder = scratch.folder("trial")
+    library = interposer.build(scratch.path)
     try:
         if library:
             yield interposer.overlaying(library, folder)

@@ -61,8 +61,11 @@ class CopiedVariables(Variables):
     ) -> None:
         self._children = children
         self.lost: list[Lost] = []  # what the placeholders from a checkpoint stand for
-        self._namespace, self._scratch, self._machine = namespace, scratch, machine
-        self._store, self._modules = Store(scratch.path / "store", by_pages=True), ModuleVersions()
+        self._namespace = namespace
+        self._scratch = scratch
+        self._machine = machine
+        self._store = Store(scratch.path / "store", by_pages=True)
+        self._modules = ModuleVersions()
         self.room = RoomForChild(namespace, self._store, children)
         self._assignments: set[tuple[str, ...]] = set()  # `a.b = ...` anywhere in the notebook
         self._undos: dict[Path, Undo] = {}  # by the folder of a run's snapshots
@@ -86,7 +89,8 @@ class CopiedVariables(Variables):
 
     def prepare(self, task: Task, listener: Listener) -> Checkout:
         refuse_failed_device()
-        cell, resumed = task.cell, task.resumed
+        cell = task.cell
+        resumed = task.resumed
         undo = self._undos.get(resumed.snapshot.folder.parent) if resumed else None
         plan = SendPlan(
             _needs(cell, resumed),
@@ -97,7 +101,8 @@ class CopiedVariables(Variables):
             source=cell.python,
         )
         try:
-            folder, changes = self._scratch.folder("in"), self._scratch.folder("out")
+            folder = self._scratch.folder("in")
+            changes = self._scratch.folder("out")
             with in_transit(listener, "send") as meter:
                 sent = send(self._namespace, plan, folder, self._store, meter)
                 replaced = analyse(cell.program).needs.uses
@@ -187,9 +192,14 @@ class _Copy(Checkout):
         undos: dict[Path, Undo],
         room: RoomForChild,
     ) -> None:
-        self.inputs, self.notes = inputs, sent.notes
-        self._sent, self._namespace, self._modules = sent, namespace, modules
-        self._listener, self._undos, self._room = listener, undos, room
+        self.inputs = inputs
+        self.notes = sent.notes
+        self._sent = sent
+        self._namespace = namespace
+        self._modules = modules
+        self._listener = listener
+        self._undos = undos
+        self._room = room
 
     def while_child_loads(self) -> None:
         self._sent.index()
@@ -217,7 +227,8 @@ class _Copy(Checkout):
         return dataclasses.replace(committed, notes=notes + committed.notes + self._room.take_back())
 
     def _apply(self, folder: Path, evidence: Evidence, snapshots: list[Snapshot]) -> Committed:
-        namespace, sent = self._namespace, self._sent
+        namespace = self._namespace
+        sent = self._sent
         changes = self._read(folder)
         has_failed = evidence.raised or evidence.nonfinite
         if has_failed and snapshots:

@@ -37,7 +37,8 @@ class IdleCheckpoints:
         self._due = min(self._due, max(self._clock() + _QUIET, rested))
 
     def on_begin(self) -> None:
-        self._began, self._due = self._clock(), math.inf
+        self._began = self._clock()
+        self._due = math.inf
 
     def on_end(self, *, has_background_work: bool) -> None:
         self._ended = self._clock()

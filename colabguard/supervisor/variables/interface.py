@@ -12,11 +12,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from colabguard.model.cell import Cell
+from colabguard.model.cell import Cell, Options
 from colabguard.model.commands import Copies, Rebuilding, Resident
 from colabguard.model.events import Loaded, ResultsKept, ResultsWritten
 from colabguard.model.evidence import Evidence
-from colabguard.model.options import Options
 from colabguard.rundir.checkpoints import Checkpoints
 from colabguard.rundir.snapshots import Snapshot
 from colabguard.supervisor.history.snapshots import Resumed

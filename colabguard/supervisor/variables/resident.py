@@ -14,7 +14,7 @@ import psutil
 from colabguard.code.cell_log import CellLog
 from colabguard.code.cells import variables_used
 from colabguard.diagnosis.verdict import diagnose
-from colabguard.model.cell import Cell
+from colabguard.model.cell import Cell, Options
 from colabguard.model.checkpoint import Lost, Manifest, notes_on, size_of
 from colabguard.model.commands import (
     Checkpointing,
@@ -37,7 +37,6 @@ from colabguard.model.events import (
     Warned,
 )
 from colabguard.model.evidence import Evidence
-from colabguard.model.options import Options
 from colabguard.model.report import Report
 from colabguard.model.units import listed
 from colabguard.rundir.checkpoints import Checkpoints
@@ -71,8 +70,12 @@ class ResidentVariables(Variables):
         history: Any,
     ) -> None:
         """`history` is the shell's history manager."""
-        self._children, self.store, self._secrets, self._sources = children, store, secrets, sources
-        self._archive, self._history = archive, history
+        self._children = children
+        self.store = store
+        self._secrets = secrets
+        self._sources = sources
+        self._archive = archive
+        self._history = history
         self._history_sent: tuple[Child | None, int] = None, 1  # to which child, and up to which cell
         self.host = ResidentChild(children, sources, self.checkpointing, self._note, self._report_crash)
         self.disk_limit = Options().disk_limit
@@ -103,7 +106,8 @@ class ResidentVariables(Variables):
 
     def take_notes(self) -> list[str]:
         """What has happened between cells."""
-        notes, self._notes = [*self.host.deaths, *self._notes, *self.store.take_notes()], []
+        notes = [*self.host.deaths, *self._notes, *self.store.take_notes()]
+        self._notes = []
         self.host.deaths.clear()
         return [self._secrets.hide(note) for note in dict.fromkeys(notes)]
 
@@ -128,11 +132,13 @@ class ResidentVariables(Variables):
                 "Give the flag to `%guard all`, which then restarts the child and keeps your variables."
             )
         child = self.ready(listener)
-        self._cell, self.disk_limit = task.cell.number, task.options.disk_limit
+        self._cell = task.cell.number
+        self.disk_limit = task.options.disk_limit
         self._wants_checkpoint = True  # even if the child refuses the cell, it has lost track of changes
         self.host.patience = time_limits.for_saving(task.options)
         start = self._history_sent[1] if self._history_sent[0] is child else 1
-        parsed, raw = self._history.input_hist_parsed[start:], self._history.input_hist_raw[start:]
+        parsed = self._history.input_hist_parsed[start:]
+        raw = self._history.input_hist_raw[start:]
         cells = [[python, text] for python, text in zip(parsed, raw, strict=False)]
         self._history_sent = child, start + len(cells)
         environment = start_services(task.cell.python)
@@ -145,7 +151,8 @@ class ResidentVariables(Variables):
         child = self.host.ready(listener)
         notes = self.take_notes()
         if self._unsaved is not None and child is not self._unsaved_in:
-            cell, self._unsaved = self._unsaved, None
+            cell = self._unsaved
+            self._unsaved = None
             cost = (
                 f"Your variables are as they were before cell [{cell}], so go on from there. "
                 "This cell did not run."
@@ -158,13 +165,15 @@ class ResidentVariables(Variables):
     def roll_back(self) -> list[str]:
         """The next child loads the last checkpoint. Returns what that lacks."""
         self._children.discard()
-        manifest, notes = self.store.local.newest(), []
+        manifest = self.store.local.newest()
+        notes = []
         if self._unsaved is not None:
             notes.append(
                 f"No checkpoint has been written since before cell [{self._unsaved}], "
                 "so they are as they were then."
             )
-        self._unsaved, self._told = None, manifest.lost if manifest else []
+        self._unsaved = None
+        self._told = manifest.lost if manifest else []
         return notes + (notes_on(manifest.lost) if manifest else [])
 
     def restore(self, snapshot: Snapshot, *, partial: bool) -> list[str]:
@@ -231,14 +240,16 @@ class ResidentVariables(Variables):
         if manifest.left_out:
             whole = listed([lost.what for lost in manifest.left_out.values()])
             raise GuardError(f"That would cost {whole}. Delete it or make room first. Nothing was changed.")
-        self.host.blocking, self._told = blocking, manifest.lost
+        self.host.blocking = blocking
+        self._told = manifest.lost
         self._children.reset(blocking)
         self.host.ready(listener)
         return ["The child was restarted, with your variables.", *notes_on(manifest.lost), *self.take_notes()]
 
     @contextlib.contextmanager
     def making_room(self, listener: Listener) -> Iterator[None]:
-        child, folder = self.host.ready(listener), str(self.store.local.folder)
+        child = self.host.ready(listener)
+        folder = str(self.store.local.folder)
         try:
             self.host.call(OffloadDevices(folder, empty=True), listener)
             yield
@@ -264,7 +275,8 @@ class ResidentVariables(Variables):
     def _note(self, event: Event) -> None:
         match event:
             case ResultsKept(variables, needs_checkpoint):
-                before, self._names = self._names, self._names if variables is None else set(variables)
+                before = self._names
+                self._names = self._names if variables is None else set(variables)
                 for name in (
                     self.host.skip.keys() & before
                 ) - self._names:  # deleted, so the name is free again
@@ -276,7 +288,8 @@ class ResidentVariables(Variables):
                 self._notes += notes if not self._last_problem else []
                 self._last_problem = notes
             case Checkpointed(int(serial), notes, size):
-                self.serial, self._last_problem = serial, []
+                self.serial = serial
+                self._last_problem = []
                 self._unsaved = None if self.host.child is self._unsaved_in else self._unsaved
                 self._notes += notes
                 self.store.publish(size, self.disk_limit)
@@ -286,7 +299,8 @@ class ResidentVariables(Variables):
                 self._sources.by_name = event.sources | self._sources.by_name
                 told = {each.token for each in (event.lost if self.has_told_losses else self._told)}
                 self._notes += event.notes + notes_on([each for each in event.lost if each.token not in told])
-                self.has_told_losses, self._told = False, []
+                self.has_told_losses = False
+                self._told = []
             case Warned(text) if self.host.is_between_cells:
                 self._notes.append(text)
             case Relocated():
@@ -297,8 +311,10 @@ class ResidentVariables(Variables):
 
 class _InChild(Checkout):
     def __init__(self, inputs: Inputs, variables: ResidentVariables, cell: Cell) -> None:
-        self.inputs, self.notes = inputs, []
-        self._variables, self._cell = variables, cell
+        self.inputs = inputs
+        self.notes = []
+        self._variables = variables
+        self._cell = cell
 
     def while_child_loads(self) -> None:
         pass

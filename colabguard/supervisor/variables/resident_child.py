@@ -26,14 +26,16 @@ from colabguard.model.events import (
     Event,
     Faulted,
     Handling,
+    InputRequest,
     Loaded,
     Logged,
+    Message,
+    Output,
     Refused,
     as_error,
 )
 from colabguard.model.evidence import Evidence, Progress
 from colabguard.model.findings import Scene
-from colabguard.model.output import InputRequest, Message, Output
 from colabguard.model.process import this_process
 from colabguard.model.report import Report, innermost_own
 from colabguard.model.units import listed
@@ -49,7 +51,8 @@ from colabguard.supervisor.process.probes import cpu_seconds
 from colabguard.supervisor.variables.idle_checkpoints import IdleCheckpoints
 from colabguard.supervisor.waiting import Interrupts
 
-_TICK, _SAY_AFTER = 0.05, 5.0
+_TICK = 0.05
+_SAY_AFTER = 5.0
 _BUSY = 0.2  # CPU seconds
 _RUN_CODE = ("execute_request", "comm_msg")
 
@@ -66,14 +69,13 @@ class ResidentChild:
         report: Callable[[Evidence], Report],
     ) -> None:
         """`report` stores the report of a crash between cells, and returns it."""
-        self._report, self._scene = report, Scene()
+        self._report = report
+        self._scene = Scene()
         self._idle = IdleCheckpoints(time.monotonic)
-        self._children, self._sources, self._settings, self._pass_event = (
-            children,
-            sources,
-            settings,
-            on_event,
-        )
+        self._children = children
+        self._sources = sources
+        self._settings = settings
+        self._pass_event = on_event
         self.blocking: bool | None = None
         self.patience = time_limits.LONGEST_SAVING
         self.skip: dict[str, str] = {}  # what has killed a child while it was saved or loaded, and how
@@ -96,8 +98,12 @@ class ResidentChild:
             self._bury(self.child)
         child = self._children.get(self.blocking)
         if child is not self.child:
-            self.child, self._reported, self._handling, self._is_loading = child, None, [], True
-            child.on_event, self._is_new = self._note, True
+            self.child = child
+            self._reported = None
+            self._handling = []
+            self._is_loading = True
+            child.on_event = self._note
+            self._is_new = True
             settings = self._settings()
             self.send(LoadCheckpoint(settings, settings.folder))
             self.send(SaveCheckpoint(settings))
@@ -123,7 +129,8 @@ class ResidentChild:
         """A loaded, idle child. It gives up when two in a row die with nothing for the next one to skip."""
         fruitless = 0
         while fruitless < 2:
-            child, skipped = self.start(), len(self.skip)
+            child = self.start()
+            skipped = len(self.skip)
             if this_process.last_report is not self._reported and this_process.last_report:
                 self._reported = this_process.last_report
                 self.send(RememberReport(self._reported))
@@ -215,7 +222,9 @@ class ResidentChild:
         was_interrupted = False
         for now in child.wait(lambda: child.is_idle, lambda: self._read(child, listener, _TICK)):
             if (state := (self._handling, child.board.words[MOVED])) != seen:
-                seen, since, was_interrupted = state, now, False
+                seen = state
+                since = now
+                was_interrupted = False
             patience = time_limits.LONGEST_START if self._is_loading else self.patience
             if now - since > patience + time_limits.GRACE:
                 child.process.kill()
@@ -271,7 +280,8 @@ class ResidentChild:
     def _bury(self, child: Child) -> None:
         """Learn what can be learnt from a child that has died between cells."""
         self._read(child, Listener(), 0)
-        ending, doing = how_it_ended(child.process.returncode), "between cells"
+        ending = how_it_ended(child.process.returncode)
+        doing = "between cells"
         if self._handling:
             doing = (
                 f"while it {'loaded' if self._is_loading else 'saved'} "

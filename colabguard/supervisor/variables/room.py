@@ -6,9 +6,9 @@ import dataclasses
 import math
 from collections.abc import Collection, Iterable
 
+from colabguard.model.cell import Options
 from colabguard.model.errors import CannotCross
 from colabguard.model.findings import FullDevice, Holder
-from colabguard.model.options import Options
 from colabguard.model.units import MIB, size_text
 from colabguard.supervisor.process.pool import ChildPool
 from colabguard.supervisor.waiting import Interrupts
@@ -27,7 +27,8 @@ from colabguard.transfer.offload import (
 )
 from colabguard.transfer.send import Sent
 
-_LEAST_GROWTH, _GROWTH_SHARE = 32 * MIB, 1 / 16
+_LEAST_GROWTH = 32 * MIB
+_GROWTH_SHARE = 1 / 16
 _LOST_CHILD = (
     "The child still held GPU memory that your variables needed back, so it was ended, "
     "with what had stayed behind in it."
@@ -38,8 +39,11 @@ class RoomForChild:
     """The notebook's device storages and host buffers, while one cell or replay runs."""
 
     def __init__(self, namespace: Namespace, store: Store, children: ChildPool) -> None:
-        self._namespace, self._store, self._children = namespace, store, children
-        self._offload, self._backing = Offload(namespace), FileBacking([])
+        self._namespace = namespace
+        self._store = store
+        self._children = children
+        self._offload = Offload(namespace)
+        self._backing = FileBacking([])
         self._childs_least = math.inf
         self._notes: list[str] = []
         self.needed_first: set[int] = set()  # the ids of storages to refill before the cell's changes apply
@@ -51,7 +55,8 @@ class RoomForChild:
         Raises CannotCross if the copy cannot fit.
         """
         self._backing = FileBacking([(region, self._store.folder / name) for region, name in sent.files])
-        self._childs_least, self.unsent = math.inf, set()
+        self._childs_least = math.inf
+        self.unsent = set()
         copied = [region for region in sent.regions if region.device]
         release_device_memory()  # the cache of a plain cell, which this one would have used again
         obstacle = None if options.offload else "`offload` is off"
@@ -103,7 +108,8 @@ class RoomForChild:
 
         Call it before `take_back`.
         """
-        seen, own = set[int](), []
+        seen = set[int]()
+        own = []
         for name in [*self._namespace.variables(), "Out"]:
             regions = [
                 region for region in device_regions(self._namespace, [name]) if region.device == full.name
@@ -127,7 +133,8 @@ class RoomForChild:
         with Interrupts().held():
             refilled = self._offload.refill(but=but, make_room=self._end_child)
             self._backing.end()
-        notes, self._notes = self._notes, []
+        notes = self._notes
+        self._notes = []
         return notes + refilled
 
     def _end_child(self) -> None:

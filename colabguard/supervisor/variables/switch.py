@@ -15,9 +15,9 @@ from IPython.core.getipython import get_ipython
 from colabguard.compat.jupyter import forget_outputs
 from colabguard.compat.set_tables import hash_secret
 from colabguard.files.interposer import FIXED_HASH_SECRET
+from colabguard.model.cell import Options
 from colabguard.model.checkpoint import PastCell
 from colabguard.model.errors import GuardError, describe
-from colabguard.model.options import Options
 from colabguard.model.units import listed
 from colabguard.supervisor.evidence.sources import Sources
 from colabguard.supervisor.history.secrets import NotebookSecrets
@@ -50,8 +50,12 @@ class VariablesSwitch:
         secrets: NotebookSecrets,
         sources: Sources,
     ) -> None:
-        self._namespace, self._children, self._secrets, self._sources = namespace, children, secrets, sources
-        self._copied, self._new_resident = copied, functools.cache(new_resident)
+        self._namespace = namespace
+        self._children = children
+        self._secrets = secrets
+        self._sources = sources
+        self._copied = copied
+        self._new_resident = functools.cache(new_resident)
         self.resident: ResidentVariables | None = None
 
     @property
@@ -75,7 +79,8 @@ class VariablesSwitch:
         namespace = self._namespace
         try:
             resident = self._new_resident()
-            resident.host.blocking, resident.disk_limit = options.blocking, options.disk_limit
+            resident.host.blocking = options.blocking
+            resident.disk_limit = options.disk_limit
             self._children.are_resident = True
             self._children.resident_hash_secret = _hash_secret_for(namespace)
             self._children.get(options.blocking)  # it starts while the variables are written
@@ -95,7 +100,8 @@ class VariablesSwitch:
                     f"The variables could not be moved, and are still here. {describe(error)}"
                 ) from None
             raise
-        lost, variables = resident.last_loaded.lost, namespace.variables()
+        lost = resident.last_loaded.lost
+        variables = namespace.variables()
         blocked = {
             token: obj for group in saved.pickles for obj, token in group.writer.blocked.values() if token
         }
@@ -112,7 +118,8 @@ class VariablesSwitch:
         del saved, regions, variables, blocked, staying
         gc.collect()
         release_device_memory()
-        self.resident, notes = resident, resident.take_notes()
+        self.resident = resident
+        notes = resident.take_notes()
         if lost:
             notes.append(
                 f"Could not move: {listed([each.what for each in lost])}. "
@@ -138,7 +145,8 @@ class VariablesSwitch:
 
         Without `force`, it refuses if the child has anything that cannot come along.
         """
-        resident, notes = self.resident, []
+        resident = self.resident
+        notes = []
         assert resident is not None
         try:
             resident.host.ready(listener)
@@ -153,7 +161,9 @@ class VariablesSwitch:
                 )
         self._children.discard()  # first, as its memory may be needed
         loaded = self._copied.recover(resident.store.local, listener)
-        self.resident, self._children.are_resident, self._namespace.kept = None, False, {}
+        self.resident = None
+        self._children.are_resident = False
+        self._namespace.kept = {}
         if loaded.lost:
             notes.append(f"Could not move: {listed([each.what for each in loaded.lost])}. Make that again.")
         return resident.take_notes() + notes + loaded.notes

@@ -118,7 +118,8 @@ def _reduce_function(writer: Writer, function: types.FunctionType) -> Any:
     writer.uses.append(Uses(mentioned=names_in_annotations(function.__annotations__)))
     scope: Any = function.__globals__
     code = original_of(function.__code__)
-    used, own = scan(code), {}
+    used = scan(code)
+    own = {}
     if scope is writer.namespace.globals:
         own = writer.globals_for(used)
     elif getattr(module := sys.modules.get(scope.get("__name__")), "__dict__", None) is scope:
@@ -272,7 +273,8 @@ def fill_class(cls: type, body: dict[str, Any]) -> None:
 
 
 def _reduce_method(writer: Writer, method: types.MethodType) -> Any:
-    function, owner = method.__func__, method.__self__
+    function = method.__func__
+    owner = method.__self__
     name = getattr(function, "__name__", "")
     # Each side has its own class of `sys.stdout`.
     shared = issubclass(type(owner), io.TextIOBase) or (isinstance(owner, type) and is_importable(owner))
@@ -350,7 +352,8 @@ def fill_cell(cell: types.CellType, content: Any) -> None:
     CONTENTS.apply(cell, content)
 
 
-FUNCTION, BODY = Function(), ClassBody()
+FUNCTION = Function()
+BODY = ClassBody()
 CODE_ADAPTERS = {
     "builtins.type": TypeAdapter(_reduce_class, (BODY,)),
     "builtins.module": TypeAdapter(_reduce_module),

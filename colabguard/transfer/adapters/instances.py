@@ -57,7 +57,8 @@ _PROTOCOL = (
 _set_dict = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.py_object, ctypes.c_void_p)(
     ("PyObject_GenericSetDict", ctypes.pythonapi)
 )
-_HEAP_TYPE, _MADE_IN_C = 1 << 9, 1 << 7 | 1 << 8
+_HEAP_TYPE = 1 << 9
+_MADE_IN_C = 1 << 7 | 1 << 8
 
 
 def native_base(cls: type) -> type:
@@ -135,7 +136,9 @@ def raw(
     cls: type, attributes: Attributes = ATTRIBUTES, make: Any = None, more: tuple[StateComponent, ...] = ()
 ) -> TypeAdapter:
     """Cross by attributes, items and `more` alone, without running any of the class's own code."""
-    components, base, singletons = (*layout(cls, attributes), *more), native_base(cls), _singletons(cls)
+    components = (*layout(cls, attributes), *more)
+    base = native_base(cls)
+    singletons = _singletons(cls)
     state_components = tuple(component for component in components if component is not CLASS)
     shared = {id(value): name for name, value in vars(cls).items() if type(value) is dict}
 

@@ -79,7 +79,8 @@ class Outbox:
             return
         merged, places = self._merge()
         spans: list[Span] = []
-        small, large = [], []
+        small = []
+        large = []
         for region, members, sharing, in_file in self._locate(merged):
             if in_file:
                 path, offset, access = in_file
@@ -153,12 +154,15 @@ class Inbox:
     """With `lazy`, large buffers stay in their files until written to. Otherwise all are copied."""
 
     def __init__(self, folder: Path, *, lazy: bool, meter: Meter | None = None) -> None:
-        self._folder, self._lazy, self._meter = folder, lazy, meter or Meter()
+        self._folder = folder
+        self._lazy = lazy
+        self._meter = meter or Meter()
         self.spans: list[Span] = []
         self._places: list[tuple[int, int, int]] = []
         if (manifest := folder / "buffers").exists():
             where, spans, self._places = marshal.loads(manifest.read_bytes())
-            self._store, self.spans = folder / where, [Span(*span) for span in spans]
+            self._store = folder / where
+            self.spans = [Span(*span) for span in spans]
             self._meter.total = sum(span.size for span in self.spans)
         self._originals: dict[int, Region] = {}
         self._shared: dict[int, Region] = {}
@@ -221,7 +225,8 @@ class Inbox:
         home = self._shared.get(index) if self._is_mapped(self.spans[index]) else None
         # `share_memory_()` moves a storage out of its mapping.
         if home and region.address == home.address + offset and can_see_dirty_pages():
-            pages, lead = dirty_pages(region), region.address % mmap.PAGESIZE
+            pages = dirty_pages(region)
+            lead = region.address % mmap.PAGESIZE
             blocks = [
                 (at, min(_BLOCK, size - at))
                 for at in range(0, size if 1 in pages else 0, _BLOCK)

@@ -20,7 +20,8 @@ from colabguard.plugins.discovery import ExtensionPoint
 CHUNK = 32 * MIB
 
 _libc = ctypes.CDLL(None, use_errno=True)
-_pointer, _size = ctypes.c_void_p, ctypes.c_size_t
+_pointer = ctypes.c_void_p
+_size = ctypes.c_size_t
 _libc.mmap.restype = _pointer
 _libc.mmap.argtypes = [_pointer, _size, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
 _libc.munmap.argtypes = [_pointer, _size]
@@ -29,7 +30,9 @@ _view = ctypes.PYFUNCTYPE(ctypes.py_object, _pointer, ctypes.c_ssize_t, ctypes.c
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
 )
 _WRITABLE = 0x200
-_READ_WRITE, _MAP_FIXED, _MREMAP_TO_ADDRESS = mmap.PROT_READ | mmap.PROT_WRITE, 0x10, 3
+_READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
+_MAP_FIXED = 0x10
+_MREMAP_TO_ADDRESS = 3
 
 
 @dataclass(slots=True, eq=False)
@@ -104,7 +107,8 @@ class MappedFile:
         finally:
             os.close(fd)
         weakref.finalize(self, _libc.munmap, start, size + lead).atexit = False
-        self._address, self._size = start + lead, size
+        self._address = start + lead
+        self._size = size
 
     def region(self) -> Region:
         return Region(self._address, self._size, self)
@@ -137,7 +141,8 @@ def make_anonymous(region: Region) -> None:
     fresh = _checked(_libc.mmap(None, region.size, _READ_WRITE, flags, -1, 0))
     ctypes.memmove(fresh, region.address, region.size)
     remap = _libc["mremap"]  # only Linux has it
-    remap.restype, remap.argtypes = _pointer, [_pointer, _size, _size, ctypes.c_int, _pointer]
+    remap.restype = _pointer
+    remap.argtypes = [_pointer, _size, _size, ctypes.c_int, _pointer]
     _checked(remap(fresh, region.size, region.size, _MREMAP_TO_ADDRESS, region.address))
 
 

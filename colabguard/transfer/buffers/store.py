@@ -16,7 +16,8 @@ import xxhash
 from colabguard.log import BestEffort
 from colabguard.transfer.buffers.regions import CHUNK, FileMaps, MappedFile, Region, make_anonymous, map_over
 
-_ON_DEVICE, _MOST_NAMES = "device-", 20_000
+_ON_DEVICE = "device-"
+_MOST_NAMES = 20_000
 _names: dict[str, str] = {}  # for each checksum from a device, the digest of the bytes that had it
 
 
@@ -61,7 +62,9 @@ class Store:
         self, folder: Path, fingerprint: Callable[[Region], str] = fingerprint_of, *, by_pages: bool = False
     ) -> None:
         """With `by_pages`, bytes lie as far into their page in a file as in memory. See paging.py."""
-        self.folder, self._fingerprint, self._by_pages = folder, fingerprint, by_pages
+        self.folder = folder
+        self._fingerprint = fingerprint
+        self._by_pages = by_pages
         self._latest: dict[tuple[str | None, int], tuple[str, weakref.ref[object]]] = {}
 
     def offset(self, region: Region) -> int:
@@ -85,7 +88,8 @@ class Store:
     def put(self, key: str, region: Region, advance: Callable[[int], None]) -> str:
         """Returns the name of the file. A device's bytes are hashed as they pass, to be read only once."""
         self.folder.mkdir(exist_ok=True, mode=0o700)
-        partial, hashes = self.folder / f"{key}.partial", []
+        partial = self.folder / f"{key}.partial"
+        hashes = []
         try:
             with partial.open("wb") as file:
                 file.write(bytes(self.offset(region)))
@@ -130,7 +134,9 @@ class FileBacking:
         return sum(region.size for region, _ in self._waiting)
 
     def begin(self) -> None:
-        waiting, self._waiting, maps = self._waiting, [], FileMaps()
+        waiting = self._waiting
+        self._waiting = []
+        maps = FileMaps()
         for region, path in waiting:
             lead = -region.address % mmap.PAGESIZE
             pages = region.part(lead, (region.size - lead) // mmap.PAGESIZE * mmap.PAGESIZE)

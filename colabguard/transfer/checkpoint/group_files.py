@@ -32,14 +32,18 @@ class GroupFiles:
         limit: int,
         meter: Meter,
     ) -> None:
-        self._checkpoints, self._limit, self._meter = checkpoints, limit, meter
+        self._checkpoints = checkpoints
+        self._limit = limit
+        self._meter = meter
         self._earlier = {group.key: group for manifest in earlier for group in manifest.parts}
         self._room = limit - size_of(unchanged)
-        self.folder, self.digests = checkpoints.folder, Digests()
+        self.folder = checkpoints.folder
+        self.digests = Digests()
 
     def put(self, pickled: GroupPickle, lost: list[Lost], *, must_fit: bool = True) -> Group:
         """Raises OSError if there is no room for it."""
-        size, key = pickled.size(), pickled.key(self.digests)
+        size = pickled.size()
+        key = pickled.key(self.digests)
         if must_fit and size > max(self._room, _ALWAYS_FITS):
             raise NoRoom(
                 f"{size_text(size)} more would exceed ColabGuard.disk_limit, "
@@ -52,7 +56,8 @@ class GroupFiles:
         return dataclasses.replace(group, names=list(pickled.entries), lost=lost)  # equal values share files
 
     def _write(self, pickled: GroupPickle, key: str) -> Group:
-        folder, store = self._checkpoints.group_folder(key), self._checkpoints.store
+        folder = self._checkpoints.group_folder(key)
+        store = self._checkpoints.store
         delete(folder)
         folder.mkdir(mode=0o700)
         stored = pickled.write(folder, Store(store, self.digests), self._meter)

@@ -11,7 +11,8 @@ from typing import Any
 from colabguard.code.origins import is_importable
 from colabguard.transfer.checkpoint.pickles import Entry, GroupPickle
 
-_LONGEST_PLAIN, _RETRIES = 1000, 3
+_LONGEST_PLAIN = 1000
+_RETRIES = 3
 
 
 def pool_of(value: Any) -> str | None:
@@ -85,12 +86,14 @@ class Grouping:
         spans = [
             (region, group) for group in self._ids for region in group.writer.outbox.regions if region.size
         ]
-        end, holder = 0, None
+        end = 0
+        holder = None
         for region, group in sorted(spans, key=lambda span: span[0].address):
             if holder and holder is not group and region.address < end and not region.device:
                 return [holder, group]
             if region.address + region.size > end and not region.device:
-                end, holder = region.address + region.size, group
+                end = region.address + region.size
+                holder = group
         return None
 
     def _merge(self, groups: list[GroupPickle]) -> None:

@@ -91,7 +91,8 @@ class CellInputs:
 
 
 def _inputs(names: Iterable[str], groups: Mapping[str, Tracked], lost: Sequence[Lost]) -> list[Input]:
-    inputs, by_group = [], defaultdict[Tracked, list[str]](list)
+    inputs = []
+    by_group = defaultdict[Tracked, list[str]](list)
     for name in sorted(set(names) & groups.keys()):
         if key := key_of_left_out(name, lost):
             inputs.append(Input([name], [], key))

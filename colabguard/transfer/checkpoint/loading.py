@@ -139,7 +139,8 @@ class GroupLoader:
     """Reads groups, and gathers what must be said of them."""
 
     def __init__(self, namespace: Namespace, checkpoints: Checkpoints) -> None:
-        self._namespace, self._checkpoints = namespace, checkpoints
+        self._namespace = namespace
+        self._checkpoints = checkpoints
         self.placeholders: list[Placeholder] = []
         self.secrets: Values = namespace.secrets.vault.values
         self.lacking_secrets: list[str] = []
@@ -152,10 +153,12 @@ class GroupLoader:
         self._outputs: dict[int, Any] = {}
 
     def read(self, group: Group) -> dict[str, Entry]:
-        folder, entries = self._checkpoints.group_folder(group.key), {}
+        folder = self._checkpoints.group_folder(group.key)
+        entries = {}
         with bulk_work(), (folder / OBJECTS).open("rb") as file:
             reader = Reader(file, self._namespace, Inbox(folder, lazy=False))
-            reader.secrets, reader.forgives = self.secrets, self.forgives
+            reader.secrets = self.secrets
+            reader.forgives = self.forgives
             for name in group.names:
                 location, value = reader.read()
                 entries[name] = location or name, value
@@ -217,7 +220,8 @@ def _place_placeholders(
     namespace: Namespace, manifest: Manifest, problems: dict[str, str], loader: GroupLoader
 ) -> list[Lost]:
     """Give each missing variable one, and let each say what it stands for. Returns all that is missing."""
-    whole, lost = dict(manifest.left_out), []
+    whole = dict(manifest.left_out)
+    lost = []
     for group in manifest.groups:
         if why := problems.get(group.key):
             names = [name for name in group.names if name in manifest.variables]

@@ -29,8 +29,11 @@ class Losses:
         *,
         is_first: bool,
     ) -> None:
-        self._namespace, self._made_in, self._known = namespace, made_in, known
-        self._cells, self._is_first = cells, is_first
+        self._namespace = namespace
+        self._made_in = made_in
+        self._known = known
+        self._cells = cells
+        self._is_first = is_first
         self._left_out: dict[str, list[str]] = {}  # names, by the reason
 
     def within(self, pickled: GroupPickle) -> list[Lost]:

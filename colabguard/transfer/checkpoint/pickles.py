@@ -86,9 +86,12 @@ class _Sink:
     """Hashes what is written, looks for secrets in it, and keeps it if there is a folder for that."""
 
     def __init__(self, secrets: Iterable[str], folder: Path | None) -> None:
-        self._secrets, self._tail = list(map(as_bytes, secrets)), b""
+        self._secrets = list(map(as_bytes, secrets))
+        self._tail = b""
         self.file = tempfile.SpooledTemporaryFile(_IN_MEMORY, dir=str(folder)) if folder else None  # noqa: SIM115
-        self.hash, self.size, self.secrets_seen = xxhash.xxh3_128(), 0, set[bytes]()
+        self.hash = xxhash.xxh3_128()
+        self.size = 0
+        self.secrets_seen = set[bytes]()
 
     def write(self, data: Any) -> None:
         view = memoryview(data).cast("B")
@@ -109,7 +112,9 @@ class GroupPickle:
         self, namespace: Namespace, adapters: AdapterCache, folder: Path | None, *, masks: bool = False
     ) -> None:
         """Without a `folder` for large pickles to spill into, it can be examined but not written."""
-        self._namespace, self._adapters, self._folder = namespace, adapters, folder
+        self._namespace = namespace
+        self._adapters = adapters
+        self._folder = folder
         self._sink = _Sink(() if masks else namespace.secrets.vault, folder)
         self.writer = (MaskingWriter if masks else CheckpointWriter)(self._sink, namespace, adapters)
         self.entries: dict[str, Entry] = {}
@@ -148,7 +153,8 @@ class GroupPickle:
 
     def uses(self) -> Uses:
         """The globals that the functions among its objects refer to."""
-        writer, together = self.writer, Uses()
+        writer = self.writer
+        together = Uses()
         for uses in writer.uses:
             together.read |= uses.read | uses.written | uses.mentioned
             together.words |= uses.words

@@ -101,7 +101,8 @@ class Preamble:
 
     def end(self, saved: dict[str, Any]) -> list[str]:
         """After the variables, which the magics may use. Returns what to tell the user."""
-        notes, settings = [], {}
+        notes = []
+        settings = {}
         shell: Any = get_ipython()
         for name, line in self.magics:
             try:

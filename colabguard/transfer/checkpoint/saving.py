@@ -47,7 +47,9 @@ class Checkpointer:
         self, namespace: Namespace, sources: Mapping[str, Source], announce: Callable[[list[str]], None]
     ) -> None:
         """`announce` hears which variables are next, as their own code may kill the process."""
-        self._namespace, self._sources, self._announce = namespace, sources, announce
+        self._namespace = namespace
+        self._sources = sources
+        self._announce = announce
         self.tracker = Tracker(namespace)
         self.inputs = CellInputs(self.tracker)
         self.lost: dict[str, Lost] = {}  # by token
@@ -70,13 +72,15 @@ class Checkpointer:
 
         With `moving`, the process is about to give up its variables.
         """
-        tracker, checkpoints = self.tracker, Checkpoints(Path(settings.folder))
+        tracker = self.tracker
+        checkpoints = Checkpoints(Path(settings.folder))
         if moving or not (self._kept and checkpoints.manifest_file(self._kept[0].serial).exists()):
             checkpoints.create()  # the folder may have been cleaned
             self._kept = list(checkpoints.manifests())
             tracker.suspect_all()
         self._discard_damaged(checkpoints, thoroughly=moving)
-        entries, notes = tracker.entries(with_comms=moving), list[str]()
+        entries = tracker.entries(with_comms=moving)
+        notes = list[str]()
         self._look_for_secrets(entries)
         dropped, names = tracker.outdated(entries)
         unchanged = [group for group in dict.fromkeys(tracker.groups.values()) if group not in dropped]
@@ -136,10 +140,12 @@ class Checkpointer:
         self, entries: dict[str, Entry], group_files: GroupFiles, skip: dict[str, str], losses: Losses
     ) -> tuple[Grouping, list[Tracked]]:
         """Returns the groups, and a record of each variable that cannot be in any."""
-        adapters, failed = AdapterCache(), []
+        adapters = AdapterCache()
+        failed = []
         grouping = Grouping(lambda: GroupPickle(self._namespace, adapters, group_files.folder))
         for name, (location, value) in entries.items():
-            is_variable, why = isinstance(location, str), skip.get(name)
+            is_variable = isinstance(location, str)
+            why = skip.get(name)
             if why is None:
                 try:
                     if pool_of(value) is None:
@@ -158,7 +164,8 @@ class Checkpointer:
         return grouping, failed
 
     def _store(self, pickled: GroupPickle, is_pool: bool, group_files: GroupFiles, losses: Losses) -> Tracked:
-        writer, began = pickled.writer, time.perf_counter()
+        writer = pickled.writer
+        began = time.perf_counter()
         if not is_pool:
             self._announce(list(pickled.entries))
         group = Tracked(
@@ -218,7 +225,8 @@ class Checkpointer:
         stored = [part for group in groups for part in group.stored]
         left_out = {name: lost for group in groups for name, lost in group.left_out.items()}
         lost = [*left_out.values(), *(each for group in stored for each in group.lost)]
-        inputs, last = self.inputs.for_manifest(groups, lost, checkpoints), self.newest
+        inputs = self.inputs.for_manifest(groups, lost, checkpoints)
+        last = self.newest
         if last and (last.process, last.groups, last.left_out, last.inputs) == (
             process,
             stored,

@@ -121,7 +121,9 @@ class Tracker:
     def read_by(self, python: str) -> set[str]:
         """Return the entries whose present values this code may read, itself or through functions."""
         needs = analyse(python).needs
-        names, words, seen = [*needs.required, *needs.optional], set(needs.uses.words), set[Tracked]()
+        names = [*needs.required, *needs.optional]
+        words = set(needs.uses.words)
+        seen = set[Tracked]()
         for name in names:
             if (group := self.groups.get(name)) and group not in seen:
                 seen.add(group)
@@ -135,7 +137,8 @@ class Tracker:
 
     def suspect(self, names: Iterable[str]) -> None:
         self.is_current = False
-        pending, seen = list(names), set[Tracked]()
+        pending = list(names)
+        seen = set[Tracked]()
         pending += [name for name, group in self.groups.items() if group.is_held]
         own_modules = {module.__name__ for module in local_modules()}  # a function may import one
         for name in pending:
@@ -210,7 +213,8 @@ class Tracker:
         self._ids = {name: id(value) for name, (_, value) in entries.items()}
         self.cells.keep_only(entries)
         self._classes.update(classes)
-        self._suspects, self.is_current = set(), True
+        self._suspects = set()
+        self.is_current = True
 
     def _module_data(self) -> set[str]:
         return {name for name in self.groups if ":" in name}

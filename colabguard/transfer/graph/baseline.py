@@ -43,7 +43,8 @@ class _Batch:
     """The views of one component of some objects of one type."""
 
     def __init__(self, objects: list[Any], component: StateComponent, baseline: Baseline) -> None:
-        self.objects, self.component = objects, component
+        self.objects = objects
+        self.component = component
         views = component.views(objects, baseline)
         self._sizes = [] if component.by_value else list(map(len, views))
         self._members = views if component.by_value else list(_flatten(views))
@@ -63,7 +64,8 @@ class _Batch:
         elif not self._same(views, self._sizes, self._members, self._values):
             ends = itertools.accumulate(self._sizes)
             for obj, view, size, end in zip(self.objects, views, self._sizes, ends, strict=True):
-                members, values = self._members[end - size : end], self._values[end - size : end]
+                members = self._members[end - size : end]
+                values = self._values[end - size : end]
                 if not self._same([view], [size], members, values):
                     yield obj, dict(zip(members, values, strict=True)) if self.component.mapping else members
 
@@ -79,7 +81,9 @@ class Baseline:
     """The objects as they arrived in the child, against which the cell's changes are found."""
 
     def __init__(self, objects: list[Any], namespace: Namespace, inbox: Inbox, unwatched: set[int]) -> None:
-        self.objects, self.namespace, self.inbox = objects, namespace, inbox
+        self.objects = objects
+        self.namespace = namespace
+        self.inbox = inbox
         self.adapters = AdapterCache()
         self.taken = False
         self._ranges: dict[int, list[tuple[int, int]]] = {}
@@ -109,7 +113,8 @@ class Baseline:
 
     def _drop_scaffolding(self) -> None:
         """The tuples, lists and dicts from which objects were built would keep those in use for ever."""
-        objects, lonely = self.objects, next(map(sys.getrefcount, [{}]))
+        objects = self.objects
+        lonely = next(map(sys.getrefcount, [{}]))
         while unused := [
             number
             for number, count in enumerate(map(sys.getrefcount, objects))
@@ -186,7 +191,10 @@ class Baseline:
 
     def changes(self) -> list[tuple[Any, StateComponent]]:
         """Each object that differs from how it arrived, once for each component that does."""
-        self._ranges, self._digests, self._changed, self.unreadable = {}, {}, {}, {}
+        self._ranges = {}
+        self._digests = {}
+        self._changed = {}
+        self.unreadable = {}
         vars(self).pop("_owners", None)
         found = []
         for batch in self._batches:

@@ -70,7 +70,8 @@ def first_difference(code: ClassCode, *, modules_were_edited: bool) -> Differenc
             inherited = next(
                 (found[name] for base in cls.__mro__[1:] if name in (found := _methods(base))), None
             )
-            here, there = ours.get(name, inherited), theirs.get(name, inherited)
+            here = ours.get(name, inherited)
+            there = theirs.get(name, inherited)
             if here and there and not _is_same_code(here, there):
                 return Difference(
                     f"{cls.__qualname__}.{name}", here.partition("#")[0], there.partition("#")[0]

@@ -51,7 +51,8 @@ class LiveParts:
     """The buffers of some variables, by their content, and what in them cannot be pickled, by its path."""
 
     def __init__(self, namespace: Namespace, names: Iterable[str]) -> None:
-        self._namespace, self._digests = namespace, Digests()
+        self._namespace = namespace
+        self._digests = Digests()
         self._roots = {name: namespace.globals[name] for name in names if name in namespace.globals}
         self._writer = Writer(Nowhere(), namespace, "checkpoint", AdapterCache())  # type: ignore[arg-type]
         with bulk_work():

@@ -26,8 +26,7 @@ from typing import Any
 from IPython.core.getipython import get_ipython
 
 from colabguard.code.origins import is_importable, is_local, is_native
-from colabguard.compat.jupyter import mark_closed
-from colabguard.compat.jupyter_versions import set_output, widget_registry
+from colabguard.compat.jupyter import mark_closed, set_output, widget_registry
 from colabguard.log import BestEffort, log
 from colabguard.plugins.discovery import ExtensionPoint
 from colabguard.transfer.namespace import Namespace
@@ -108,7 +107,8 @@ def write(namespace: Namespace, location: Location, value: Any) -> None:
             else:
                 setattr(*attribute, value)
         return
-    holder, key = _holder(namespace, location), location if isinstance(location, str) else location[-1]
+    holder = _holder(namespace, location)
+    key = location if isinstance(location, str) else location[-1]
     if value is NOTHING:
         holder.pop(key, None)
     elif registry := _registry(location):

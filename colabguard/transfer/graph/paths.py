@@ -70,7 +70,8 @@ def follow(obj: Any, link: Link) -> Any:
 def spell(root: str, links: Iterable[Link | None]) -> str:
     """A path as a user would type it."""
     unspoken = {name for support in type_support() for name in support.unspoken}
-    text, through = root, False
+    text = root
+    through = False
     for how, key in filter(None, links):
         if how in ("global", "module data"):
             text = key.replace(":", ".")
@@ -107,7 +108,8 @@ def find_links(
 
     The globals of functions are followed too, unless `skip_globals` is None or names them.
     """
-    adapters, found = AdapterCache(), {}
+    adapters = AdapterCache()
+    found = {}
     came_from: dict[int, tuple[Any, Link | None, Any]] = {
         id(obj): (None, None, obj) for obj in namespace.fixtures()
     }

@@ -17,7 +17,8 @@ from colabguard.transfer.pickling.components import CONTENTS, KEYS, own_dict
 
 Named = tuple[str, Any]  # a path as the user would type it, and what is there
 
-_MOST_OBJECTS, _SHORT = 5000, 16
+_MOST_OBJECTS = 5000
+_SHORT = 16
 _WRAPPERS = {
     types.MethodType: ("__self__", "__func__"),
     types.BuiltinMethodType: ("__self__",),
@@ -44,7 +45,8 @@ def named(names: Iterable[str], scope: Mapping[str, Any]) -> list[Named]:
 
 def reach(roots: Iterable[Named]) -> Iterator[Named]:
     """Nearest first. It goes into neither a library's objects nor long lists, and runs none of the code."""
-    pending, seen = list(roots), set[int]()
+    pending = list(roots)
+    seen = set[int]()
     for path, obj in itertools.islice(pending, _MOST_OBJECTS):
         if type(obj) not in KEYS and id(obj) not in seen:
             seen.add(id(obj))

@@ -257,5 +257,10 @@ class CellContents(StateComponent):
         return ((("attr", "cell_contents"), value) for value in view)
 
 
-ITEMS, MEMBERS, ENTRIES = Items(), Members(), Entries()
-ATTRIBUTES, SLOTS, CLASS, CONTENTS = Attributes(), Slots(), ClassOf(), CellContents()
+ITEMS = Items()
+MEMBERS = Members()
+ENTRIES = Entries()
+ATTRIBUTES = Attributes()
+SLOTS = Slots()
+CLASS = ClassOf()
+CONTENTS = CellContents()

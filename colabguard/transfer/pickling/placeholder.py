@@ -21,7 +21,9 @@ class Placeholder:
     """Its own attributes are underscored, so that they shadow nothing of the object it stands for."""
 
     def __init__(self, what: str, token: str | None = None, left_in: str = "") -> None:
-        self._what, self._token, self._left_in = what, token, left_in
+        self._what = what
+        self._token = token
+        self._left_in = left_in
         self._names: frozenset[str] = frozenset()  # globals that the object may use when it next runs
         if token:
             _alive.add(self)

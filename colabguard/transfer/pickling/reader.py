@@ -67,7 +67,8 @@ class Reader:
     def __init__(
         self, file: IO[bytes], namespace: Namespace, inbox: Inbox, resolve: Callable[[int], Any] | None = None
     ) -> None:
-        self.namespace, self.inbox = namespace, inbox
+        self.namespace = namespace
+        self.inbox = inbox
         self.unwatched: set[int] = set()  # objects that were looked up here, not copied
         self.placeholders: list[Placeholder] = []
         self.failures: list[Failure] = []
@@ -84,7 +85,9 @@ class Reader:
             self._unpickler.resolve = resolve
 
     def read(self) -> Any:
-        token, start, failures = _current.set(self), self._file.tell(), len(self.failures)
+        token = _current.set(self)
+        start = self._file.tell()
+        failures = len(self.failures)
         try:
             try:
                 return self._unpickler.load()

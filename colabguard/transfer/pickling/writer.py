@@ -38,7 +38,9 @@ class _Output:
     """Passes a pickle on, and notices floats and sets in it. The pickler asks no adapter about those."""
 
     def __init__(self, file: IO[bytes]) -> None:
-        self.file, self.may_have_nan, self.may_have_set = file, False, False
+        self.file = file
+        self.may_have_nan = False
+        self.may_have_set = False
 
     def write(self, data: Any) -> None:
         if type(data) is bytes:
@@ -68,7 +70,10 @@ class Writer(pickle.Pickler):
         super().__init__(self.output, protocol=5)
         file.write(self.PREFACE)
         self.memo = {id(obj): (index, obj) for index, obj in enumerate(namespace.fixtures())}
-        self.namespace, self.direction, self.baseline, self._attach = namespace, direction, baseline, attach
+        self.namespace = namespace
+        self.direction = direction
+        self.baseline = baseline
+        self._attach = attach
         self.adapters = adapters
         self.outbox: Outbox = Outbox()
         self.blocked: dict[int, tuple[object, str | None]] = {}  # id -> the object and its token
@@ -115,7 +120,8 @@ class Writer(pickle.Pickler):
         if adapter.fragile and self.direction != "in" and isinstance(reduced, tuple):
             function, args, state, items, entries, setter, *_ = (*reduced, None, None, None, None)
             if state is not None and (setter or hasattr(type(obj), "__setstate__")):
-                state, setter = (setter, state), try_to_set
+                state = (setter, state)
+                setter = try_to_set
             return try_to_build, (kind_of(obj), function, args), state, items, entries, setter
         return reduced
 

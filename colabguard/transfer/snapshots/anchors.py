@@ -64,7 +64,8 @@ def path_to(anchors: list[Anchor], index: int) -> str:
 def find_anchored(namespace: Namespace, anchors: list[Anchor]) -> list[Any]:
     """Each anchor's object, or None."""
     found: list[Any] = []
-    adapters, live_parts = AdapterCache(), functools.cache(functools.partial(LiveParts, namespace))
+    adapters = AdapterCache()
+    live_parts = functools.cache(functools.partial(LiveParts, namespace))
     for index, (parent, link, kind, size) in enumerate(anchors):
         obj = None
         if link[0] == "bytes":

@@ -26,7 +26,9 @@ from colabguard.transfer.snapshots.undo import (
     Undo,
 )
 
-_DEEPEST, _MOST_OBJECTS, _MOST_MEMBERS = 4, 50_000, 200
+_DEEPEST = 4
+_MOST_OBJECTS = 50_000
+_MOST_MEMBERS = 200
 
 
 class Exporter(ABC):
@@ -83,7 +85,8 @@ def _find(exporter: Exporter, namespace: Namespace, names: list[str]) -> Iterato
     pending: list[tuple[list[Link | None], Any]] = [
         ([("global", name)], namespace.globals[name]) for name in names if name in namespace.globals
     ]
-    adapters, seen = AdapterCache(), set(map(id, namespace.fixtures()))
+    adapters = AdapterCache()
+    seen = set(map(id, namespace.fixtures()))
     for links, obj in itertools.islice(pending, _MOST_OBJECTS):
         if paths.is_leaf(obj) or id(obj) in seen:
             continue

@@ -70,7 +70,8 @@ class GroupWriter(SnapshotWriter):
     """Writes each group of variables that a cell has changed since the last checkpoint."""
 
     def __init__(self, namespace: Namespace, tracker: Tracker) -> None:
-        self._namespace, self._tracker = namespace, tracker
+        self._namespace = namespace
+        self._tracker = tracker
         # Unlike an id, these cannot be mistaken for a later value, and holding them costs nothing.
         self.plain_values = {
             name: value for name, value in namespace.variables().items() if pool_of(value) is not None
@@ -96,7 +97,8 @@ class GroupWriter(SnapshotWriter):
         self.written_to = folder.parent
         extra = state.to_stored()
         digests = Digests()
-        generators, entries = process_settings.capture(process_settings.GENERATORS), self._tracker.entries()
+        generators = process_settings.capture(process_settings.GENERATORS)
+        entries = self._tracker.entries()
         with bulk_work():
             changed, unchanged = self._compare(entries, digests)
             bound, routes = self._bindings(entries, changed)
@@ -123,7 +125,8 @@ class GroupWriter(SnapshotWriter):
 
     def _compare(self, entries: dict[str, Entry], digests: Digests) -> tuple[set[str], list[GroupPickle]]:
         """The names whose values differ from the checkpoint's, and the groups in reach that do not."""
-        tracker, unchanged = self._tracker, []
+        tracker = self._tracker
+        unchanged = []
         changed = tracker.rebound(entries) - self.plain_values.keys()
         changed |= self._resumed & entries.keys()
         changed |= {

@@ -59,10 +59,12 @@ class _Graph:
         self.paths: dict[int, tuple[int | None, Link]] = {}
         self.holders: dict[int, list[int]] = {}
         self.held: dict[int, list[int]] = {}
-        known, fixtures = baseline.numbers, set(map(id, baseline.namespace.fixtures()))
+        known = baseline.numbers
+        fixtures = set(map(id, baseline.namespace.fixtures()))
         anchored = {id(obj) for obj in resumed.anchored if type(obj) is not Placeholder}
         patched = {id(patch.target) for patch in resumed.changes.patches}
-        queue, later = deque[int](), deque[int]()
+        queue = deque[int]()
+        later = deque[int]()
 
         def reach(holder: int | None, link: Link | None, obj: Any) -> None:
             key = id(obj)
@@ -105,7 +107,8 @@ class _Graph:
 
     def closure(self, keys: Iterable[int], through: Callable[[int], bool] = lambda key: True) -> set[int]:
         """These, and their holders, and so on upward while `through` allows."""
-        found, pending = set(keys), list(keys)
+        found = set(keys)
+        pending = list(keys)
         while pending:
             if through(key := pending.pop()):
                 pending += (new := set(self.holders.get(key, ())) - found)
@@ -203,7 +206,8 @@ class PatchWriter(SnapshotWriter):
                 baseline=baseline,
                 attach=self._received.attachable(bound),
             )
-            writer.graph, writer.anchors = graph, {}
+            writer.graph = graph
+            writer.anchors = {}
             writer.dump([(writer.persistent_id(obj), recipe) for obj, recipe in blanks])
             writer.dump((bound | rebound, deleted, patches, state.to_stored(), generators))
             file.write(writer.trailer())
@@ -245,7 +249,9 @@ class PatchWriter(SnapshotWriter):
 
         After a restart they may not exist, and then they are made from the snapshot.
         """
-        graph, adapters, neighbours = self._graph, self._baseline.adapters, set[int]()
+        graph = self._graph
+        adapters = self._baseline.adapters
+        neighbours = set[int]()
         for start in {key for holder in holders for key in graph.held.get(holder, ())} - holders:
             members = [start]
             for key in members:

@@ -13,7 +13,10 @@ from typing import Any
 from colabguard.model.report import BadSample, Batch
 from colabguard.watch.scene.variables import name_of
 
-_MOST_KEPT, _MOST_SHOWN, _MOST_LOADERS, _MOST_AHEAD = 512, 64, 3, 64
+_MOST_KEPT = 512
+_MOST_SHOWN = 64
+_MOST_LOADERS = 3
+_MOST_AHEAD = 64
 
 # Gets a value, the tensor that it was found in, and the size of the batch.
 RowFinder = Callable[[float, Any, int], int | None]
@@ -51,7 +54,8 @@ in_use = _InUse()
 def note_draw(draws: Draws) -> None:
     """Those that a step draws from are shown together."""
     if in_use.has_stepped:
-        in_use.passes, in_use.has_stepped = [draws], False
+        in_use.passes = [draws]
+        in_use.has_stepped = False
     elif not in_use.passes or in_use.passes[-1] is not draws:
         in_use.passes = [*(each for each in in_use.passes if each.loader() is not draws.loader()), draws][
             -_MOST_LOADERS:
@@ -66,7 +70,8 @@ def note_end(draws: Draws) -> None:
 def forget() -> None:
     for draws in in_use.passes:
         draws.finders.clear()
-    in_use.passes, in_use.unused = [], 0
+    in_use.passes = []
+    in_use.unused = 0
 
 
 def name_of_data(dataset: object, stack: list[FrameType]) -> str:
@@ -74,7 +79,8 @@ def name_of_data(dataset: object, stack: list[FrameType]) -> str:
 
 
 def _present(stack: list[FrameType]) -> list[tuple[str, list[int], int | None]]:
-    found, stack = [], list(itertools.takewhile(lambda frame: frame.f_code.co_name != "__getitem__", stack))
+    found = []
+    stack = list(itertools.takewhile(lambda frame: frame.f_code.co_name != "__getitem__", stack))
     for draws in [each for each in in_use.passes if each.is_loading] or in_use.passes:
         indices, earlier = draws.in_use(in_use.unused)
         indices = [indices] if type(indices) is int else indices

@@ -50,7 +50,8 @@ def describe_scene(
 
     `on_devices` allows reading from a GPU. `also` are values beside those of the line.
     """
-    stack, own = [frame for frame, _ in places], [place for place in places if frames.is_users(place[0])]
+    stack = [frame for frame, _ in places]
+    own = [place for place in places if frames.is_users(place[0])]
     described = describe_all([*(used_on(*own[-1]) if own else ()), *also])
     scene = Scene(frames.as_frame(*own[-1]) if own else None, [variable for variable, _ in described])
     with BestEffort("naming the modules and the samples"):
@@ -62,7 +63,8 @@ def describe_scene(
         )
     yield scene
 
-    variables, sample = [], scene.sample
+    variables = []
+    sample = scene.sample
     for variable, value in described:
         if found := first_nonfinite(value, on_devices=on_devices):
             index, number = found
@@ -129,7 +131,9 @@ def summarise(
         entries = [*itertools.takewhile(lambda entry: entry.tb_frame not in caught_in, entries), *inner]
     stack = [frames.as_frame(entry.tb_frame, entry.tb_lineno) for entry in entries]
     ends = stack[:100] + stack[100:][-100:]  # of a runaway recursion
-    cls, places, scene = type(error), places_of(interrupt or error), Scene()
+    cls = type(error)
+    places = places_of(interrupt or error)
+    scene = Scene()
     raised = Raised(
         cls.__name__,
         cls.__module__,

@@ -1,4 +1,4 @@
-"""The variables of a line: their names as the user knows them, and their descriptions."""
+"""Name and describe the variables of a line, and find those that hold the most memory."""
 
 from __future__ import annotations
 
@@ -6,7 +6,9 @@ import ast
 import dataclasses
 import functools
 import inspect
+import itertools
 import math
+import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from types import FrameType
@@ -16,9 +18,10 @@ from colabguard.code import frames
 from colabguard.code.names import parse
 from colabguard.compat.frames import variables_of
 from colabguard.log import BestEffort
+from colabguard.model.findings import Holder
 from colabguard.model.report import Variable
-from colabguard.model.units import counted
-from colabguard.plugins.values import first_answer
+from colabguard.model.units import MIB, counted
+from colabguard.plugins.values import Weight, first_answer
 from colabguard.transfer.graph.paths import is_leaf
 from colabguard.transfer.namespace import SHELL_NAMES
 from colabguard.transfer.pickling.components import own_dict
@@ -55,7 +58,8 @@ def name_of(obj: object, stack: Iterable[FrameType]) -> str | None:
 
 def used_on(frame: FrameType, line: int) -> list[tuple[str, Any]]:
     """The values that the statement there reads, each under its expression."""
-    scope, found = frame.f_globals | variables_of(frame), {}
+    scope = frame.f_globals | variables_of(frame)
+    found = {}
     for node in _expressions(frames.source_of(frame.f_code.co_filename), line):
         if (value := _look_up(node, scope)) is not _MISSING:
             found[ast.unparse(node)] = value
@@ -94,7 +98,8 @@ def _look_up(node: ast.expr, scope: Mapping[str, Any]) -> Any:
         case ast.Attribute(owner, name) if (held := _look_up(owner, scope)) is not _MISSING:
             return inspect.getattr_static(held, name, _MISSING)
         case ast.Subscript(owner, index):
-            held, key = _look_up(owner, scope), _look_up(index, scope)
+            held = _look_up(owner, scope)
+            key = _look_up(index, scope)
             if type(held) is dict and type(key) in (str, int):
                 return held.get(key, _MISSING)
             if type(held) in (list, tuple) and type(key) is int and -len(held) <= key < len(held):
@@ -149,3 +154,56 @@ def first_nonfinite(value: Any, *, on_devices: bool) -> tuple[list[int], float] 
     with BestEffort("looking for a NaN"):
         return first_answer(lambda support: support.first_nonfinite(value, on_devices=on_devices))
     return None
+
+
+_SAMPLE = 16
+_DEEPEST = 3
+_WORTH_NAMING, _LONG_GRAPH = 20 * MIB, 200  # bytes, nodes
+_CONTAINERS = (list, tuple, set, deque, dict)
+
+
+def _weigh(value: Any, depth: int = 0) -> Weight:
+    if not isinstance(value, _CONTAINERS):
+        return first_answer(lambda support: support.weigh(value)) or Weight(sys.getsizeof(value))
+    items = value.values() if isinstance(value, dict) else value
+    sample = [_weigh(item, depth + 1) for item in itertools.islice(items, _SAMPLE if depth < _DEEPEST else 0)]
+    scale = len(value) / max(1, len(sample))
+    size = sum(weight.size for weight in sample)
+    nodes = sum(weight.nodes for weight in sample)
+    return Weight(sys.getsizeof(value) + int(scale * size), int(scale * nodes))
+
+
+def _candidates(name: str, value: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
+    if is_leaf(value) and not isinstance(value, str | bytes):
+        return
+    small_dict = isinstance(value, dict) and len(value) <= _SAMPLE and all(type(key) is str for key in value)
+    if small_dict and depth < _DEEPEST:
+        for key, held in value.items():
+            yield from _candidates(f"{name}[{key!r}]", held, depth + 1)
+    elif isinstance(value, _CONTAINERS) or hasattr(type(value), "nbytes") or not hasattr(value, "__dict__"):
+        yield name, value
+    elif depth < 2:
+        for key, held in list(vars(value).items())[:200]:
+            yield from _candidates(f"{name}.{key}", held, depth + 1)
+
+
+def _as_holder(name: str, value: Any) -> Holder | None:
+    size, nodes = _weigh(value)
+    items = len(value) if isinstance(value, _CONTAINERS) else None
+    if items and nodes and (items > 2 or size > _WORTH_NAMING):
+        return Holder(name, size, items, "graphs")
+    if size > _WORTH_NAMING:
+        return Holder(name, size, items, "growing graph" if nodes >= _LONG_GRAPH else "data")
+    return None
+
+
+def survey(stack: list[FrameType], unchanged: set[int]) -> list[Holder]:
+    """The likeliest holders, largest first. `unchanged` has the ids of the buffers that were sent."""
+    found: dict[int, Holder | None] = dict.fromkeys(unchanged)
+    for scope in filter(frames.is_users, reversed(stack)):
+        for variable, held in variables_of(scope).items():
+            with BestEffort("weighing a variable"):
+                for name, value in () if variable.startswith("_") else _candidates(variable, held):
+                    if id(value) not in found:
+                        found[id(value)] = _as_holder(name, value)
+    return sorted(filter(None, found.values()), key=lambda holder: -holder.size)[:3]

@@ -29,7 +29,8 @@ class DeviceRegion(Region):
     """Part of a storage that is not in host memory. `owner` is the storage."""
 
     def _as(self, dtype: torch.dtype) -> torch.Tensor:
-        start, width = self.address - self.owner.data_ptr(), dtype.itemsize
+        start = self.address - self.owner.data_ptr()
+        width = dtype.itemsize
         tensor = torch.empty(0, dtype=dtype, device=self.owner.device)
         return tensor.set_(self.owner, start // width, (self.size // width,), (1,))
 

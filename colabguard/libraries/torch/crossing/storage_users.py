@@ -20,7 +20,8 @@ from colabguard.transfer.buffers.regions import Region
 
 def nodes_behind(tensors: Iterable[Any], most: float = math.inf) -> Iterator[Any]:
     """The nodes of their autograd graphs, each once."""
-    pending, seen = [tensor.grad_fn for tensor in tensors], set[Any]()
+    pending = [tensor.grad_fn for tensor in tensors]
+    seen = set[Any]()
     while pending and len(seen) < most:
         if (node := pending.pop()) is not None and node not in seen:
             seen.add(node)
@@ -112,7 +113,8 @@ def _foreign_addresses(classes: set[type]) -> list[int]:
 
 
 def move_to_host(contents: list[tuple[Any, Region]]) -> list[object]:
-    users, moved = tensors_by_storage(), list[object]()
+    users = tensors_by_storage()
+    moved = list[object]()
     for storage, content in contents:
         host = torch.UntypedStorage(content.size, device="cpu")
         Region(host.data_ptr(), content.size, host).copy_from(content)

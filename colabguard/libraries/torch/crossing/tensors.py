@@ -298,7 +298,9 @@ def _tensor(cls: Any) -> TypeAdapter:
     )
 
 
-MEMORY, GEOMETRY, AUTOGRAD = StorageMemory(), Geometry(), Autograd()
+MEMORY = StorageMemory()
+GEOMETRY = Geometry()
+AUTOGRAD = Autograd()
 TENSOR_ADAPTERS: AdapterTable = {
     "torch.Tensor": _tensor,
     "torch.storage.UntypedStorage": TypeAdapter(_reduce_storage, (MEMORY, Sharing()), _blank_storage),

@@ -36,13 +36,16 @@ class Capture(TorchFunctionMode):
 
     def __init__(self, replay: Replay, namespace: dict[str, Any]) -> None:
         super().__init__()
-        self._replay, self._namespace, self._folder = replay, namespace, Path(replay.folder)
+        self._replay = replay
+        self._namespace = namespace
+        self._folder = Path(replay.folder)
         self._serials = itertools.count(1)
         self._saved: dict[int, list[Path]] = {}
 
     @contextlib.contextmanager
     def _script(self, level: int, what: str) -> Iterator[tuple[Script, list[str]]]:
-        script, body = Script(self._namespace, self._replay.secrets), list[str]()
+        script = Script(self._namespace, self._replay.secrets)
+        body = list[str]()
         serial = next(self._serials)
         folder = self._folder / f"{level}-{serial:08d}"
         # If this level fails, the next may do.
@@ -59,7 +62,8 @@ class Capture(TorchFunctionMode):
                 shutil.rmtree(kept.pop(_KEPT_CALLS // 2 if level < STEP else 0))
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, resolve_name(function)
+        kwargs = kwargs or {}
+        name = resolve_name(function)
         if name and not name.endswith(_NO_CALLS) and _is_on(self._replay.at[-1:]):
             with self._script(OP, f"one call of {name}") as (script, body):
                 script.writes_in_place = name.endswith("_") and not name.endswith("__")

@@ -36,7 +36,8 @@ class Labels:
         return labels if isinstance(labels, int) else labels.clone()
 
     def set(self, tensor: torch.Tensor, where: torch.Tensor, birth: int) -> None:
-        storage, count = tensor.untyped_storage(), _elements_in_storage(tensor)
+        storage = tensor.untyped_storage()
+        count = _elements_in_storage(tensor)
         labels = self._by_storage.get(storage, UNKNOWN)
         is_whole = tensor.numel() == count and 0 not in tensor.stride()
         if is_whole and bool((where | tensor.isfinite()).all()):

@@ -26,8 +26,11 @@ from colabguard.model.findings import Finding
 from colabguard.model.report import Frame
 from colabguard.model.units import MIB, as_sentence
 
-_HARMLESS, _MOST_SUSPECTS = 0.5, 8
-_SMALL, _MOST_KEPT_ALIVE, _LARGEST_RERUN = 64 << 10, 32 * MIB, 64 * MIB
+_HARMLESS = 0.5
+_MOST_SUSPECTS = 8
+_SMALL = 64 << 10
+_MOST_KEPT_ALIVE = 32 * MIB
+_LARGEST_RERUN = 64 * MIB
 _OVER_LISTS = re.compile(r"aten::(_foreach_|_amp_foreach_\w+_$|_fused_(adam|adamw|sgd|adagrad)_\b)")
 Named = list[tuple[str | None, torch.Tensor]]
 
@@ -79,7 +82,8 @@ class NanTracker(compat.dispatch_mode_class()):  # type: ignore[misc]
 
     def __init__(self, lines: Lines) -> None:
         super().__init__()
-        self._lines, self._births = lines, [Birth("", None)]
+        self._lines = lines
+        self._births = [Birth("", None)]
         self._labels = Labels()
         self._escaped = 0  # the birth of the last such value to become a Python number
         # By the number of its node: each op of the forward pass, and its inputs.
@@ -112,7 +116,8 @@ class NanTracker(compat.dispatch_mode_class()):  # type: ignore[misc]
             for number in self._suspects([tensor]):
                 if (birth := self._births[number]).is_data and not birth.entered:
                     where = ~tensor.isfinite() & (self._labels.of(tensor) == number)
-                    birth.entered, birth.line = True, current_line()
+                    birth.entered = True
+                    birth.line = current_line()
                     birth.culprit = culprits.element(name or "input", tensor, where)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -228,14 +233,14 @@ class NanTracker(compat.dispatch_mode_class()):  # type: ignore[misc]
         value = "NaN" if output[where].isnan().any() else "an infinity"
         node = compat.running_node()
         if node is None:
-            what, line, named = f"{_name(op)} made {value}", current_line(), _named(inputs)
+            what = f"{_name(op)} made {value}"
+            line = current_line()
+            named = _named(inputs)
         else:
             name, remembered = self._forward.get(compat.node_number(node), (node.name(), []))
             named = [(variable, held) for variable, get in remembered if (held := get()) is not None]
-            what, line = (
-                f"the gradient of {name} ({node.name()}) made {value}",
-                self._lines.of(compat.node_number(node)),
-            )
+            what = f"the gradient of {name} ({node.name()}) made {value}"
+            line = self._lines.of(compat.node_number(node))
         numbers = [
             leaf for leaf in compat.tree_leaves(call) if type(leaf) is float and not math.isfinite(leaf)
         ]
@@ -278,7 +283,8 @@ class NanTracker(compat.dispatch_mode_class()):  # type: ignore[misc]
 
 def _distinct(labels: torch.Tensor, where: torch.Tensor) -> list[int]:
     """Return the labels of some elements. Indexing by a mask would take 16 bytes or more for each."""
-    left, found = labels * where, []
+    left = labels * where
+    found = []
     while birth := int(left.max()):
         found.append(birth)
         left.masked_fill_(left == birth, UNKNOWN)

@@ -43,7 +43,8 @@ class CpuFirst(compat.dispatch_mode_class()):  # type: ignore[misc]
 
     def __init__(self, tell: Callable[[Finding | None], None]) -> None:
         super().__init__()
-        self._tell, self._told = tell, False
+        self._tell = tell
+        self._told = False
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -77,7 +77,8 @@ class Script:
     """A script in the making: its imports, its definitions, and the data that it loads."""
 
     def __init__(self, namespace: dict[str, Any], secrets: list[str]) -> None:
-        self._namespace, self._secrets = namespace, secrets
+        self._namespace = namespace
+        self._secrets = secrets
         self.data: dict[str, Any] = {}
         self._imports: dict[str, None] = {}
         self._definitions: list[str] = []
@@ -114,7 +115,8 @@ class Script:
         )
 
     def _fresh(self, wanted: str) -> str:
-        name, count = wanted if wanted.isidentifier() and not keyword.iskeyword(wanted) else "x", 1
+        name = wanted if wanted.isidentifier() and not keyword.iskeyword(wanted) else "x"
+        count = 1
         while (found := name + (str(count) if count > 1 else "")) in self._names | _RESERVED:
             count += 1
         self._names.add(found)

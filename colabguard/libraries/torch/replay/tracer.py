@@ -29,7 +29,8 @@ class Writes(compat.dispatch_mode_class()):  # type: ignore[misc]
 
     def __init__(self, message: str, tell: Callable[[Finding], None]) -> None:
         super().__init__()
-        self._wanted, self._tell = culprits.changed_tensor(message), tell
+        self._wanted = culprits.changed_tensor(message)
+        self._tell = tell
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(compat.schema_of(op), "is_mutable", False) and args and not compat.is_in_backward():
@@ -49,7 +50,8 @@ class TorchTracer(Tracer):
     """Enters torch's modes for one step. They change results, so only a replay may use them."""
 
     def __init__(self, replay: Replay, scope: dict[str, Any], send: Callable[[Event], None]) -> None:
-        self._send, self._lines = send, Lines()
+        self._send = send
+        self._lines = Lines()
         self._nans = NanTracker(self._lines) if replay.goal == "nonfinite" else None
         self._on_cpu = CpuFirst(lambda finding: send(Found(finding))) if replay.goal == "cpu" else None
         self._writes = (
@@ -68,7 +70,8 @@ class TorchTracer(Tracer):
             modes.enter_context(mode)
 
     def stop(self) -> None:
-        modes, self._modes = self._modes, None
+        modes = self._modes
+        self._modes = None
         if modes:
             modes.close()
 

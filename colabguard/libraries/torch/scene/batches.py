@@ -20,7 +20,8 @@ from colabguard.transfer.graph.reach import is_users_function, reach
 from colabguard.watch.scene import batches
 from colabguard.watch.scene.batches import Draws
 
-_MOST_HELD, _MOST_PARTS = 64 * MIB, 16
+_MOST_HELD = 64 * MIB
+_MOST_PARTS = 16
 _REORDERS = {
     "sort",
     "sorted",
@@ -42,8 +43,10 @@ class GivenBatch:
     """The tensors of one batch. Those in host memory are held, as the loop may keep only a GPU's copy."""
 
     def __init__(self, batch: Any, loader: Any, *, batches_held: int) -> None:
-        self._loader, self._held = loader, list[torch.Tensor]()
-        self._tensors, room = list[weakref.ref[torch.Tensor]](), _MOST_HELD // batches_held
+        self._loader = loader
+        self._held = list[torch.Tensor]()
+        self._tensors = list[weakref.ref[torch.Tensor]]()
+        room = _MOST_HELD // batches_held
         for tensor in _tensors_in(batch, 2):
             self._tensors.append(weakref.ref(tensor))
             if tensor.is_cpu and tensor.grad_fn is None and tensor.nbytes <= room:
@@ -142,7 +145,8 @@ def _giving(real: Any) -> Any:
         except StopIteration:
             if not draws.lag:
                 batches.note_end(draws)
-            draws.is_loading, draws.lag = False, 0
+            draws.is_loading = False
+            draws.lag = 0
             raise
         draws.is_loading = False
         draws.given.extend([draws.asked.popleft()] if draws.asked else [])

@@ -21,7 +21,8 @@ Named = dict[str, torch.Tensor]  # the failing call's tensors by parameter name,
 
 def modules_in(root: Any, name: str) -> Iterator[tuple[str, Any]]:
     """It and all within it, nearest first."""
-    pending, seen = [(name, root)], set[int]()
+    pending = [(name, root)]
+    seen = set[int]()
     for path, module in pending:
         if module is not None and id(module) not in seen:
             seen.add(id(module))
@@ -77,7 +78,8 @@ def explain(message: str, tensors: Named, scopes: list[FrameType]) -> Culprit | 
     def within(count: int | None, noun: str) -> str:
         return f", but there are {count} {noun} (0 to {count - 1})" if count else ""
 
-    found, rest = None, ""
+    found = None
+    rest = ""
     if match := re.search(r"Target (-?\d+) is out of bounds", message):
         found = first(["target", *tensors], torch.tensor(int(match[1]), device="cpu").eq)
         rest = within(size_of(["input", "self"], 1), "classes")

@@ -30,7 +30,8 @@ from colabguard.transfer.buffers.devices import release_device_memory
 from colabguard.transfer.graph.paths import is_leaf
 from colabguard.transfer.namespace import SHELL_NAMES
 
-_DEEPEST, _MOST_OBJECTS = 7, 200_000
+_DEEPEST = 7
+_MOST_OBJECTS = 200_000
 _CONTAINERS = (list, tuple, set, deque)
 
 
@@ -54,7 +55,8 @@ class _Tally:
     """Counts each storage of one device once, for whoever claims it first."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._seen = device, set[int]()
+        self._device = device
+        self._seen = set[int]()
         self.total = 0
 
     def claim(self, tensors: Iterable[Any]) -> int:
@@ -75,8 +77,10 @@ def survey(error: BaseException, free_ours: Callable[[], None]) -> FullDevice:
     device = _device_of(error)
     with_ours = ask(device, "memory_allocated", device) or 0
     free_ours()
-    tally, scopes = _Tally(device), _users_scopes(error)
-    modules, optimizers = instances_of(torch.nn.Module), instances_of(torch.optim.Optimizer)
+    tally = _Tally(device)
+    scopes = _users_scopes(error)
+    modules = instances_of(torch.nn.Module)
+    optimizers = instances_of(torch.optim.Optimizer)
     trained = [
         p
         for optimizer in optimizers
@@ -110,7 +114,8 @@ def survey(error: BaseException, free_ours: Callable[[], None]) -> FullDevice:
 
 
 def _device_of(error: BaseException) -> torch.device:
-    devices, named = accelerators.in_use(), re.search(r"GPU (\d+)", str(error))
+    devices = accelerators.in_use()
+    named = re.search(r"GPU (\d+)", str(error))
     fitting = [device for device in devices if named and device.index == int(named[1])] or devices
     return max(fitting, key=lambda device: ask(device, "memory_allocated", device) or 0)
 
@@ -128,7 +133,8 @@ def _users_scopes(error: BaseException) -> list[tuple[str, Any]]:
 
 def _tensors_in(root: object) -> list[torch.Tensor]:
     found: list[Any] = []
-    seen, pending = set[int](), list[tuple[Any, int]]([(root, 0)])
+    seen = set[int]()
+    pending = list[tuple[Any, int]]([(root, 0)])
     for value, depth in itertools.islice(pending, _MOST_OBJECTS):
         cls: Any = type(value)
         is_globals = cls is dict and dict.__contains__(value, "__builtins__")  # which lead to every variable

@@ -58,7 +58,8 @@ class Tensors(ValueSupport):
         with compat.without_function_modes():
             if value.is_nested or type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
                 return Variable(name, type(value).__name__)
-            dtype, is_sparse = str(value.dtype).removeprefix("torch."), value.layout is not torch.strided
+            dtype = str(value.dtype).removeprefix("torch.")
+            is_sparse = value.layout is not torch.strided
             return Variable(
                 name,
                 "sparse" if is_sparse else "",

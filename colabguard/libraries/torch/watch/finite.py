@@ -99,7 +99,8 @@ class FiniteCheck:
     """Knows the parameters and buffers that a cell trains, and finds the first that is no longer finite."""
 
     def __init__(self, namespace: Namespace, may_be_nonfinite: Callable[[torch.Tensor], bool]) -> None:
-        self._namespace, self._may_be_nonfinite = namespace, may_be_nonfinite
+        self._namespace = namespace
+        self._may_be_nonfinite = may_be_nonfinite
         self.modules: dict[int, weakref.ref[Any]] = {}
         self._parameters: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
         self._buffers: list[tuple[weakref.ref[Any], str]] = []  # by name: a buffer may be replaced
@@ -211,7 +212,8 @@ class FiniteCheck:
         """The loss's value, and the first hit. `batch` has the loop's own variables, for after a hit."""
         inputs = list(self._inputs)
         self._inputs.clear()
-        suspects, gradients = self._suspects(), list(self._gradients)
+        suspects = self._suspects()
+        gradients = list(self._gradients)
         if not (suspects or gradients):
             value = _read(loss)
             self.suspect_inputs = inputs if value is not None and not math.isfinite(value) else []

@@ -49,7 +49,8 @@ def _module_call(entry: TracebackType) -> Op | None:
     frame = entry.tb_frame
     if frame.f_code.co_name != compat.MODULE_CALL:
         return None
-    scope, op = frame.f_locals, Op(type(frame.f_locals["self"]).__name__, role="module")
+    scope = frame.f_locals
+    op = Op(type(frame.f_locals["self"]).__name__, role="module")
     for value in (*scope["args"], *scope["kwargs"].values()):
         if isinstance(value, torch.Tensor) and not value.is_nested:
             op.shapes.append(list(value.shape))
@@ -62,7 +63,8 @@ class Torch(Framework):
     """torch's hooks in this child, and what they can say."""
 
     def __init__(self, ring: mmap.mmap, folder: Path) -> None:
-        self._ring, self._hooks = ring, TorchHooks(ring, folder)
+        self._ring = ring
+        self._hooks = TorchHooks(ring, folder)
         self._first_node = 0  # of the running cell
 
     def describe(self, runtime: Runtime) -> Runtime:

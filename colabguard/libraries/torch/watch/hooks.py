@@ -124,7 +124,8 @@ class TorchHooks:
             self.recorder.end_cell()
 
     def _wrap_modules(self, original: Any) -> Any:
-        compiling, set_eval_frame = torch.compiler.is_compiling, self._set_compiler
+        compiling = torch.compiler.is_compiling
+        set_eval_frame = self._set_compiler
         tracing = compat.is_tracing  # a trace would record our look at the buffers
 
         @functools.wraps(original)
@@ -166,7 +167,8 @@ class TorchHooks:
         return tell
 
     def _around(self, original: Any, before: str, after: str = "") -> Any:
-        tell_before, tell_after = self._telling(before), self._telling(after) if after else None
+        tell_before = self._telling(before)
+        tell_after = self._telling(after) if after else None
 
         @functools.wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:

@@ -44,16 +44,16 @@ class NativeRecorder:
         if library.colabguard_ring_size() != ring.SIZE:
             raise OSError("the native recorder disagrees with the ring's format")
         pointer = ctypes.c_void_p
-        self._enter, self.exit, self.enable = (
-            library.colabguard_enter,
-            library.colabguard_exit,
-            library.colabguard_enable,
-        )
+        self._enter = library.colabguard_enter
+        self.exit = library.colabguard_exit
+        self.enable = library.colabguard_enable
         self._enter.argtypes = [pointer, ctypes.c_char_p, pointer, pointer, pointer, pointer]
-        self.exit.argtypes, self.enable.argtypes = [pointer], [ctypes.c_bool]
+        self.exit.argtypes = [pointer]
+        self.enable.argtypes = [ctypes.c_bool]
         self._enter.restype = self.exit.restype = self.enable.restype = None
         self._scan = library.colabguard_may_be_nonfinite
-        self._scan.argtypes, self._scan.restype = [pointer], ctypes.c_bool
+        self._scan.argtypes = [pointer]
+        self._scan.restype = ctypes.c_bool
         library.colabguard_start(pointer(ctypes.addressof(ctypes.c_char.from_buffer(memory))))
 
     def enter(self, module: Any, inputs: tuple[Any, ...]) -> None:
@@ -128,7 +128,8 @@ class _Mode(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_compiling():
             return function(*args, **(kwargs or {}))
-        name, recorder = getattr(function, "__name__", "op"), self._recorder
+        name = getattr(function, "__name__", "op")
+        recorder = self._recorder
         if name in _NOT_OPS or not recorder.enabled:
             return function(*args, **(kwargs or {}))
         compiler = set_eval_frame(None)
@@ -151,7 +152,9 @@ class PythonRecorder:
     """Writes modules, torch functions and backward nodes to the ring, from Python."""
 
     def __init__(self, memory: mmap.mmap) -> None:
-        self._memory, self._clock, self._pid = memory, itertools.count(1), os.getpid()
+        self._memory = memory
+        self._clock = itertools.count(1)
+        self._pid = os.getpid()
         self._free = list(range(ring.LANES))[::-1]
         self._local = threading.local()
         self._mode: Any = _Mode(self)
@@ -212,7 +215,8 @@ class PythonRecorder:
             self.finish(lane)
 
     def before_backward(self, roots: Any) -> None:
-        pending, seen = [root.grad_fn for root in roots], set()
+        pending = [root.grad_fn for root in roots]
+        seen = set()
         while pending:
             node = pending.pop()
             if node is not None and node not in seen and not hasattr(node, "variable"):
@@ -221,7 +225,8 @@ class PythonRecorder:
                 pending += [following for following, _ in node.next_functions]
 
     def _hook(self, node: Any) -> None:
-        name, sequence = node.name(), compat.node_number(node)
+        name = node.name()
+        sequence = compat.node_number(node)
 
         def before(gradients: Any) -> None:
             self.begin(name, _NODE, gradients, sequence)

@@ -80,7 +80,8 @@ class TorchTraining(Training):
     _steps: StepCounter  # set while the cell runs
 
     def __init__(self, hooks: TorchHooks, namespace: Namespace) -> None:
-        self._hooks, self._namespace = hooks, namespace
+        self._hooks = hooks
+        self._namespace = namespace
         self._finite = FiniteCheck(namespace, hooks.recorder.may_be_nonfinite)
         self._loss: Any = None
         self._unscaled: Any = None  # what a scaler has been given for the next backward pass
@@ -105,7 +106,10 @@ class TorchTraining(Training):
         return Unrecorded(self._hooks.recorder)
 
     def end_step(self, batch: Iterable[Any] | None) -> tuple[float | None, Hit | None]:
-        loss, root, self._loss, self._root = self._loss, self._root, None, None
+        loss = self._loss
+        root = self._root
+        self._loss = None
+        self._root = None
         if not (isinstance(loss, torch.Tensor) and loss.numel() == 1 and loss.is_floating_point()):
             loss = None
         elif type(loss) is not torch.Tensor or loss.is_meta or compat.is_wrapped(loss):
@@ -176,7 +180,8 @@ class TorchTraining(Training):
         if adds_up and self._loss.shape == loss.shape and self._loss.device == loss.device:
             with self.unrecorded():
                 loss = self._loss.detach() + loss.detach()
-        self._loss, self._unscaled = loss, None
+        self._loss = loss
+        self._unscaled = None
 
     def before_backward(self, roots: Any, *_: Any) -> None:
         roots = [roots] if isinstance(roots, torch.Tensor) else roots
