@@ -1,4 +1,4 @@
-"""All that knows one outside library, as one file or one folder.
+"""Support for outside libraries, with one file or one folder for each.
 
 Nothing imports these. plugins/discovery.py finds them, and docs/architecture.md shows how to add one.
 """

@@ -13,7 +13,11 @@ from colabguard.transfer.process_settings import Setting
 
 
 def open_figures() -> list[Any]:
-    """`plt.title` changes the current one. `plt.figure(number)` would make another one current."""
+    """Return the figures that pyplot has open, and leave the current one current.
+
+    A call such as `plt.title` changes the current figure without naming it. They are not fetched with
+    `plt.figure(number)`, as that would make another one current.
+    """
     helpers = sys.modules.get("matplotlib._pylab_helpers")
     return [manager.canvas.figure for manager in helpers.Gcf.get_all_fig_managers()] if helpers else []
 

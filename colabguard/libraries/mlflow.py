@@ -36,7 +36,7 @@ def autologged(module: Any) -> dict[str, dict[str, Any]]:
 
 
 def _is_thread_local(value: object) -> bool:
-    """Newer versions keep some of them for each thread."""
+    """Return whether a global has a value for each thread, as some do in newer versions of MLflow."""
     return type(value).__name__ == "ThreadLocalVariable"
 
 
@@ -48,7 +48,8 @@ def read_global(key: str) -> Any:
 
 def write_global(key: str, value: Any) -> None:
     module, name = GLOBALS[key]
-    if _is_thread_local(holder := getattr(sys.modules[module], name)):
+    holder = getattr(sys.modules[module], name)
+    if _is_thread_local(holder):
         holder.set(value)
     else:
         setattr(sys.modules[module], name, value)
@@ -63,7 +64,7 @@ class _Runs:
 
 
 def _flush(fluent: Any) -> None:
-    """A child may be replaced before its queue of metrics is empty."""
+    """Send the active run's queued metrics, as a child may be replaced before its queue is empty."""
     if fluent.active_run():
         fluent.flush_async_logging()
 

@@ -12,7 +12,7 @@ _COMPILED = "numba function"  # a `Variable.kind`
 
 
 class Dispatchers(ValueSupport):
-    """Describes what `numba.jit` makes."""
+    """Value support for the functions that `numba.jit` makes."""
 
     def describe(self, name: str, value: Any) -> Variable | None:
         is_compiled = type(value).__module__.startswith("numba.") and type(value).__name__.endswith(

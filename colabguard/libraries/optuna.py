@@ -20,7 +20,7 @@ def is_running(trial: Any) -> bool:
 
 
 class Trials(StepSupport):
-    """Finds the trial that `optimize` runs, or that the user's own loop got from `study.ask()`."""
+    """Step support for the trial that `optimize` runs, or that a user's loop got from `study.ask()`."""
 
     def trial_in(self, frame: FrameType) -> Trial | None:
         is_runner = runs_a_trial(frame)

@@ -34,7 +34,7 @@ def _is_table(value: object) -> bool:
 
 
 class Frames(ValueSupport):
-    """Describes frames and series, but not those of a subclass, whose code would run."""
+    """Value support for frames and series, but not for those of a subclass, whose code would run."""
 
     def describe(self, name: str, value: Any) -> Variable | None:
         if not _is_table(value):
@@ -48,7 +48,7 @@ class Frames(ValueSupport):
         return Variable(name, type(value).__name__, dtype, list(value.shape), size)
 
     def first_nonfinite(self, value: Any, *, on_devices: bool) -> tuple[list[int], float] | None:
-        """By position, as for `iloc`."""
+        """Return the first element that is NaN or infinite, with its position as for `iloc`."""
         import numpy as np
 
         if not _is_table(value) or value.size > MOST_SCANNED:
@@ -68,12 +68,12 @@ VALUES = Frames()
 
 
 def parts(frame: Any) -> list[Any]:
-    """A frame's axes, then each block's values and its count of who shares them."""
+    """Return a frame's axes, then each block's values and its count of who shares them."""
     return [*frame._mgr.axes, *(part for block in frame._mgr.blocks for part in (block.values, block.refs))]
 
 
 def read_blocks(frame: Any) -> tuple[type, list[Any], list[Any]]:
-    """The class of a frame's manager, its axes, and a recipe for each of its blocks."""
+    """Return the class of a frame's manager, its axes, and a recipe for each of its blocks."""
     manager = frame._mgr
     recipes = [
         (type(block), block.values, block.mgr_locs.as_array.tolist(), block.ndim, block.refs)
@@ -110,7 +110,10 @@ def set_references(index: Any, references: Any) -> None:
 
 
 def options() -> dict[str, Any]:
-    """Every option that is not deprecated. `get_option` matches patterns, which is slow."""
+    """Return the value of every option that is not deprecated.
+
+    They are read directly because `get_option` matches patterns, which is slow.
+    """
     config = sys.modules["pandas._config.config"]
     names = config._registered_options.keys() - config._deprecated_options.keys()
     return {
@@ -158,13 +161,14 @@ class Names(Summary):
 
 
 class _Sibling:
-    """Stands for the frames that share a block's memory and did not cross."""
+    """A stand-in for the frames that share a block's memory and did not cross."""
 
 
 def new_references(cls: Any, shared: bool) -> Any:
     references = cls()
     if shared:
-        current_reader().keep_alive.append(sibling := _Sibling())
+        sibling = _Sibling()
+        current_reader().keep_alive.append(sibling)
         references.add_index_reference(sibling)
     return references
 
@@ -196,7 +200,10 @@ ADAPTERS = TypeSupport(
 
 
 def _read_progress(pandas: Any) -> dict[str, Any]:
-    """`tqdm.pandas()` adds methods to pandas' classes, and its arguments are in their closure."""
+    """Return the bar's class and the arguments of `tqdm.pandas()`, if it has been called.
+
+    That call adds methods to pandas' classes, and its arguments are in their closure.
+    """
     method = vars(pandas.DataFrame).get("progress_apply")
     held = inspect.getclosurevars(method).nonlocals if inspect.isfunction(method) else {}
     if "cls" not in held:

@@ -12,7 +12,7 @@ PACKAGES = ("scipy.sparse",)
 
 
 class SparseMatrices(ValueSupport):
-    """Describes each by the shape that it would have if it were dense."""
+    """Value support that describes a sparse matrix by the shape that it would have if it were dense."""
 
     def describe(self, name: str, value: Any) -> Variable | None:
         if not (type(value).__module__.startswith("scipy.sparse") and hasattr(value, "nnz")):

@@ -12,7 +12,10 @@ PACKAGES = ("tensorboard", "tensorboardX")
 
 
 class WriterAttributes(Attributes):
-    """TensorBoard's writer opens a new event file in its folder when it finds that it has none."""
+    """The attributes of a `SummaryWriter`, without its open event files.
+
+    TensorBoard's writer opens a new event file in its folder when it finds that it has none.
+    """
 
     def local(self, obj: Any) -> dict[str, Any]:
         return {"file_writer": None, "all_writers": None, "purge_step": None}

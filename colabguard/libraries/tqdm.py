@@ -10,7 +10,7 @@ from colabguard.transfer.pickling.type_adapter import TypeSupport
 
 
 def new_bar(cls: Any) -> Any:
-    """tqdm makes its class's lock in `__new__`."""
+    """Make an empty bar, and its class's lock, which tqdm would make in `__new__`."""
     cls.get_lock()
     return new(cls)
 
@@ -19,7 +19,7 @@ ADAPTERS = TypeSupport({"tqdm.std.tqdm": lambda cls: raw(cls, make=new_bar)})
 
 
 class Bars(ResumeSupport):
-    """Keeps the bar, as a new one would start at 0."""
+    """Resume support that keeps a progress bar, as a new one would start at 0."""
 
     def survives_resuming(self, value: Any) -> bool:
         return type(value).__module__.startswith("tqdm")

@@ -44,7 +44,7 @@ def start_service() -> None:
 
 
 def attach_id(run: Any) -> str | None:
-    """None unless it is running, in a service."""
+    """Return the id by which to attach to a run, or None unless it is running in a service."""
     return None if run is None or vars(run).get("_is_finished") else vars(run).get("_attach_id")
 
 
@@ -62,10 +62,11 @@ def make_current(run: Any) -> None:
 
 
 def let_go(run: Any) -> None:
-    """The other process has finished the run. This does the part of `finish` that is local."""
+    """Do the local part of `finish`, for a run that the other process has finished."""
     if run._settings.reinit == "create_new":  # it lives on beside the current one
         return
-    run._is_finished = run._atexit_cleanup_called = True
+    run._is_finished = True
+    run._atexit_cleanup_called = True
     checker = run._run_status_checker
     steps = [lambda: run._wl.remove_active_run(run), run._console_stop, *([checker.stop] if checker else [])]
     for step in (*steps, *(hook.call for hook in run._teardown_hooks)):
@@ -74,13 +75,13 @@ def let_go(run: Any) -> None:
 
 
 def flush(run: Any) -> None:
-    """A round trip, after which the service has all that this process has logged."""
+    """Make a round trip to the service, after which it has all that this process has logged."""
     if hasattr(run._interface, "deliver_history_step"):
         run._interface.deliver_history_step().wait_or(timeout=_LONGEST_FLUSH)
 
 
 def read_details(run: Any) -> dict[str, Any]:
-    """What a process keeps of a run, beside what the service does."""
+    """Return what a process keeps of a run, beside what the service keeps."""
     return {
         "step": run._local_step,
         "config": dict(run.config._items),
@@ -114,7 +115,10 @@ SERVICE = Service(_start, _ADDRESS)
 
 
 def running_id(run: Any) -> str | None:
-    """The id by which `find_run` finds a run in either process. None unless it is running."""
+    """Return the id by which `find_run` finds a run in either process, or None unless it is running.
+
+    A running run is also recorded under that id in this process.
+    """
     if name := attach_id(run):
         _runs[name] = run
     return name or None
@@ -130,8 +134,10 @@ def find_run(name: str) -> Any:
         return _disabled_run()
     current = importlib.import_module("wandb").run
     running_id(current)
-    if running_id(run := _runs.get(name)) is None:
-        run = _runs[name] = attach(name)
+    run = _runs.get(name)
+    if running_id(run) is None:
+        run = attach(name)
+        _runs[name] = run
         make_current(current)
     return run
 
@@ -140,7 +146,7 @@ class FinishedRun(types.SimpleNamespace):
     """The fields of a run that has ended, and so can no longer be attached to."""
 
     def finish(self, *args: Any, **kwargs: Any) -> None:
-        """As for any finished run, there is nothing left to do."""
+        """Do nothing: as for any finished run, there is nothing left to do."""
 
 
 def _reduce_run(writer: Writer, run: Any) -> Any:
@@ -153,7 +159,7 @@ def _reduce_run(writer: Writer, run: Any) -> Any:
 
 
 def _part_of_run(name: str) -> TypeAdapter:
-    """For `run.config` and `run.summary`, which call back into their run."""
+    """Return the adapter for `run.config` or `run.summary`, which call back into their run."""
 
     def reduce(writer: Writer, part: Any) -> Any:
         run = getattr(vars(part).get(CALLBACK_OF[name]), "__self__", None)
@@ -175,18 +181,24 @@ ADAPTERS = TypeSupport(
 
 
 def _flush(_: Any) -> None:
-    if running_id(run := sys.modules["wandb"].run):
+    run = sys.modules["wandb"].run
+    if running_id(run):
         flush(run)
 
 
 def _read_state(_: Any) -> dict[Any, Any]:
-    if (name := running_id(run := sys.modules["wandb"].run)) is None:
+    run = sys.modules["wandb"].run
+    name = running_id(run)
+    if name is None:
         return {"run": None}
     return {"run": name} | {(name, key): value for key, value in read_details(run).items()}
 
 
 def _write_state(_: Any, key: Any, value: Any) -> None:
-    """The service has heard of all this already."""
+    """Set the current run, or one of its details, in this process only.
+
+    The service has heard of the change already.
+    """
     run = sys.modules["wandb"].run
     if key == "run":
         if running_id(run):

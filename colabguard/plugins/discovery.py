@@ -73,7 +73,7 @@ def loop_modules() -> list[str]:
 
 
 class ExtensionPoint(Generic[T]):
-    """One way in which libraries plug in. Calling it returns what the libraries in use provide."""
+    """One interface by which libraries plug in. Calling it returns what the libraries in use provide."""
 
     def __init__(self, constant: str, *, without_it: str) -> None:
         """Name the constant to look for, and what the user loses if a library's cannot be loaded."""

@@ -1,4 +1,7 @@
-"""What a known error is. A library provides its own as `ERRORS`, in a file that imports no package of its."""
+"""The types that describe a known error.
+
+A library provides its own as `ERRORS`, in a file that imports none of that library's packages.
+"""
 
 from __future__ import annotations
 

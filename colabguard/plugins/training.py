@@ -22,15 +22,18 @@ class StepSupport:
     """What one library knows about the steps that it runs. A library provides it as `STEPS`."""
 
     def has_no_loops(self, file: str) -> bool:
-        """Is this one of its files in which `step` or `epoch` never counts a training loop?"""
+        """Return whether this is a file of the library where `step` or `epoch` counts no training loop."""
         return False
 
     def outer_counters(self, counters: dict[str, Any], scope: Mapping[str, Any]) -> dict[str, Any]:
-        """Counters to show before those of a frame of the library, given the frame's variables."""
+        """Return the counters to show before those of a library's frame, given the frame's variables."""
         return {}
 
     def trial_in(self, frame: FrameType) -> Trial | None:
-        """The trial of a sweep that this frame runs. A trial may diverge, and that must not stop the cell."""
+        """Return the trial of a sweep that this frame runs, if any.
+
+        A trial may diverge, and that must not stop the cell.
+        """
         return None
 
 
@@ -39,7 +42,7 @@ step_support = ExtensionPoint[StepSupport]("STEPS", without_it="The steps of {} 
 
 @dataclass
 class TrialRunner(StepSupport):
-    """For a library of which one function runs each trial."""
+    """Step support for a library in which one function runs each trial."""
 
     module: str
     function: str
@@ -56,59 +59,69 @@ class ResumeSupport:
     """
 
     def is_trained(self, value: Any) -> bool:
-        """Is it a model or an optimizer? A snapshot holds those even if only a function has them."""
+        """Return whether a value is a model or an optimizer.
+
+        A snapshot holds those even if only a function has them.
+        """
         return False
 
     def layers(self, value: Any) -> list[Any] | None:
-        """Of a model: each part that has the flag `training`."""
+        """Return each part of a model that has the flag `training`."""
         return None
 
     def generator_state(self, value: Any) -> Any:
-        """The state of a random generator."""
+        """Return the state of a random generator."""
         return None
 
     def set_generator_state(self, generator: Any, state: Any) -> None:
-        """Called only for what `generator_state` knows."""
+        """Set the state of a random generator. It is called only for one that `generator_state` knows."""
 
     def is_loader(self, value: Any) -> bool:
-        """Does it draw batches, perhaps from a generator of its own?"""
+        """Return whether a value draws batches, perhaps from a generator of its own."""
         return False
 
     def length(self, value: Any) -> int | None:
-        """How many items a loop over it gets, if asking has no effect."""
+        """Return how many items a loop over a value gets, if asking has no side effect."""
         return None
 
     def has_no_workers_yet(self, loader: Any) -> bool:
         return False
 
     def drop_workers(self, loader: Any) -> None:
-        """Called only for what `is_loader` knows."""
+        """Discard a loader's workers. It is called only for a loader that `is_loader` knows."""
 
     def skip_loading(self, loader: Any, count: int, *, draws_itself: bool) -> Callable[[], object] | None:
-        """Have its next iterator give None for its first batches, if that leaves the later ones as they are.
+        """Make a loader's next iterator give None in place of its first `count` batches.
 
-        `draws_itself`: a random generator lies within it. Returns what ends this.
+        Do so only if that leaves the later batches as they are, and return a function that ends the
+        skipping. `draws_itself` says that the loader holds a random generator.
         """
         return None
 
     def is_stateless(self, value: Any) -> bool:
-        """Is a new one as good as this one, as a new lock is?"""
+        """Return whether a new object is as good as this one, as a new lock is."""
         return False
 
     def copy_of_array(self, value: Any, largest: int) -> Any:
-        """A copy of an array of data with at most `largest` bytes, which drawing may shuffle in place."""
+        """Copy an array of data, if it has at most `largest` bytes.
+
+        Drawing batches may shuffle the array in place.
+        """
         return None
 
     def survives_resuming(self, value: Any) -> bool:
-        """Is it what a `with` around the loop made, and must not make again?"""
+        """Return whether a value is one that a `with` around the loop made, and must not make again."""
         return False
 
     def may_enter_again(self, maker: str) -> bool:
-        """Does a context manager only set a mode? `maker` is the path of its class or its function."""
+        """Return whether a context manager only sets a mode.
+
+        `maker` is the dotted path of its class or its function.
+        """
         return False
 
     def shuffling_generator(self) -> tuple[Callable[[], bytes], Callable[[bytes], None]] | None:
-        """How to read and set the generator that both training and shuffling draw from."""
+        """Return functions that read and set the generator that both training and shuffling draw from."""
         return None
 
 
@@ -118,7 +131,7 @@ resume_support = ExtensionPoint[ResumeSupport](
 
 
 def layers_of(value: object) -> list[Any] | None:
-    """None unless it is a model."""
+    """Return the layers of a model, or None if the value is not a model."""
     return next(filter(None, (support.layers(value) for support in resume_support())), None)
 
 
@@ -135,7 +148,7 @@ class LoopSupport(ABC):
         """Put the hooks in place, once one of those modules has been imported. See `EpochLoop`."""
 
     def resume(self, method: Callable[..., Any], owner: Any, saved: dict[str, Any]) -> Any:
-        """Go on from a snapshot of its `EpochLoop`, once applied. Returns what the user's call would have.
+        """Go on from an applied snapshot of its `EpochLoop`, and return what the user's call would have.
 
         `method` is the function that the user's code calls: our hook, or a library's wrapper around it.
         """

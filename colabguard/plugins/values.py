@@ -24,7 +24,7 @@ class Weight(NamedTuple):
 
 @dataclass(frozen=True)
 class WorkerFailure:
-    """An exception in a loader's worker, as that saw it."""
+    """An exception in a loader's worker, as the worker saw it."""
 
     raised: Raised
     scene: Scene
@@ -48,34 +48,34 @@ class ValueSupport:
     """
 
     def as_number(self, value: Any) -> float | None:
-        """The Python number behind one of its scalars."""
+        """Return the Python number behind one of the library's scalars."""
         return None
 
     def weigh(self, value: Any) -> Weight | None:
         return None
 
     def sample(self, value: Any) -> object | None:
-        """Up to about a thousand of the numbers in it, evenly spread, as Python values."""
+        """Return up to about a thousand of the numbers in a value, evenly spread, as Python values."""
         return None
 
     def describe(self, name: str, value: Any) -> Variable | None:
-        """Without reading its elements."""
+        """Describe a value without reading its elements."""
         return None
 
     def first_nonfinite(self, value: Any, *, on_devices: bool) -> tuple[list[int], float] | None:
-        """The index and the value of that element."""
+        """Return the index and the value of the first element that is NaN or infinite."""
         return None
 
     def running_modules(self, stack: list[FrameType]) -> list[list[str]] | None:
-        """The class and the path of each layer that is being called, outermost first."""
+        """Return the class and the path of each layer that is being called, outermost first."""
         return None
 
     def sample_being_loaded(self, stack: list[FrameType]) -> tuple[object, int] | None:
-        """A data set, and the index of the item that these frames are getting from it."""
+        """Return the data set that these frames are getting an item from, and the index of that item."""
         return None
 
     def in_worker(self, error: BaseException) -> WorkerFailure | None:
-        """If a loader has raised this exception in the place of a worker's."""
+        """Return a worker's failure, if a loader has raised this exception in its place."""
         return None
 
     def culprit(self, error: BaseException) -> Culprit | None:
