@@ -21,7 +21,7 @@ __version__ = "0.1.0"
 
 
 def last_report() -> Report | None:
-    """The report of the last guarded cell of this notebook, or None before the first."""
+    """Return the report of the last guarded cell of this notebook, or None before the first."""
     return _process.last_report
 
 

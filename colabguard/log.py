@@ -49,14 +49,17 @@ def is_logging() -> bool:
 
 
 def note_fault(lost: str, error: BaseException) -> None:
-    """Have the user told, under the running or the next guarded cell, what an error of ours has cost."""
+    """Log an error of ours, and queue a note on what it has cost the user.
+
+    The note is shown under the running or the next guarded cell.
+    """
     log.error("%s", lost, exc_info=error)
     if len(_untold) < _MOST_UNTOLD:
         _untold.setdefault(lost, f"{lost} ({describe(error)}). This may be a fault of colabguard.")
 
 
 def take_fault_notes() -> list[str]:
-    """What this process has yet to tell the user."""
+    """Remove and return the notes that this process has yet to show the user."""
     return [_untold.pop(lost) for lost in list(_untold)]
 
 

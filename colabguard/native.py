@@ -20,13 +20,14 @@ observers: list[Callable[[bool], None]] = []  # each gets True as a build begins
 
 
 class Unavailable(Exception):
-    """Why there is no native helper on this machine."""
+    """A native helper cannot be built or used on this machine. The message says why."""
 
 
 def build(source: Path, flags: list[str], libraries: list[str], fallback: Path, trial: str = "") -> Path:
-    """A shared library, from the cache if it is there. It goes to `fallback` if the cache is read-only.
+    """Compile a shared library unless the cache has it, and return its path.
 
-    `trial` is Python that must run, with the new library as its argument, before that is trusted.
+    It goes to `fallback` if the cache is read-only. `trial` is Python that must run, with the new library as
+    its argument, before that is trusted.
     """
     compiler = _compiler()
     name = source.stem

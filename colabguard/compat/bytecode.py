@@ -77,14 +77,15 @@ def _scan(code: types.CodeType, uses: Uses, top: bool) -> None:
             uses.words.add("weights_only")
         elif isinstance(constant, str):
             if magic or "~" in constant or "@" in constant:
-                uses.mentioned.update(words := WORD.findall(constant))
+                words = WORD.findall(constant)
+                uses.mentioned.update(words)
                 uses.words.update(words)
             uses.everything |= magic and constant in _MAGICS_THAT_SEE_ALL
     uses.everything |= magic and "user_ns" in code.co_names
 
 
 def nested_in(code: types.CodeType) -> Iterator[types.CodeType]:
-    """It, and the code of all that is defined in it."""
+    """Yield a code object, and the code of all that is defined in it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
@@ -92,17 +93,23 @@ def nested_in(code: types.CodeType) -> Iterator[types.CodeType]:
 
 
 def words_of(code: types.CodeType) -> set[str]:
-    """The globals and attributes that it names."""
+    """Return the globals and attributes that the code names, nested code included."""
     return {word for inner in nested_in(code) for word in inner.co_names}
 
 
 def qualified_name(function: FunctionType) -> str:
-    """That of its code, which `functools.wraps` does not change. Python 3.10 has none."""
+    """Return the qualified name of a function's code, which `functools.wraps` does not change.
+
+    Code has none on Python 3.10, so there the function's own is used.
+    """
     return getattr(function.__code__, "co_qualname", function.__qualname__)
 
 
 def is_counting(iterator: Iterator[Any], item: object) -> bool:
-    """Is the item a global that the generator itself advances? That is put back after the winding."""
+    """Return whether the item is a global that the generator itself advances.
+
+    Such a global is put back once a resumed loop has skipped the items that were done.
+    """
     frame = iterator.gi_frame if isinstance(iterator, GeneratorType) else None
     return frame is not None and any(
         instruction.opname == "STORE_GLOBAL" and frame.f_globals.get(instruction.argval) is item

@@ -45,9 +45,9 @@ def _top(stack: list[Any]) -> object:
 
 
 class ForgivingUnpickler(_PythonUnpickler):  # type: ignore[misc]
-    """Puts what `stand_in` returns in the place of each object that fails.
+    """An unpickler that puts what `stand_in` returns in the place of each object that fails.
 
-    That gets the error, the operands, and whether the first of them is an object that was being filled.
+    `stand_in` gets the error, the operands, and whether the first of them is an object that was being filled.
     """
 
     dispatch: ClassVar[dict[int, Any]] = _PythonUnpickler.dispatch | {
@@ -55,7 +55,7 @@ class ForgivingUnpickler(_PythonUnpickler):  # type: ignore[misc]
     }
 
     def __init__(self, file: IO[bytes], start: int, failed: pickle.Unpickler, stand_in: StandIn) -> None:
-        """It reads from `start`, where the pickle begins on which the other unpickler has failed."""
+        """Prepare to read from `start`, the beginning of the pickle on which `failed` has failed."""
         super().__init__(file)
         file.seek(0)
         earlier = 0

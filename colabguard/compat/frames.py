@@ -51,12 +51,12 @@ def trace_opcodes(frame: FrameType, trace: Callable[..., Any]) -> None:
 
 
 def is_function(frame: FrameType) -> bool:
-    """As opposed to the top level of a cell or a module."""
+    """Return whether the frame runs a function, and not the top level of a cell or a module."""
     return bool(frame.f_code.co_flags & inspect.CO_OPTIMIZED)
 
 
 def is_top_level(frame: FrameType) -> bool:
-    """Whether it runs the top level of a cell or a module, and not a function or the body of a class."""
+    """Return whether the frame runs the top level of a cell or a module, not a function or a class body."""
     return function_name(frame.f_code.co_name) == TOP_LEVEL
 
 
@@ -64,7 +64,8 @@ def variables_of(frame: FrameType) -> dict[str, Any]:
     """Return a copy of the frame's own variables, which for the top level are the globals."""
     if is_top_level(frame):
         return dict(top_level_variables(frame))
-    found = dict(live := frame.f_locals)
+    live = frame.f_locals
+    found = dict(live)
     is_lent = sys.getrefcount(live) > _NOT_LENT  # by `config = locals()`
     if sys.version_info < (3, 13) and is_function(frame) and frame.f_trace is None and not is_lent:
         live.clear()  # this cached copy would keep a step's tensors alive through the next one

@@ -20,7 +20,10 @@ def send_traceback(shell: Any, error: BaseException, lines: list[str]) -> None:
 
 
 def replace_traceback_sender(shell: Any, send: Callable[..., None]) -> Callable[..., None]:
-    """`send` gets the class, the exception and its formatted lines. Returns what it replaces."""
+    """Have the shell send its tracebacks through `send`, and return the function that this replaces.
+
+    `send` gets the class, the exception and its formatted lines.
+    """
     real: Callable[..., None] = shell._showtraceback
     shell._showtraceback = send
     return real
@@ -31,7 +34,10 @@ def allows_stdin(kernel: Any) -> bool:
 
 
 def watch_secret_answers(kernel: Any, note: Callable[[str], None]) -> Callable[[], None]:
-    """Pass each answer to `getpass`, and each of Colab's secrets, to `note`. Returns what ends that."""
+    """Pass each answer to `getpass`, and each of Colab's secrets, to `note`.
+
+    Returns a function that ends this.
+    """
     real_request = kernel._input_request
     real_receive = kernel.session.recv
 
@@ -62,7 +68,7 @@ def disable_pipe_for_forks(iopub_thread_class: Any) -> None:
 
 
 def comm_state(comm: Any) -> tuple[Any, Any, bool]:
-    """Its callbacks for a message and for closing, and whether it is closed."""
+    """Return a comm's callbacks for a message and for closing, and whether it is closed."""
     return comm._msg_callback, comm._close_callback, comm._closed
 
 
@@ -71,12 +77,12 @@ def set_comm_state(comm: Any, state: tuple[Any, Any, bool]) -> None:
 
 
 def mark_closed(comm: Any) -> None:
-    """The comm can then be dropped without telling the browser."""
+    """Mark a comm as closed, so that it can be dropped without telling the browser."""
     comm._closed = True
 
 
 def comm_among(attributes: dict[str, Any]) -> Any:
-    """The comm in a widget's `__dict__`, or None."""
+    """Return the comm in a widget's `__dict__`, or None."""
     return attributes.get("_trait_values", {}).get("comm")
 
 
@@ -112,7 +118,7 @@ def mend_display_of_exits(shell: Any) -> None:
 
 
 def swallows_errors(frame: FrameType) -> bool:
-    """Whether this frame is that of a magic which shows an exception and drops it.
+    """Return whether this frame is that of a magic which shows an exception and drops it.
 
     `%time` and `%%time` do so in IPython 7. Later versions let the exception end the cell.
     """

@@ -17,7 +17,9 @@ import wrapt
 from cloudpickle.cloudpickle import _BUILTIN_TYPE_NAMES, _builtin_type, _dynamic_class_reduce
 
 # Pickle looks these up by their own names.
-BUILTIN_TYPE_NAMES, builtin_type, reduce_enum = _BUILTIN_TYPE_NAMES, _builtin_type, _dynamic_class_reduce
+BUILTIN_TYPE_NAMES = _BUILTIN_TYPE_NAMES
+builtin_type = _builtin_type
+reduce_enum = _dynamic_class_reduce
 
 acquire_import_lock = _imp.acquire_lock
 is_import_lock_held = _imp.lock_held
@@ -37,7 +39,7 @@ def slot_names(cls: type) -> list[str]:
 
 
 def rebuild(original: object, *reduced: Any) -> Any:
-    """A new object from the parts that `__reduce__` gives."""
+    """Build a new object from the parts that `__reduce__` gives."""
     return copy._reconstruct(original, None, *reduced)  # type: ignore[attr-defined]
 
 
@@ -55,7 +57,7 @@ def before_each_process(prepare: Callable[[Any], None]) -> None:
 
 
 def target_of(process: object) -> Any:
-    """The function that a `Process` or a `Thread` runs, if it was given one."""
+    """Return the function that a `Process` or a `Thread` runs, if it was given one."""
     return getattr(process, "_target", None)
 
 

@@ -86,7 +86,7 @@ def _removed_marker() -> int:
 
 
 def layout_of(members: Set[Any]) -> Layout | None:
-    """Return where a set keeps each hash. None if it has no order to keep."""
+    """Return where a set keeps each hash, or None if it has no order to keep."""
     if not _is_as_expected():
         return None
     table = _read(members)
@@ -105,7 +105,7 @@ def _finger(members: Set[Any]) -> ctypes.c_ssize_t:
 
 
 def _sharing_a_hash(members: Set[Any], table: _Table) -> dict[int, str]:
-    """Return a description of each number or tuple that does, such as -1 and -2, by its address."""
+    """Return the `repr` of each number or tuple that shares its hash, as -1 and -2 do, by its address."""
     addresses, hashes = table.columns()
     counts = Counter(itertools.compress(hashes, addresses))
     if not (shared := {hashed for hashed, count in counts.items() if count > 1} - {_REMOVED}):
@@ -120,7 +120,10 @@ def _is_numeric(value: Any) -> bool:
 
 
 def arrange(members: Set[Any], layout: Layout) -> bool:
-    """Give a set the order of the one that had this layout. False if its members hash otherwise here."""
+    """Give a set the order of the one that had this layout.
+
+    Returns False if its members hash otherwise here.
+    """
     if not _is_as_expected():
         return False
     size = layout[0]

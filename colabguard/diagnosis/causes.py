@@ -14,18 +14,22 @@ from colabguard.model.units import counted, size_text
 from colabguard.plugins.errors import Rule
 
 _LAST_LINES = 8
-# What every CUDA error says, whatever it is. In a guarded cell the advice in it has been followed.
 _TRACEBACK = re.compile(r"^Traceback \(most recent call last\):\n(?:  .*\n)*", re.MULTILINE)
+# What every CUDA error says, whatever it is. In a guarded cell the advice in it has been followed.
 _BOILERPLATE = re.compile(
     r"CUDA kernel errors might be|For debugging consider|Compile with `TORCH_USE_CUDA_DSA|"
     r"Search for `cuda|frame #\d"
 )
 
-_RECURSIVE, _FEW = 60, 8  # frames, of so few different lines
+_RECURSIVE = 60  # innermost frames that are checked for recursion
+_FEW = 8  # the most different lines among them, if it is one
 
 
 def find(evidence: Evidence) -> tuple[Rule, str] | None:
-    """An assert line outranks the exception, which is often only cuBLAS or cuDNN tripping over it."""
+    """Return the known error that a failure's messages show, and the line that shows it.
+
+    An assert line outranks the exception, which is often only cuBLAS or cuDNN tripping over it.
+    """
     said = []
     raised = evidence.raised
     if raised:
@@ -54,18 +58,21 @@ def assert_lines(asserts: dict[str, int]) -> list[str]:
 
 
 def without_python_frames(text: str) -> str:
-    """Of a subprocess's traceback, only the exception is an error line."""
+    """Remove the frames from a subprocess's traceback, of which only the exception is an error line."""
     return _TRACEBACK.sub("", text)
 
 
 def last_lines(text: str, most: int = _LAST_LINES) -> list[str]:
-    """Of a line that a progress bar rewrote, only what was last visible."""
+    """Return the last lines of some output, without blank ones and CUDA's boilerplate.
+
+    Of a line that a progress bar rewrote, only what was last visible is kept.
+    """
     lines = (line.rstrip().rpartition("\r")[2] for line in text.split("\n")[-400:])
     return [line[:2000] for line in lines if line.strip() and not _BOILERPLATE.search(line)][-most:]
 
 
 def scene_of(evidence: Evidence, stack: list[Frame]) -> Scene:
-    """Without variables that are of another line than the one that failed."""
+    """Return the scene, without its variables if they are of another line than the one that failed."""
     scene = evidence.scene
     raised = evidence.raised
     shown = innermost_own(raised.in_worker.stack if raised and raised.in_worker else stack)
@@ -78,7 +85,11 @@ def scene_of(evidence: Evidence, stack: list[Frame]) -> Scene:
 
 
 def with_paths(running: list[Op], scene: Scene) -> list[Op]:
-    """The stack and the ring list the same modules, unless a thread or a limit came between."""
+    """Return the running ops, with the path that the scene has for each module.
+
+    The stack and the ring list the same modules, unless a thread or a limit came between. Then no paths are
+    added.
+    """
     modules = [op for op in running if op.role == "module"]
     if [op.name for op in modules] != [name for name, _ in scene.modules]:
         return running
@@ -87,7 +98,10 @@ def with_paths(running: list[Op], scene: Scene) -> list[Op]:
 
 
 def explain_exception(draft: Draft, raised: Raised, scene: Scene) -> None:
-    """After the rules on messages, whose cause it may make more exact."""
+    """Add to the draft what the exception and its scene say about the cause.
+
+    This runs after the rules on messages, whose cause it may make more exact.
+    """
     real = raised.in_worker or raised
     if real.cause:
         draft.follows(rule_for(real.cause))
@@ -114,17 +128,24 @@ def explain_exception(draft: Draft, raised: Raised, scene: Scene) -> None:
 
 
 def _is_slip_in_the_code(raised: Raised) -> bool:
-    """But `cv2.imread` gives None for a file that it cannot read."""
+    """Return whether the exception points to a mistake in the code, and not in the data.
+
+    One about None does not, as `cv2.imread` gives None for a file that it cannot read.
+    """
     return raised.name in ("NameError", "AttributeError", "ImportError") and "NoneType" not in raised.message
 
 
 def _blame_smaller_batch(draft: Draft, raised: Raised, scene: Scene) -> None:
-    """Only if both the message and the failing call show one of the two sizes."""
+    """Blame a batch that is smaller than those before it.
+
+    Both the message and the failing call must show one of the two sizes.
+    """
     numbers = set(map(int, re.findall(r"\d{1,9}", raised.message)))
     on_the_line = {size for variable in scene.variables for size in variable.shape or ()}
     in_the_ops = {size for op in raised.running for shape in op.shapes for size in shape}
     for batch in scene.batches:
-        sizes = {batch.size, usual := batch.earlier_size or 0}
+        usual = batch.earlier_size or 0
+        sizes = {batch.size, usual}
         if usual > batch.size and sizes & numbers and (sizes & on_the_line or batch.size in in_the_ops):
             draft.follows(rule_for("smaller-batch"))
             draft.explanation = (

@@ -36,7 +36,7 @@ def how_it_ended(returncode: int | None) -> str:
 
 
 def command_died(program: str, number: int, saw_oom_kill: bool) -> str:
-    """For a `!command`, whose own output has any Python stack."""
+    """Return the warning on a `!command` that died of a signal. Its own output has any Python stack."""
     name = signal_name(number)
     if name != "SIGKILL":
         return f"{program} died of {name}. Memory did not run out. If it is Python, its stack is above."
@@ -74,7 +74,7 @@ def death(evidence: Evidence) -> Draft:
 
 
 def guess_from_inputs(draft: Draft, running: list[Op]) -> None:
-    """For a crash that no message explains."""
+    """Guess the cause of a crash that no message explains from the running ops and their inputs."""
     if op := with_empty_input(running):
         draft.because(
             "empty-input",
@@ -136,7 +136,7 @@ def _worker_behind(evidence: Evidence, raised: Raised) -> Subprocess | None:
 
 
 def scene_in_worker(evidence: Evidence, raised: Raised) -> Scene:
-    """What a dead worker was loading. The cell's own batch is an earlier one."""
+    """Return the scene of what a dead worker was loading. The cell's own batch is an earlier one."""
     worker = _worker_behind(evidence, raised)
     if worker is None or worker.batch is None:
         return Scene()
@@ -149,7 +149,10 @@ def scene_in_worker(evidence: Evidence, raised: Raised) -> Scene:
 
 
 def _bus_error(draft: Draft, evidence: Evidence, worker: Subprocess | None) -> None:
-    """torch blames shared memory for every SIGBUS."""
+    """Decide whether a worker's SIGBUS came from full shared memory or from a truncated file.
+
+    torch blames shared memory for every SIGBUS.
+    """
     free = evidence.memory.shm_free
     total = evidence.memory.shm_total
     sharing = worker is None or not worker.frames or worker.frames[-1].file.startswith("torch/")

@@ -50,7 +50,7 @@ def is_stuck(stall: Stall) -> bool:
 
 
 def notice(stall: Stall, running: list[Op], line: int) -> str:
-    """For the live view, while the cell goes on."""
+    """Return what the live view says about a stall while the cell goes on."""
     if ops_advance(stall):
         state = "Ops still advance" + (f", mostly in {_spot(stall, 0)}" if stall.hotspots else "")
     else:
@@ -146,7 +146,7 @@ def _slow(draft: Draft, stall: Stall) -> None:
 
 
 def _within(frames: list[Frame], places: tuple[str, ...]) -> bool:
-    """Is the library that the user's innermost line called one of these?"""
+    """Return whether the library code that the user's innermost line called is in one of these places."""
     own = max((at for at, frame in enumerate(frames) if not frame.library), default=-1)
     return any(place in frame.file for frame in frames[own + 1 :] for place in places)
 
@@ -225,7 +225,7 @@ def _names(processes: list[Subprocess]) -> str:
 
 
 def merged_stacks(evidence: Evidence, shown: list[Frame]) -> list[Stack]:
-    """Of the other threads and of the living subprocesses, each stack once."""
+    """Return the stacks of the other threads and of the living subprocesses, each stack once."""
     threads: dict[tuple[Frame, ...], list[Thread]] = {}
     for thread in evidence.threads:
         if (

@@ -42,7 +42,10 @@ def explain(draft: Draft, device: FullDevice, raised: Raised, running: list[Op],
 
 
 def _as_it_was(device: FullDevice, asked: int, allocated: int) -> FullDevice:
-    """What the failing line had made so far may have been freed as its exception unwound."""
+    """Return the device's memory as it was when the allocation failed.
+
+    What the failing line had made so far may have been freed as its exception unwound.
+    """
     held = _in_tensors(device) + device.retained
     if not allocated and device.total:
         allocated = device.total - asked - (device.others or 0) - (device.cache or 0)
@@ -82,7 +85,7 @@ def _shares(device: FullDevice) -> str:
 
 
 def _reason(device: FullDevice, asked: int, grows: bool, in_training: bool) -> tuple[str, str]:
-    """The largest share that the user can do something about, and the advice that fits it."""
+    """Return the largest share that the user can do something about, and the advice that fits it."""
     largest = device.variables[0] if device.variables else Holder("", 0)
     if device.total and asked > device.total:
         advice = (

@@ -80,7 +80,7 @@ def _in_subprocesses(draft: Draft, evidence: Evidence) -> None:
 
 
 def _call_in(stack: list[Frame], running: list[Op]) -> str:
-    """The op, or the library's function that the user's line called."""
+    """Return the name of the running op, or of the library's function that the user's line called."""
     if op := next((op for op in running if op.role == "op"), None):
         return op.name
     called = list(itertools.takewhile(lambda frame: frame.library, reversed(stack)))[-1:]
@@ -122,7 +122,7 @@ def _is_about(size: int, shape: list[int]) -> bool:
 
 
 def _outer_broadcast(first: list[int] | None, second: list[int] | None) -> list[int] | None:
-    """The shape that two broadcast to, if that is larger than both."""
+    """Return the shape that two shapes broadcast to, if that is larger than both."""
     pairs = list(itertools.zip_longest((first or [])[::-1], (second or [])[::-1], fillvalue=1))[::-1]
     shape = list(map(max, pairs))
     fits = all(1 in pair or pair[0] == pair[1] for pair in pairs)

@@ -17,7 +17,7 @@ _CHANGED_IN_PLACE = ("changed-in-place", "stepped-before-backward")
 
 
 def goal_for(first: Attempt) -> Goal | None:
-    """None if the cell was stopped, and did not fail by itself."""
+    """Return what a replay is to look for, or None if the cell was stopped and did not fail by itself."""
     kind = first.report.kind
     if kind == "memory" or (kind == "interrupted" and not first.evidence.stall):
         return None
@@ -37,12 +37,15 @@ def replay_for(first: Attempt) -> Replay | None:
 
 
 def surfaced_late(attempt: Attempt) -> bool:
-    """Without launch blocking, a GPU's error is raised by some op after the one that caused it."""
+    """Return whether this is a GPU's error that may have been raised late.
+
+    Without launch blocking, such an error is raised by some op after the one that caused it.
+    """
     return attempt.report.kind == "cuda" and not attempt.evidence.runtime.blocks_launches
 
 
 def with_replay(first: Attempt, again: Attempt, start: int) -> Report:
-    """The first report, with the findings of a replay that began at step `start`."""
+    """Return the first report, with the findings of a replay that began at step `start`."""
     report = first.report
     goal = goal_for(first)
     since = _since(start)
@@ -98,7 +101,7 @@ def with_findings(whole: Report, explained: Report) -> Report:
 
 
 def before_debugging(first: Attempt, again: Attempt, start: int) -> str:
-    """Whether the replay that the debugger repeats is the failure over again."""
+    """Return a sentence on whether the replay that the debugger repeats is the failure over again."""
     return _difference(first, again, _since(start)) or f"It happened again, {_since(start)}."
 
 
@@ -135,7 +138,7 @@ def _fail_alike(first: Attempt, again: Attempt) -> bool:
 
 
 def _from_the_ring(again: Attempt, goal: Goal | None) -> Finding | None:
-    """What can be worked out when the child did not live to tell."""
+    """Work out a finding from the ring, for when the child did not live to send one."""
     node = _failing_node(again)
     origin = _line_of(node, again.evidence.node_ranges) if node else None
     if goal == "cpu":
@@ -153,7 +156,7 @@ def _failing_node(again: Attempt) -> Op | None:
 
 
 def _line_of(node: Op, ranges: list[NodeRange]) -> Frame | None:
-    """The forward line that made a node."""
+    """Return the forward line that made a backward node."""
     index = bisect.bisect_right(ranges, node.sequence, key=lambda nodes: nodes.first) - 1
     return ranges[index].line if index >= 0 else None
 
@@ -184,7 +187,7 @@ def reproduces(first: Attempt, trial: ScriptTrial) -> bool:
 
 
 def what_it_did(trial: ScriptTrial) -> str:
-    """Completes the sentence "In a fresh process it ..."."""
+    """Return the words that complete the sentence "In a fresh process it ..."."""
     if trial.returncode is None:
         return "did not end"
     if trial.survived:
@@ -194,5 +197,5 @@ def what_it_did(trial: ScriptTrial) -> str:
 
 
 def _gist(message: str) -> str:
-    """The start of a message, without sizes, ids and addresses."""
+    """Return the start of a message, without sizes, ids and addresses."""
     return re.sub(r"\d+", "", message.partition("\n")[0])[:64].rstrip()

@@ -127,7 +127,10 @@ def _diagnose_ending(evidence: Evidence) -> Report:
 
 
 def abandoned(run: str, error: BaseException, snapshot: Step, *, resumable: bool) -> Report:
-    """For a run that colabguard could not finish. It is stored only for the sake of its snapshot."""
+    """Return the report of a run that colabguard could not finish.
+
+    It is stored only for the sake of the run's snapshot.
+    """
     return Report(
         "exception", describe(error), run=run, phase="return",
         good_steps=snapshot.count, snapshot=snapshot, resumable=resumable,
@@ -139,7 +142,7 @@ def with_note(report: Report, note: str) -> Report:
 
 
 def with_text(report: Report, text: str) -> Report:
-    """The report as users get it, which prints as it was shown."""
+    """Return the report as users get it, which prints as it was shown."""
     return dataclasses.replace(report, text=text)
 
 
@@ -196,7 +199,7 @@ def _stopped(evidence: Evidence, stack: list[Frame]) -> Draft:
 
 
 def _errors(draft: Draft, evidence: Evidence, raised: Raised | None, running: list[Op]) -> list[str]:
-    """The lines that show the error. Settles the cause, where a known error gives one."""
+    """Return the lines that show the error, and settle the draft's cause where a known error gives one."""
     errors = []
     if draft.kind in ("crash", "exit", "cuda", "worker"):
         errors = causes.last_lines(causes.without_python_frames(evidence.native_output))
@@ -258,14 +261,17 @@ def _memory_curves(draft: Draft, evidence: Evidence) -> dict[str, list[list[floa
 
 
 def _good_steps(draft: Draft, evidence: Evidence) -> int:
-    """Without the last ones before a NaN, if their loss was not finite."""
+    """Return the number of good steps, without the last ones before a NaN if their loss was not finite."""
     if draft.kind == "nonfinite":
         return evidence.last_step.count if evidence.last_step else 0
     return evidence.good_steps
 
 
 def _replay_may_help(draft: Draft, evidence: Evidence, running: list[Op]) -> bool:
-    """It finds a NaN's birth, the value behind a GPU's error, and the line that made a backward node."""
+    """Return whether a replay may find out more about this failure.
+
+    It finds where a NaN began, the value behind a GPU's error, and the line that made a backward node.
+    """
     if found := evidence.nonfinite:
         return found.circumstances.is_traceable and draft.cause not in ("diverged", "all-labels-ignored")
     spots = [spot.node for spot in evidence.stall.hotspots] if evidence.stall else []

@@ -15,16 +15,18 @@ _until_exit = contextlib.ExitStack()
 
 
 def hide_all_changes(folder: str) -> None:
-    """From now on, send this process's changes to an overlay in its folder, and its subprocesses' too.
+    """Send all later changes to files, by this process and its subprocesses, to an overlay in `folder`.
 
     Without the preloaded library they are real, and the notebook undoes them once the process has ended.
     """
     if library := interposer.loaded():
-        (overlay := Path(folder, "overlay")).mkdir()
+        overlay = Path(folder, "overlay")
+        overlay.mkdir()
         library.begin(str(overlay), is_overlay=True)
         os.environ.update(interposer.overlaying(library.path, overlay))
         _until_exit.enter_context(wrapped(BYPASSING_LIBC, library.prepare))
     else:
-        os.mkdir(journal := os.path.join(folder, JOURNAL))
+        journal = os.path.join(folder, JOURNAL)
+        os.mkdir(journal)
         _until_exit.enter_context(auditing(Journal(journal), all_threads=True))
     this_process.guards_files = True

@@ -1,4 +1,7 @@
-"""The preloaded library in preload/: build it, start a process with it, and switch it on."""
+"""The preloaded library in preload/: build it, start a process with it, and switch it on.
+
+The paths that are exempt, from it and from the audit hook, are listed here too.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +28,10 @@ def temporary_folder() -> str:
 
 
 def exempt_patterns(own: str, *, for_journal: bool) -> list[str]:
-    """Return patterns for `fnmatch`. What lies below a match is exempt too. `own` is the record's folder."""
+    """Return `fnmatch` patterns for the paths whose changes are neither recorded nor hidden.
+
+    What lies below a match is exempt too. `own` is the folder of the journal or the overlay.
+    """
     folders = [*map(os.path.expanduser, _CACHES), *filter(None, map(os.environ.get, _CACHE_SETTINGS))]
     scratch = next((str(path) for path in Path(own).parents if path.name.startswith(SCRATCH_PREFIX)), own)
     folders += [str(cache_folder()), scratch]

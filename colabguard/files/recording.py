@@ -31,12 +31,16 @@ class _Descriptor(NamedTuple):
 
 
 class Recording:
-    """Begins when it is made, and lasts until `undo`. If a child dies first, the notebook undoes it."""
+    """A record of changes to files, which begins when it is made and lasts until `undo`.
+
+    If a child dies first, the notebook undoes it.
+    """
 
     def __init__(self, *, all_threads: bool = True, largest_opened: int = ANY_SIZE) -> None:
-        """`all_threads` is a choice only without the preloaded library."""
+        """Start recording. `all_threads` is a choice only without the preloaded library."""
         if this_process.folder:
-            os.mkdir(folder := os.path.join(this_process.folder, JOURNAL))
+            folder = os.path.join(this_process.folder, JOURNAL)
+            os.mkdir(folder)
         else:
             folder = tempfile.mkdtemp(prefix=f"{SCRATCH_PREFIX}{JOURNAL}-")
         self._journal = Journal(folder, largest_opened)
@@ -62,7 +66,8 @@ class Recording:
         loaded = interposer.loaded()
         if library := loaded.path if loaded else interposer.build(Path(self._journal.folder)):
             # They know the journal by a name of its own, so one that runs on never writes to a later one.
-            os.symlink(".", alias := os.path.join(self._journal.folder, uuid.uuid4().hex))
+            alias = os.path.join(self._journal.folder, uuid.uuid4().hex)
+            os.symlink(".", alias)
             self._stack.callback(os.unlink, alias)
             added = interposer.journaling(library, alias, self._journal.largest_opened)
             self._stack.enter_context(_environment_with(added))
@@ -82,7 +87,7 @@ class Recording:
         ]
 
     def undo(self, *, keeps_new: bool) -> list[str]:
-        """Put back the files that existed. Returns those that could not be."""
+        """Put back the files that existed, and return those that could not be."""
         self._stack.close()
         this_process.guards_files = False
         existed = {path for path, copy in self._journal.entries().items() if copy}

@@ -42,7 +42,7 @@ NanPolicy = Literal["stop", "warn", "off"]
 
 @dataclass(frozen=True)
 class Cadence:
-    """When to take snapshots. With neither `steps` nor `seconds`, their measured cost decides."""
+    """The schedule of snapshots. With neither `steps` nor `seconds`, their measured cost decides."""
 
     enabled: bool = True
     steps: int | None = None
@@ -67,5 +67,8 @@ class Options:
     notice_after: float = 30.0
 
     def without_limits(self) -> Options:
-        """For a debugger. The machine's own memory is still watched."""
+        """Return these options without limits on time and memory, for a debugger.
+
+        The machine's own memory is still watched.
+        """
         return dataclasses.replace(self, timeout=None, step_timeout=None, max_memory=None)

@@ -90,13 +90,13 @@ class Manifest:
 
 
 def size_of(groups: Iterable[Group]) -> int:
-    """On disk, with what they share counted once."""
+    """Return the size of these groups on disk, with what they share counted once."""
     files = {name: size for group in groups for name, size in {group.key: group.size, **group.stored}.items()}
     return sum(files.values())
 
 
 def notes_on(lost: Sequence[Lost]) -> list[str]:
-    """For the user, once placeholders stand in their places."""
+    """Return the notes that tell the user what was lost, once placeholders stand in for it."""
     if not lost:
         return []
     advice = (

@@ -19,7 +19,7 @@ Goal = Literal["nonfinite", "nodes", "writes", "cpu", "capture", "debug"]
 
 @dataclass(frozen=True)
 class Replay:
-    """Run again up to `step`, then look closely in the way that `goal` names."""
+    """A request to run again up to `step`, then look closely in the way that `goal` names."""
 
     step: int
     goal: Goal
@@ -42,7 +42,7 @@ NOT_FINITE = "not finite"  # the message of the assertion in a script that "capt
 
 @dataclass(frozen=True)
 class WarmUp:
-    """Import what the next cell is likely to need."""
+    """A command to import what the next cell is likely to need."""
 
     MESSAGE_TYPE: ClassVar[str] = "colabguard_warm"
 
@@ -76,7 +76,7 @@ class Checkpointing:
 
 @dataclass(frozen=True)
 class Rebuilding:
-    """The cell is made of earlier ones, which run again only to make what a checkpoint could not hold."""
+    """The plan of a cell made of earlier ones, rerun only to make what a checkpoint could not hold."""
 
     tokens: list[str]  # of the placeholders to replace
     cells: list[PastCell]
@@ -88,7 +88,7 @@ REBUILD_HOOK = "__guard_rebuild__"  # the cell calls it before each of its parts
 
 @dataclass(frozen=True)
 class Resident:
-    """The variables live in the child."""
+    """The state that a cell needs when the variables live in the child."""
 
     checkpointing: Checkpointing
     checkpoint: int  # the one that has them as they are now, from which a replay starts
@@ -100,7 +100,10 @@ class Resident:
 
 @dataclass(frozen=True)
 class RunCell:
-    """Run one cell. A second buffer has what the child must know before it takes in the variables."""
+    """A command to run one cell.
+
+    A second buffer has what the child must know before it takes in the variables.
+    """
 
     MESSAGE_TYPE: ClassVar[str] = "colabguard_run"
 
@@ -120,7 +123,7 @@ class RunCell:
 
 @dataclass(frozen=True)
 class PostMortem:
-    """Open a debugger in the frames that the child has held of the last cell's exception, or let them go."""
+    """A command to open a debugger in the held frames of the last cell's exception, or to let them go."""
 
     MESSAGE_TYPE: ClassVar[str] = "colabguard_post_mortem"
 
@@ -131,7 +134,7 @@ class PostMortem:
 
 @dataclass(frozen=True)
 class LoadCheckpoint:
-    """Add the variables of the newest sound checkpoint in `folder`, and take a checkpoint of the result."""
+    """A command to add the variables of the newest sound checkpoint in `folder`, then take a checkpoint."""
 
     MESSAGE_TYPE: ClassVar[str] = "colabguard_load"
 
@@ -142,7 +145,7 @@ class LoadCheckpoint:
 
 @dataclass(frozen=True)
 class SaveCheckpoint:
-    """Take a checkpoint. It follows each cell that may have changed something."""
+    """A command to take a checkpoint. It follows each cell that may have changed something."""
 
     MESSAGE_TYPE: ClassVar[str] = "colabguard_save"
 
@@ -154,7 +157,7 @@ class SaveCheckpoint:
 
 @dataclass(frozen=True)
 class RestoreSnapshot:
-    """Put a snapshot into the variables, wholly or not at all."""
+    """A command to put a snapshot into the variables, wholly or not at all."""
 
     MESSAGE_TYPE: ClassVar[str] = "colabguard_restore"
 
@@ -167,7 +170,7 @@ class RestoreSnapshot:
 
 @dataclass(frozen=True)
 class OffloadDevices:
-    """Empty the large device storages while another child needs the room, or fill them again."""
+    """A command to empty the large device storages while another child needs the room, or to refill them."""
 
     MESSAGE_TYPE: ClassVar[str] = "colabguard_offload"
 
@@ -178,7 +181,7 @@ class OffloadDevices:
 
 @dataclass(frozen=True)
 class RememberReport:
-    """What `colabguard.last_report()` is to return."""
+    """A command that sets what `colabguard.last_report()` returns."""
 
     MESSAGE_TYPE: ClassVar[str] = "colabguard_report"
 

@@ -8,20 +8,26 @@ from typing import Any
 
 _STRETCHES = 118
 # Indexes of doubles. A point is x and y, a stretch is two points, and an x of 0 stands for no point.
-_WIDTH, _FIRST, _LAST, _BODY = 0, 1, 3, 5
+_WIDTH = 0
+_FIRST = 1
+_LAST = 3
+_BODY = 5
 SIZE = 8 * (_BODY + 4 * _STRETCHES)  # bytes
 
 Points = list[list[float]]
 
 
 class Curve:
-    """Points with rising, positive x. All its state is in a buffer, which another process may read."""
+    """A series of points with rising, positive x.
+
+    All its state is in a buffer, which another process may read.
+    """
 
     def __init__(self, buffer: Any = None) -> None:
         self._cells: Any = memoryview(bytearray(SIZE) if buffer is None else buffer).cast("d")
 
     def add(self, x: float, y: float) -> None:
-        """A second point at the same x replaces the first."""
+        """Add a point. A second point at the same x replaces the first."""
         cells = self._cells
         if 0 < cells[_LAST] < x:
             self._settle(cells[_LAST], cells[_LAST + 1], x)
@@ -31,7 +37,9 @@ class Curve:
     def _settle(self, x: float, y: float, next_x: float) -> None:
         cells = self._cells
         if not cells[_WIDTH]:
-            cells[_FIRST], cells[_FIRST + 1], cells[_WIDTH] = x, y, min(1.0, next_x - x)
+            cells[_FIRST] = x
+            cells[_FIRST + 1] = y
+            cells[_WIDTH] = min(1.0, next_x - x)
         while (stretch := int((x - cells[_FIRST]) / cells[_WIDTH])) >= _STRETCHES:
             self._widen()
         low = _BODY + 4 * stretch
@@ -56,7 +64,7 @@ class Curve:
         cells[_WIDTH] *= 2
 
     def _at(self, indexes: Iterable[int]) -> Points:
-        """A damaged buffer may hold anything."""
+        """Return the valid points at these indexes. A damaged buffer may hold anything."""
         points = ([self._cells[index], self._cells[index + 1]] for index in indexes)
         return [[x, y] for x, y in points if 0 < x < 2**53 and abs(y) < 1e308]
 

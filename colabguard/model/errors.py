@@ -31,7 +31,7 @@ class CellFailed(Exception):
 
 
 def describe(error: BaseException) -> str:
-    """One line for an error of any kind, for use inside a message."""
+    """Describe an error of any kind in one line, for use inside a message."""
     if isinstance(error, GuardError | NoRoom):
         return str(error)
     line = f"{type(error).__name__}: {error}".splitlines()[0]
@@ -40,4 +40,4 @@ def describe(error: BaseException) -> str:
 
 
 class Halt(BaseException):
-    """Ends a cell on our account. `except Exception` in the cell does not catch it."""
+    """An exception with which colabguard ends a cell. `except Exception` in the cell does not catch it."""

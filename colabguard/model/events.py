@@ -3,6 +3,8 @@
 A `WarmUp` is answered by `WarmedUp`. A `RunCell` is answered by `Accepted`, `Running`, `Ended`,
 `ResultsWritten` and `Done`, in that order. Any but the last may be missing, and others come between.
 A resident child says `ResultsKept` in place of `ResultsWritten`. Every other command is answered by `Done`.
+
+The output, the Jupyter messages and the requests for input that come between events are here too.
 """
 
 from __future__ import annotations
@@ -191,7 +193,7 @@ class Relocated:
 class Handling:
     """The child is saving or loading these variables or imports, which may kill it.
 
-    Empty: it has got past.
+    An empty list means that it has got past them.
     """
 
     names: list[str]

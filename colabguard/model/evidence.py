@@ -1,4 +1,7 @@
-"""Everything that was seen of one run, before any judgement. It holds no pickles."""
+"""Everything that was seen of one run, before any judgement. It holds no pickles.
+
+The progress of a run, an attempt with its verdict, and the trial of a repro script are here too.
+"""
 
 from __future__ import annotations
 

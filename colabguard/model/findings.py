@@ -44,7 +44,7 @@ class Scene:
 
 @dataclass(frozen=True)
 class Circumstances:
-    """Of a step that was not finite."""
+    """The circumstances of a step that was not finite."""
 
     learning_rates: list[float] = field(default_factory=list)
     input_scale: float | None = None  # the largest magnitude in the model's inputs

@@ -184,12 +184,15 @@ class Report:
 
 
 def with_empty_input(running: list[Op]) -> Op | None:
-    """Among the innermost module and the op that it called. Ops inside an op make empty tensors as a rule."""
+    """Return the op that has an empty input, among the innermost module and the op that it called.
+
+    Deeper ops do not count, as ops inside an op make empty tensors as a rule.
+    """
     start = max((at for at, op in enumerate(running) if op.role == "module"), default=0)
     end = next((at for at, op in enumerate(running) if at >= start and op.role == "op"), len(running))
     return next((op for op in reversed(running[start : end + 1]) if op.empty_inputs), None)
 
 
 def innermost_own(frames: list[Frame]) -> Frame | None:
-    """The deepest frame that the user wrote."""
+    """Return the deepest frame that the user wrote."""
     return next((frame for frame in reversed(frames) if not frame.library), None)

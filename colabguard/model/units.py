@@ -19,7 +19,7 @@ _SECONDS_IN = {
 
 
 def parse_duration(text: str) -> float:
-    """Seconds, from `90`, `90s`, `10 min` or `1h30m`."""
+    """Return the seconds in a text such as `90`, `90s`, `10 min` or `1h30m`."""
     part = rf"{_NUMBER}\s*([a-z]+)\s*"
     word = text.strip().lower()
     try:
@@ -35,7 +35,10 @@ def parse_duration(text: str) -> float:
 
 
 def parse_size(text: str) -> int:
-    """`2GB`, `2G` and `2GiB` all mean 2 * 2**30, as they do to Docker and to `free`."""
+    """Return the bytes in a text such as `500MB`.
+
+    `2GB`, `2G` and `2GiB` all mean 2 * 2**30, as they do to Docker and to `free`.
+    """
     found = re.fullmatch(rf"{_NUMBER}\s*(?:([kmgt])i?)?b?", text.strip().lower())
     size = int(float(found[1]) * 1024 ** " kmgt".index(found[2] or " ")) if found else 0
     if size < MIB:
@@ -62,7 +65,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def as_sentence(text: str) -> str:
-    """With a capital first. `str.capitalize` would lower the rest, names included."""
+    """Return the text with a capital first. `str.capitalize` would lower the rest, names included."""
     return text[:1].upper() + text[1:]
 
 

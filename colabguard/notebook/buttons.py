@@ -17,7 +17,7 @@ import ipywidgets
 from colabguard.model.errors import GuardError
 
 Say = Callable[[str], None]  # shows a line under the buttons
-Action = Callable[[Say], str]  # gets a way to show progress, and returns the result
+Action = Callable[[Say], str]  # gets a callback that shows progress, and returns the result
 
 _DOUBLE_CLICK = 0.5  # seconds; a second click has waited for the first, and is handled right after it
 
@@ -43,7 +43,7 @@ class Buttons:
 
 
 class Clicks:
-    """Knows when the kernel was busy, and when a message from the front end was sent.
+    """A record of when the kernel was busy, to compare with when a front end's message was sent.
 
     A message carries the time by the browser's clock, which may be far from ours. A request that
     finds the kernel idle shows the offset between the two clocks.
@@ -63,14 +63,15 @@ class Clicks:
             offset = time.time() - when
             if time.time() < self._idle_since + _QUEUED:  # it may have waited behind the last cell
                 offset = min(offset, self._offsets.get(session, offset))
-            self._offsets[session] = self._latest_offset = offset
+            self._offsets[session] = offset
+            self._latest_offset = offset
 
     def cell_ended(self, *_: object) -> None:
         self._is_busy = False
         self._idle_since = time.time()
 
     def was_made_while_busy(self) -> bool:
-        """Of the message that is being handled."""
+        """Return whether the click that is being handled was made while a cell was running."""
         if self._is_busy:  # ipykernel 7 can handle it on another thread, beside the cell
             return True
         if (sent := self._message()) is None or self._latest_offset is None:

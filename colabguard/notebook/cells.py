@@ -47,9 +47,10 @@ class Magic(NamedTuple):
 
 
 def split(text: str) -> list[str | Magic]:
-    """A cell as the magics that must run in this process, and the code around them on its own lines.
+    """Split a cell into the magics that must run in this process, and the code around them.
 
-    One that needs a variable is left to the child, and the code after it becomes a part of its own.
+    The code keeps its line numbers. A magic that needs a variable is left to the child, and the code after it
+    becomes a part of its own.
     """
     python = transformed(text) if re.search("guard", text, re.IGNORECASE) else ""
     lines = python.split("\n")
@@ -77,7 +78,10 @@ def _needs_no_variable(name: str, line: str) -> bool:
 
 
 def transformed(text: str) -> str:
-    """Without a shell's help: whether a bare `ls` or `history` is a magic depends on the variables."""
+    """Turn IPython's syntax into Python, without a shell's help.
+
+    In a shell, whether a bare `ls` or `history` is a magic depends on the variables.
+    """
     try:
         return str(TransformerManager().transform_cell(text))
     except SyntaxError:  # the child raises it again, as a plain cell would
@@ -85,7 +89,7 @@ def transformed(text: str) -> str:
 
 
 def check_body(body: str) -> None:
-    """Of `%%guarded`."""
+    """Raise UsageError if the body of a `%%guarded` cell is empty, or has that magic again."""
     if not has_code(body):
         raise UsageError("%%guarded is a cell magic, but the cell body is empty.")
     if is_marked(body):
@@ -93,7 +97,10 @@ def check_body(body: str) -> None:
 
 
 def prepare(shell: Any, body: str, sources: Sources, *, is_marked: bool, transforms: bool) -> Cell:
-    """With `transforms`, this shell's own input transformers apply. A resident child has its own."""
+    """Turn a cell's body into the `Cell` that the child runs, and add its text to `sources`.
+
+    With `transforms`, this shell's own input transformers apply. A resident child has its own.
+    """
     lines = body.replace("\r\n", "\n").split("\n")
     transform = shell.transform_cell if transforms else transformed
     # The lines above the code are kept as comments, so that line numbers match the editor's.
@@ -101,11 +108,12 @@ def prepare(shell: Any, body: str, sources: Sources, *, is_marked: bool, transfo
     above = [*["# %%guarded"] * is_marked, *(line.strip() for line in lines[:first])]
     code = "\n".join(lines[first:])
     try:
-        python = program = "\n".join([*above, transform(code)])
+        python = "\n".join([*above, transform(code)])
     except SyntaxError:  # the child raises it again, as a plain cell would
-        python = program = "\n".join([*above, code])
+        python = "\n".join([*above, code])
     if above[:1] == [""]:  # or the child's shell would drop the blank lines
-        python = program = f"#{python}"
+        python = f"#{python}"
+    program = python
     number = int(shell.displayhook.prompt_count)
     if lines[first].strip() == "%%time":
         inner = "\n".join(lines[first + 1 :])

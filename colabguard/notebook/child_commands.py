@@ -16,7 +16,7 @@ from colabguard.supervisor.variables.switch import VariablesSwitch
 
 @dataclass
 class ChildCommands:
-    """`status` and `reset`."""
+    """The commands `status` and `reset`."""
 
     children: ChildPool
     machine: MachineMemory

@@ -29,7 +29,7 @@ _NO_FRAMES = (
 
 
 class _DebuggerRelay(Relay):
-    """Shows a replay's progress until the debugger opens, and its output only from then on."""
+    """A relay that shows a replay's progress until the debugger opens, and its output only from then on."""
 
     _is_open = False
 
@@ -56,7 +56,10 @@ class _DebuggerRelay(Relay):
 
 @dataclass
 class DebugCommands:
-    """Both ways into the debugger. It takes the place of the shell's own, from `install` to `remove`."""
+    """The commands `%guard debug` and `%debug`.
+
+    From `install` to `remove`, this takes the place of the shell's own debugger.
+    """
 
     shell: Any
     debugging: Debugging
@@ -67,7 +70,8 @@ class DebugCommands:
     _plain: Any = field(default=None, init=False)
 
     def install(self) -> None:
-        self._plain, self.shell.debugger = self.shell.debugger, self._instead_of_plain
+        self._plain = self.shell.debugger
+        self.shell.debugger = self._instead_of_plain
 
     def remove(self) -> None:
         self.shell.debugger = self._plain
@@ -90,7 +94,10 @@ class DebugCommands:
                 self.debugging.replay(failure, modules, relay)
 
     def _instead_of_plain(self, force: bool = False) -> None:
-        """A guarded cell's exception has only our frames here."""
+        """Open the debugger in the child if the last exception is a guarded cell's, and the shell's if not.
+
+        In this process, a guarded cell's exception has only our frames.
+        """
         error = getattr(sys, "last_value", None)
         if not (was_raised_in_child(error) or isinstance(error, CellFailed)):
             self._plain(force)

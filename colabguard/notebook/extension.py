@@ -98,24 +98,32 @@ class GuardMagics(Magics):
 
 
 class Extension:
-    """colabguard in one shell, from `%load_ext` to the kernel's end. Only this class knows all the parts."""
+    """All of colabguard in one shell, from `%load_ext` to the kernel's end.
+
+    Only this class knows all the parts.
+    """
 
     def __init__(self, shell: Any) -> None:
         self._shell = shell
         self._pid = os.getpid()
-        self._config = config = ColabGuard(parent=shell)
+        config = ColabGuard(parent=shell)
+        self._config = config
         namespace = Namespace(shell.user_ns, shell.user_ns_hidden)
-        self._scratch = scratch = Scratch()
-        self._children = children = ChildPool(scratch)
-        self._secrets = secrets = NotebookSecrets(namespace)
+        scratch = Scratch()
+        self._scratch = scratch
+        children = ChildPool(scratch)
+        self._children = children
+        secrets = NotebookSecrets(namespace)
+        self._secrets = secrets
         sources = Sources()
         machine = MachineMemory()
         last_failure = LastFailure()
         cell_log = CellLog()
         identity = NotebookIdentity(namespace, cell_log, is_hosted=is_hosted(shell))
-        self._catalogue = catalogue = Catalogue(config.runs_folder(), identity, secrets.hide)
+        catalogue = Catalogue(config.runs_folder(), identity, secrets.hide)
+        self._catalogue = catalogue
         archive = Archive(catalogue, scratch.path / "runs", secrets)
-        self._variables = variables = VariablesSwitch(
+        variables = VariablesSwitch(
             namespace,
             children,
             CopiedVariables(namespace, scratch, machine, children),
@@ -131,11 +139,11 @@ class Extension:
             secrets,
             sources,
         )
+        self._variables = variables
         identity.names = lambda: variables.current.names()
         dispatcher = Dispatcher(children, sources, machine, secrets.hide)
-        self._guard = guard = Guard(
-            variables, dispatcher, children, archive, catalogue, sources, secrets, last_failure
-        )
+        guard = Guard(variables, dispatcher, children, archive, catalogue, sources, secrets, last_failure)
+        self._guard = guard
         replayer = Replayer(dispatcher, archive, variables)
         reproducer = Reproducer(replayer, scratch, secrets)
         self._observer = CellObserver(variables, children, secrets, cell_log)
@@ -150,9 +158,10 @@ class Extension:
         self._debug = DebugCommands(shell, debugging, last_failure, secrets, views, self._turn)
         on_child = ChildCommands(children, machine, config, variables)
         self._cells = GuardedCells(shell, guard, self._observer, sources, secrets, on_runs, views)
-        self._whole = whole = WholeNotebook(
+        whole = WholeNotebook(
             shell, variables, self._cells, config, catalogue, secrets, sources, views, self._turn
         )
+        self._whole = whole
         rebuilder = Rebuilder(variables, self._cells, secrets, views, whole.defaults)
         self._commands: dict[str, Callable[..., None]] = {
             "all": whole.all,
@@ -248,7 +257,10 @@ class Extension:
             self._variables.current.warm(self._blocking)
 
     def _catch_up(self) -> None:
-        """With the cells and the `%config` since the last call. The running cell is noted again later."""
+        """Take note of the cells and the `%config` settings since the last call.
+
+        The running cell is noted again later.
+        """
         history = self._shell.history_manager.input_hist_parsed
         if not self._variables.resident:
             for number in range(min(self._noted, len(history) - 1), len(history)):
@@ -258,7 +270,10 @@ class Extension:
         log_to(self._write_log if self._config.log_file else None)
 
     def _write_log(self, record: str) -> None:
-        """The file was found writable when it was set. If it no longer is, no cell should fail for that."""
+        """Append a record to the log file, with its secrets hidden.
+
+        The file was found writable when it was set. If it no longer is, no cell should fail for that.
+        """
         if "\n" in record:  # a traceback may quote anything
             self._secrets.read_files()
         with contextlib.suppress(OSError), open(self._config.log_file, "a", errors="replace") as file:

@@ -55,7 +55,7 @@ class Parser(argparse.ArgumentParser):
         raise HelpShown
 
     def words(self, line: str) -> list[str]:
-        """The line's words, with each flag spelt in the usual way."""
+        """Split a line into words, with each flag spelt in the usual way."""
         spaced = "".join(" " if unicodedata.category(letter) == "Zs" else letter for letter in line)
         try:
             return list(map(_respell_flag, shlex.split(spaced, comments=True)))
@@ -90,7 +90,7 @@ def size(text: object) -> int:
 
 
 def or_off(convert: Callable[[object], T]) -> Callable[[object], T | None]:
-    """For a limit, so that one cell can lift the configured default."""
+    """Extend the parser of a limit to take `off` or `none`, so that a cell can lift the default."""
     return lambda text: None if str(text).lower() in ("off", "none") else convert(text)
 
 
@@ -218,12 +218,12 @@ GUARD = _guard_parser()
 
 
 def options_from(line: str, defaults: Options) -> Options:
-    """The options of `%%guarded LINE`."""
+    """Return the options of `%%guarded LINE`."""
     return Options(**vars(defaults) | vars(GUARDED.parse_args(_join_units(GUARDED.words(line)))))
 
 
 def command_from(line: str) -> tuple[str, dict[str, Any]]:
-    """The command of `%guard LINE`, and its arguments."""
+    """Return the command of `%guard LINE`, and its arguments."""
     words = GUARD.words(line)
     command = ["--help" if word == "help" else word for word in map(str.lower, words[:1])]
     if command == ["all"]:

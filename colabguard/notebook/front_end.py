@@ -18,11 +18,14 @@ class Requests(ABC):
 
     @abstractmethod
     def note(self, message: Message) -> None:
-        """Sees each message on its way to the front end, and may change its metadata."""
+        """Look at a message before it goes to the front end. This may change its metadata."""
 
     @abstractmethod
     def pass_replies(self, answer: Answer) -> None:
-        """Called many times a second. It must not wait."""
+        """Pass the front end's replies that have arrived to `answer`.
+
+        This is called many times a second, and must not wait.
+        """
 
 
 class FrontEnd(ABC):
@@ -33,11 +36,11 @@ class FrontEnd(ABC):
 
     @abstractmethod
     def hosts(self, shell: Any) -> bool:
-        """Is this shell its own?"""
+        """Return whether this shell belongs to the front end."""
 
     @abstractmethod
     def requests(self, kernel: Any, note_secret: Callable[[str], None]) -> Requests:
-        """For one cell."""
+        """Return a new tracker of the front end's requests from one cell."""
 
 
 front_ends = ExtensionPoint[FrontEnd]("FRONT_END", without_it="A guarded cell gets no replies from {}")
@@ -55,5 +58,8 @@ def asset(name: str) -> str:
 
 
 def styled(html: str) -> str:
-    """On Colab each cell's output is a page of its own, so each view brings its style."""
+    """Return the HTML with the style sheet before it.
+
+    On Colab each cell's output is a page of its own, so each view brings its style.
+    """
     return f"<style>{asset('widget.css')}</style>{html}"

@@ -28,13 +28,15 @@ from colabguard.supervisor.evidence.sources import Sources
 from colabguard.supervisor.guard import CellRequest, Guard, Outcome
 from colabguard.supervisor.history.secrets import NotebookSecrets
 
-_ABOUT_DATA = re.compile(
-    r"^(Value|Index|Runtime|LinAlg|\w*Memory)Error: \S"
-)  # the arrays on its line may explain it
+# An error that the arrays on its line may explain.
+_ABOUT_DATA = re.compile(r"^(Value|Index|Runtime|LinAlg|\w*Memory)Error: \S")
 
 
 def stand_in(raised: Raised) -> BaseException:
-    """For an exception that could not come back. It has the type, where this process knows it."""
+    """Make a substitute for an exception that could not come back from the child.
+
+    It has the same type, where this process knows that.
+    """
     cls = getattr(sys.modules.get(raised.module), raised.name, None)
     if isinstance(cls, type) and issubclass(cls, BaseException):
         with BestEffort("making the exception again"):
@@ -44,7 +46,7 @@ def stand_in(raised: Raised) -> BaseException:
 
 
 def was_raised_in_child(error: BaseException | None) -> bool:
-    """And again here, by `raise_as_cell`."""
+    """Return whether an exception was raised in the child, and again here by `raise_as_cell`."""
     entry = error.__traceback__ if error is not None else None
     while entry and entry.tb_next:
         entry = entry.tb_next
@@ -52,7 +54,11 @@ def was_raised_in_child(error: BaseException | None) -> bool:
 
 
 def raise_as_cell(shell: Any, error: BaseException, traceback: list[str]) -> NoReturn:
-    """IPython asks an exception how to show it, except for syntax errors. So its method is replaced, once."""
+    """Raise an exception as the cell's own, and have the shell show `traceback` for it.
+
+    IPython asks an exception how to show it, except for syntax errors. So the shell's `showtraceback` is
+    replaced, for one call.
+    """
     own = vars(shell).get("showtraceback")
 
     def restore(*_: object) -> None:
@@ -77,7 +83,7 @@ def raise_as_cell(shell: Any, error: BaseException, traceback: list[str]) -> NoR
 
 @dataclass
 class GuardedCells:
-    """Runs the cells of one shell that are to be guarded."""
+    """The runner of one shell's guarded cells."""
 
     shell: Any
     guard: Guard
@@ -97,7 +103,10 @@ class GuardedCells:
         rebuild: Rebuilding | None = None,
         allows_commands: bool = True,
     ) -> list[MagicCalled]:
-        """Returns the magics of ours that it called. Raises what the cell raised, or CellFailed."""
+        """Run a cell under the guard, and return the magics of ours that it called.
+
+        Raises what the cell raised, or CellFailed.
+        """
         shell = self.shell
         kernel = getattr(self.shell, "kernel", None)
         if is_copied := self.guard.variables.resident is None:
@@ -109,7 +118,8 @@ class GuardedCells:
         request = CellRequest(
             cell, options, allows_stdin(kernel), message_id, is_marked, rebuild, allows_commands
         )
-        self._relay = relay = Relay(shell, view, request, self.secrets)
+        relay = Relay(shell, view, request, self.secrets)
+        self._relay = relay
         try:
             with contextlib.closing(relay):
                 outcome = self.guard.run(request, relay)
@@ -142,7 +152,7 @@ class GuardedCells:
         return relay.magics
 
     def after_cell(self) -> None:
-        """Once the shell has shown the traceback."""
+        """Show the output that was held back until the shell had shown the traceback."""
         relay = self._relay
         self._relay = None
         if relay:
@@ -176,7 +186,7 @@ class GuardedCells:
             self.commands.show(report, view, run)
 
     def _raise_unless_healthy(self, outcome: Outcome) -> None:
-        """So that Run All stops."""
+        """Raise if the cell failed or was interrupted, so that Run All stops."""
         shell = self.shell
         report = outcome.report
         error = outcome.committed.error
@@ -193,7 +203,7 @@ class GuardedCells:
 
 
 def _is_ordinary(report: Report) -> bool:
-    """An exception that has nothing to do with training reads best as a plain cell's would."""
+    """Return whether a failure has nothing to do with training, and so reads best as a plain cell's would."""
     if report.kind == "worker" or not report.variables_kept:
         return False
     if report.cause or report.running or report.replay or report.observations or report.earlier:

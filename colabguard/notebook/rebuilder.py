@@ -21,7 +21,10 @@ from colabguard.supervisor.variables.switch import VariablesSwitch
 
 @dataclass
 class Rebuilder:
-    """Makes the missing things in separate runs, so that a cell which fails costs only its own."""
+    """The command `rebuild`.
+
+    It makes the missing things in separate runs, so that a cell which fails costs only its own.
+    """
 
     variables: VariablesSwitch
     cells: GuardedCells

@@ -18,11 +18,12 @@ from colabguard.supervisor.guard import CellRequest
 from colabguard.supervisor.history.secrets import NotebookSecrets
 from colabguard.supervisor.listener import Answer, Listener
 
-_LINE_PATIENCE, _MOST_UNSENT = 0.15, 1000  # seconds and writes
+_LINE_PATIENCE = 0.15  # seconds
+_MOST_UNSENT = 1000  # writes
 
 
 class Relay(Listener):
-    """Shows a guarded cell's run as a plain cell's would be shown."""
+    """A listener that shows a guarded cell's run as a plain cell's would be shown."""
 
     def __init__(self, shell: Any, view: View, request: CellRequest, secrets: NotebookSecrets) -> None:
         self._shell = shell
@@ -49,7 +50,10 @@ class Relay(Listener):
             self._send_text()
 
     def _send_text(self, *, may_go_on: bool = True) -> None:
-        """If its last line is unfinished, the view is first given a place above it."""
+        """Write out the unsent text.
+
+        If its last line is unfinished, the view is first given a place above it.
+        """
         unsent = self._unsent
         self._unsent = []
         if may_go_on and unsent and not unsent[-1][1].endswith("\n") and self._view.needs_reserving:
@@ -63,13 +67,16 @@ class Relay(Listener):
         self._streams.flush()
 
     def close(self) -> None:
-        """The child has said all that it will."""
+        """Send the remaining output and end any captures, once the child has said all that it will."""
         self._send_text(may_go_on=False)
         self._streams.finish()
         self._view.slot.end_captures()
 
     def progress(self, progress: Progress) -> None:
-        """Of a cell that the user has not marked, only training and a long silence are worth showing."""
+        """Show the progress of the run, if it is worth showing.
+
+        In a cell that the user has not marked, only training and a long silence are.
+        """
         if progress.report:
             progress = dataclasses.replace(progress, report=redact(progress.report, self._secrets.known()))
         is_silent = progress.notice and (

@@ -33,12 +33,15 @@ _STUB = "get_ipython().magics_manager.registry['GuardMagics'].run_routed_cell()\
 
 
 class Routing:
-    """Takes the place of the kernel's handlers, from `install` to `remove`."""
+    """A replacement for the kernel's message handlers, in force from `install` to `remove`."""
 
     def __init__(
         self, shell: Any, host: ResidentChild, secrets: NotebookSecrets, turn: threading.RLock
     ) -> None:
-        """`turn` is held by whoever talks to the child. ipykernel 7 handles widgets on other threads."""
+        """Prepare to route the kernel's requests to the child of `host`.
+
+        Whoever talks to the child holds the lock `turn`, as ipykernel 7 handles widgets on other threads.
+        """
         self._shell = shell
         self._kernel = shell.kernel
         self._host = host
@@ -83,16 +86,19 @@ class Routing:
             self._diverts = False
 
     def _divert(self, lines: list[str]) -> list[str]:
-        """An input transformer that acts on the cell itself, and on nothing that runs within it."""
+        """Replace a routed cell's code with the stub.
+
+        This input transformer acts on the cell itself, and on nothing that runs within it.
+        """
         return [_STUB] if self._diverts else lines
 
     def take_cell(self) -> str:
-        """The text that the running stub stands for."""
+        """Stop diverting, and return the text that the running stub stands for."""
         self._diverts = False
         return self.text
 
     def _forward(self, message: dict[str, Any]) -> dict[str, Any] | None:
-        """Returns the content of the reply, if the request takes one."""
+        """Send a request to the child, and return the content of the reply if the request takes one."""
         kind = message["header"]["msg_type"]
         content = message["content"]
         if kind == "execute_request":
@@ -121,7 +127,7 @@ class Routing:
         return answer
 
     def _evaluate(self, expressions: dict[str, str]) -> dict[str, Any]:
-        """The `user_expressions` of a cell's request."""
+        """Evaluate the `user_expressions` of a cell's request in the child."""
         if not expressions:
             return {}
         request = self._kernel.session.msg(
@@ -139,7 +145,10 @@ class Routing:
 
 
 def _is_cell(request: dict[str, Any]) -> bool:
-    """As opposed to code that a variable viewer or a callback runs. Our own magics make it one."""
+    """Return whether a request runs a cell, and not the code of a variable viewer or a callback.
+
+    Code that has one of our own magics always counts as a cell.
+    """
     if request.get("store_history", True) and not request.get("silent"):
         return True
     return is_marked(request["code"]) or any(isinstance(part, Magic) for part in split(request["code"]))

@@ -45,7 +45,7 @@ class _Shown:
 
 @dataclass
 class RunCommands:
-    """`report`, `runs`, `restore`, `export`, `why` and `repro`."""
+    """The commands `report`, `runs`, `restore`, `export`, `why` and `repro`."""
 
     catalogue: Catalogue
     variables: VariablesSwitch
@@ -129,7 +129,7 @@ class RunCommands:
         return self.replayer.explain(self.last_failure.get(), ProgressOnly(view.progress))
 
     def show(self, report: Report, view: View, run: Run, since: Since = NOTHING_YET) -> None:
-        """A report, with a button for each command that applies to it."""
+        """Show a report, with a button for each command that applies to it."""
         view.report(report, since)
         if report.kind == "ok":
             return
@@ -161,7 +161,7 @@ class RunCommands:
         )
 
     def _amend(self, run: Run, report: Report | None = None) -> None:
-        """Wherever the run's report is on the page."""
+        """Update the run's report wherever it is on the page."""
         for shown in self._on_page:
             if shown.run == run:
                 shown.report = report or shown.report

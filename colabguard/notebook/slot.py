@@ -20,7 +20,8 @@ Bundle = dict[str, Any]  # one output, by MIME type
 _BLANK: Bundle = {"text/plain": ""}
 _OUTPUTS = ("display_data", "execute_result", "error")
 # Seconds between two redraws. Faster ones get plain text, and the fastest nothing: front ends limit the rate.
-_HURRIED, _TOO_FAST = 0.1, 0.005
+_HURRIED = 0.1
+_TOO_FAST = 0.005
 
 
 class Slot:
@@ -30,7 +31,10 @@ class Slot:
         self._shell = shell
         self._id: str | None = None
         self._live: Bundle | None = None  # what to show again after the cell has wiped its output
-        self._is_last = self._is_line_open = self._is_clear_pending = self._is_hurried = False
+        self._is_last = False
+        self._is_line_open = False
+        self._is_clear_pending = False
+        self._is_hurried = False
         self._redrawn = 0.0
         self._captures: dict[str, str] = {}  # the request that each Output widget captures, by its comm
 
@@ -40,7 +44,7 @@ class Slot:
 
     @property
     def needs_reserving(self) -> bool:
-        """Would an unfinished line, written now, leave it no place?"""
+        """Whether an unfinished line, written now, would leave the display no place."""
         has_place = self._id is not None and not self._is_clear_pending
         return not (has_place or self._is_line_open or self._captures)
 
@@ -76,13 +80,16 @@ class Slot:
                 self._captures |= {comm: request} if request else {}
 
     def end_captures(self) -> None:
-        """A child that has died inside `with output:` could not."""
+        """End every Output widget's capture, which a child that died inside `with output:` could not do."""
         for comm in self._captures:
             self._set_capture(comm, "")
         self._captures.clear()
 
     def show_live(self, data: Bundle, *, is_news: bool) -> None:
-        """News goes to the end of the output, where the reader looks."""
+        """Show the state of a running cell.
+
+        News goes to the end of the output, where the reader looks.
+        """
         self._live = data
         is_free = not (self._is_line_open or self._is_clear_pending)
         if is_news and is_free and not self._is_last:
@@ -91,7 +98,10 @@ class Slot:
             self._publish(_brief(data) if self._is_hurried else data)
 
     def show_last(self, data: Bundle, *, is_needed: bool) -> None:
-        """At the end of the output. Only what `is_needed` may set off a clear that is pending."""
+        """Show the final content, at the end of the output.
+
+        Only what `is_needed` may set off a clear that is pending.
+        """
         self._live = None
         if is_needed or not self._is_clear_pending:
             if self._is_clear_pending or not self._is_last:
@@ -105,7 +115,7 @@ class Slot:
             self._publish(data)
 
     def dismiss(self) -> None:
-        """It keeps its place, in case it is wanted again."""
+        """Blank the live display. It keeps its place, in case it is wanted again."""
         if self._live:
             self.update(_BLANK)
         self._live = None
@@ -127,7 +137,8 @@ class Slot:
             self._publish(_brief(data) if self._is_hurried else data)
 
     def _publish(self, data: Bundle) -> None:
-        if not (is_update := self._id is not None):
+        is_update = self._id is not None
+        if not is_update:
             self._forget()
             self._id = uuid.uuid4().hex
             self._is_last = True

@@ -24,7 +24,7 @@ class Streams:
     """The notebook's stdout and stderr, with a cap on a flood of output."""
 
     def __init__(self, files: Any = sys) -> None:
-        """`files` has them as its `stdout` and `stderr`."""
+        """Set up to write to the `stdout` and `stderr` attributes of `files`."""
         self._files = files
         self._began = time.monotonic()
         self._written = 0
@@ -47,7 +47,8 @@ class Streams:
             self._switches += 1
             self.flush()
         getattr(self._files, stream).write(text)
-        self._pending, self._written = stream, self._written + len(text)
+        self._pending = stream
+        self._written += len(text)
 
     def _drop(self, stream: str, text: str) -> None:
         self._dropped += len(text)
@@ -64,7 +65,10 @@ class Streams:
         self.flush()
 
     def finish(self) -> None:
-        """The end of a flood is shown, as the last words are the ones that matter."""
+        """Write the end of any flood of output, and flush.
+
+        The end is shown, as the last words are the ones that matter.
+        """
         if omitted := self._dropped - sum(len(text) for _, text in self._tail):
             self._write("stderr", f"\n[colabguard left out {size_text(omitted)} of output]\n")
         for stream, text in self._tail:
@@ -75,7 +79,7 @@ class Streams:
 
 
 class _Stream:
-    """Collects text, and sends it as one message when it is flushed."""
+    """A stream that collects text, and sends it as one message when it is flushed."""
 
     def __init__(self, name: str, send: Callable[[Message], None]) -> None:
         self._name = name
@@ -90,7 +94,7 @@ class _Stream:
 
 
 class SideRelay(Listener):
-    """Shows it all as the output of one request of the front end's."""
+    """A listener that shows all that the child sends as the output of one request from the front end."""
 
     def __init__(self, kernel: Any, parent: dict[str, Any], secrets: NotebookSecrets) -> None:
         self._kernel = kernel

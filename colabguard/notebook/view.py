@@ -49,7 +49,10 @@ def _style_for(shell: Any, wanted: str) -> Style:
 
 @functools.cache
 def _widget_is_newer_than_page() -> bool:
-    """A page that was open during `!pip install` lacks anywidget's half, and would show only an error."""
+    """Return whether anywidget is missing, or was installed after this kernel started.
+
+    A page that was open during `!pip install` lacks anywidget's half, and would show only an error.
+    """
     spec = importlib.util.find_spec("anywidget")
     return not (spec and spec.origin) or os.stat(spec.origin).st_ctime > psutil.Process().create_time()
 
@@ -65,7 +68,9 @@ class View:
         self._retire = retire
         self._replay = replay
         self.slot = Slot(shell)
-        self._key, self._serial = uuid.uuid4().hex, 0  # by which the widget finds its HTML on the page
+        # The widget finds its HTML on the page by these two.
+        self._key = uuid.uuid4().hex
+        self._serial = 0
         self._widget: GuardWidget | None = None
         self._last: Progress | None = None
         self._quiet_until = 0.0
@@ -83,7 +88,8 @@ class View:
             return
         self.was_shown |= progress.phase != "start" and not progress.is_urgent
         is_news = _urgency(progress) > (_urgency(self._last) if self._last else 0)
-        self._last = progress = dataclasses.replace(progress, replay=self._replay)
+        progress = dataclasses.replace(progress, replay=self._replay)
+        self._last = progress
         if self._style != "text":
             self.slot.show_live(
                 self._bundle(progress_text(progress), progress_html(progress)), is_news=is_news
@@ -94,7 +100,10 @@ class View:
             print(progress_text(progress), file=sys.stderr, flush=True)
 
     def await_input(self) -> None:
-        """No progress comes meanwhile, which must not look like a kernel that has gone."""
+        """Show that the cell waits for input.
+
+        No progress comes meanwhile, which must not look like a kernel that has gone.
+        """
         if self._last and self.slot.is_in_use:
             self.progress(dataclasses.replace(self._last, awaits_input=True, notice=None))
         self.slot.before_output()
@@ -121,11 +130,10 @@ class View:
         self._tell_widget(html=html, text=text)
 
     def offer(self, buttons: Buttons) -> None:
-        """Under the report."""
+        """Show these buttons under the report."""
         publish = functools.partial(self._shell.display_pub.publish, transient={"display_id": self._key})
-        if (
-            self._widget
-        ):  # its own output is emptied once they have moved into the report: it must not be saved
+        if self._widget:
+            # Its own output must not be saved, so it is emptied once the buttons have moved into the report.
             self._widget.offer(
                 buttons, self._copyable, on_moved=lambda: publish({"text/plain": ""}, update=True)
             )
@@ -136,7 +144,10 @@ class View:
             publish(_bundle_of(as_controls(buttons)))
 
     def dismiss(self, report: Report | None = None) -> None:
-        """A page that was reloaded meanwhile gets no traceback, so there the report is shown after all."""
+        """Take the view off the page.
+
+        A page that was reloaded meanwhile gets no traceback, so there `report` is shown after all.
+        """
         self.slot.dismiss()
         if self._widget:
             self._serial += 1
@@ -170,7 +181,7 @@ def _bundle_of(widget: Any) -> Bundle:
 
 
 class Views:
-    """Makes views in the style that is configured at the time."""
+    """A factory of views in the style that is configured at the time."""
 
     def __init__(self, shell: Any, config: ColabGuard) -> None:
         self._shell = shell

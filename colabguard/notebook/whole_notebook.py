@@ -31,7 +31,7 @@ from colabguard.supervisor.waiting import unless_stalled
 
 @dataclass
 class WholeNotebook:
-    """`all`, `off` and `recover`, and the running of cells while the variables are resident."""
+    """The commands `all`, `off` and `recover`, and the running of cells while the variables are resident."""
 
     shell: Any
     variables: VariablesSwitch
@@ -138,7 +138,10 @@ class WholeNotebook:
         self.run_cell(self._routing.take_cell(), None)
 
     def run_cell(self, body: str, options: Options | None) -> None:
-        """`options` are those of its `%%guarded`, if it has that."""
+        """Run a cell's code in the resident child, and its magics of ours in this process.
+
+        `options` are those of its `%%guarded` line, or None if it has none.
+        """
         history = self.shell.history_manager
         if self._routing and history.input_hist_raw[-1].strip() == self._routing.text.strip():
             history.input_hist_parsed[-1] = transformed(body).rstrip("\n")  # for `In`, and for a closing `;`
@@ -162,7 +165,7 @@ def _leaves(part: str | Magic) -> bool:
 
 
 def _ends_with_all(python: str) -> bool:
-    """Does nothing but our own magics follow `%guard all` in this cell?"""
+    """Return whether this cell has `%guard all` with nothing but our own magics after it."""
     last = itertools.takewhile(
         lambda magic: magic and is_our_magic(*magic), map(line_magic_in, analyse(python).tree.body[::-1])
     )

@@ -14,7 +14,7 @@ from colabguard.notebook.front_end import asset
 
 
 class GuardWidget(anywidget.AnyWidget):
-    """Looks after the HTML of the view that has its `key`: see js/widget.js."""
+    """The widget that looks after the HTML of the view with the same `key`: see js/widget.js."""
 
     _esm = asset("widget.js")
     _css = asset("widget.css")

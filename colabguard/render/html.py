@@ -30,7 +30,10 @@ def memory_chart(name: str, points: Points) -> str:
 def _chart(
     name: str, points: Points, as_text: Callable[[float], str], place: str, failed_at: int | None
 ) -> str:
-    """`place` says what a point's x means."""
+    """Return a line chart as HTML, or nothing for fewer than two points.
+
+    `place` says what a point's x means.
+    """
     points = [point for point in points if len(point) == 2]
     if len(points) < 2:
         return ""
@@ -107,7 +110,10 @@ def report_html(report: Report, since: Since = NOTHING_YET) -> str:
 
 
 def progress_html(progress: Progress) -> str:
-    """The style sheet shows `cg-silent` once no update has replaced this for a while."""
+    """Return the live view as HTML.
+
+    The style sheet shows `cg-silent` once no update has replaced this for a while.
+    """
     total = progress.total_steps
     body = [
         f'<p class="cg-title">{escape(rows.title(progress))}</p>',

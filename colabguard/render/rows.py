@@ -73,7 +73,10 @@ class Section(NamedTuple):
 
 
 def chain(ops: list[Op]) -> str:
-    """Shapes are given for the innermost module and for each op, unless they repeat."""
+    """Return the running modules and ops as one line, outermost first.
+
+    Shapes are given for the innermost module and for each op, unless they repeat.
+    """
     last_module = max((at for at, op in enumerate(ops) if op.role == "module"), default=-1)
     path = ops[last_module].path if last_module >= 0 else None  # which names the modules around it too
     parts = []
@@ -111,7 +114,7 @@ def _what_ran(report: Report) -> list[Row]:
 
 
 def answer(report: Report, since: Since = NOTHING_YET) -> list[Row]:
-    """Under the headline: why, where, the rest that was seen, and what to try."""
+    """Return the rows under the headline: why, where, the rest that was seen, and what to try."""
     errors = [Row("Error", line, True) for line in report.errors]
     if report.explanation:
         rows = [Row("Likely cause", report.explanation)]
@@ -156,7 +159,10 @@ def stack_lines(frames: list[Frame], *, fold: bool) -> list[str]:
 
 
 def stacks(report: Report, *, fold: bool, own: bool = True) -> list[Section]:
-    """`own` includes the stack of the cell itself. `fold` shortens each run of library frames to a line."""
+    """Return a section for each stack in the report.
+
+    `own` includes the stack of the cell itself. `fold` shortens each run of library frames to a line.
+    """
     sections = [
         Section("Stack", stack_lines(report.stack if own else [], fold=fold)),
         *(Section(stack.title, stack_lines(stack.frames, fold=fold)) for stack in report.other_stacks),

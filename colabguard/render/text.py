@@ -13,7 +13,10 @@ _RECENT = 4
 
 
 def report_text(report: Report, since: Since = NOTHING_YET, *, stands_alone: bool = False) -> str:
-    """Unless it `stands_alone`, an exception's own traceback follows it, and has the stack."""
+    """Return a report as plain text.
+
+    Unless it `stands_alone`, an exception's stack is left out: its own traceback follows, and has that.
+    """
     lines = [report.headline, *_table(rows.answer(report, since)), *afterwards(report, since)]
     if report.kind == "ok":
         return "\n".join(lines)

@@ -63,7 +63,8 @@ class Secrets:
 
     def add_answer(self, answer: str) -> None:
         """Add what the user typed into `getpass`, or what came from Colab's secrets."""
-        if len(answer := answer.strip()) >= _SHORTEST_ANSWER:
+        answer = answer.strip()
+        if len(answer) >= _SHORTEST_ANSWER:
             self.add([Secret(answer, True)])
 
     def note_code(self, python: str, tree: ast.Module) -> None:

@@ -52,7 +52,7 @@ class Vault:
         self._keys = {secret: key for key, secret in longest_first}
 
     def follow(self, notebooks: CertainSecrets) -> None:
-        """In the child: take on the notebook's secrets and its keys."""
+        """Take on the notebook's secrets and its keys. Only the child calls this."""
         own = self.oldest_first()
         self.salt = notebooks.salt
         self.values = {}
@@ -68,7 +68,7 @@ class Vault:
         return [each for each in self._keys if each in text and (len(each) >= _SHORTEST_PART or each == text)]
 
     def masked(self, obj: object) -> list[Any] | None:
-        """Return what a pickle holds in the place of a string or of bytes. None if it has no secret."""
+        """Return what a pickle holds in the place of a string or of bytes, or None if it has no secret."""
         if type(obj) is str:
             return None if (text := self.mask(obj)) == obj else [text]
         if not (self._keys and isinstance(obj, _BYTES) and type(obj) in _BYTES):
@@ -119,7 +119,7 @@ class Vault:
 
 
 def unmask(text: str, values: Values) -> str | None:
-    """Return None if it holds a secret that is not among the values."""
+    """Return the text with its secrets put back, or None if one of them is not among the values."""
     try:
         return _MASK.sub(lambda found: values[found[1]], text)
     except KeyError:
@@ -151,7 +151,7 @@ def _digest(text: str) -> str:
 
 
 def redact_text(text: str, secrets: Sequence[str]) -> str:
-    """Hides these secrets, which come longest first, and any other that the text gives away."""
+    """Hide these secrets, which come longest first, and any other that the text gives away."""
     for secret in secrets:
         text = text.replace(secret, HIDDEN)
         # A long line may have been cut in the middle of one.

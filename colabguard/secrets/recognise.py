@@ -298,5 +298,5 @@ def _slots(value: object) -> Iterator[tuple[str, object]]:
 
 
 def asked_for_in(code: str) -> list[str]:
-    """Return the variables, or those of the environment, that it has the user or the front end fill."""
+    """Return the variables, or those of the environment, that the code has the user or the front end fill."""
     return _ASKED_FOR.findall(code)
