@@ -41,7 +41,10 @@ class Changes:
     failures: list[Failure] = field(default_factory=list)  # to name, once they have their places
 
     def apply(self, namespace: Namespace) -> dict[str, str]:
-        """Returns why each object that could not be updated could not, by its name. The notes say so too."""
+        """Apply the changes, and return why each object that refused them did, by its name.
+
+        The notes say so too.
+        """
         with bulk_work():
             failed = []
             for target, component, content in sorted(self.patches, key=lambda patch: patch.component.order):
@@ -72,7 +75,10 @@ class Changes:
         return reasons
 
     def notes_on_code(self, *, modules_were_edited: bool) -> list[str]:
-        """After `apply`, which brings the patches that the user's own code made."""
+        """Return a note if a method has other code in the child than here.
+
+        Call it after `apply`, which brings the patches that the user's own code made.
+        """
         if found := first_difference(self.class_code, modules_were_edited=modules_were_edited):
             return [
                 f"`{found.method}` has other code in the guarded cell's process ({found.there}) than here "
@@ -86,7 +92,7 @@ class Changes:
         is_covered: Callable[[Patch], bool] = lambda patch: False,
         covered: Collection[str] = (),
     ) -> Changes:
-        """What would take these changes back, less the patches and the variables that are `covered`."""
+        """Return the changes that would take these back, less the patches and variables that are covered."""
         patches = [
             patch._replace(content=patch.component.backup(patch.target))
             for patch in self.patches
@@ -100,7 +106,7 @@ class Changes:
 
 @contextlib.contextmanager
 def _silenced() -> Iterator[None]:
-    """What a module prints on import was seen when the cell imported it.
+    """Drop all output in the block: what a module prints on import was seen when the cell imported it.
 
     The streams themselves stay, because the module may keep them for its logging.
     """
@@ -118,7 +124,7 @@ def _silenced() -> Iterator[None]:
 
 @second_imports()
 def read_changes(namespace: Namespace, sent: Sent, folder: Path, meter: Meter) -> Changes:
-    """If this raises, the notebook is as it was."""
+    """Decode the changes that the child has written. If this raises, the notebook is as it was."""
     early, late, left, notes, code = pickle.loads((folder / "summary").read_bytes())
     before = process_settings.capture(process_settings.EARLY)
     generators = process_settings.capture(process_settings.GENERATORS)
@@ -186,7 +192,7 @@ class Transaction:
             error.args = (f"{error} Nothing was changed{but}.",)
 
     def take_back(self) -> list[str]:
-        """Returns the names of the objects that could not be put back."""
+        """Take back all that was applied, and return the names of the objects that could not be put back."""
         damaged = [name for inverse in reversed(self._inverses) for name in inverse.apply(self._namespace)]
         new = list(self._namespace.variables().keys() - self._variables.keys())
         Changes(self._variables, new, settings=self._generators).apply(self._namespace)

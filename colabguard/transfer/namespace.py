@@ -34,13 +34,13 @@ class Namespace:
     secrets: Secrets = field(default_factory=Secrets)
 
     def is_own(self, name: object) -> bool:
-        """Does this name belong to the process, so that it never crosses?"""
+        """Return whether this name belongs to the process, so that it never crosses."""
         if not isinstance(name, str) or _OWN.fullmatch(name):
             return True
         return name in SHELL_NAMES and self.globals.get(name) is self.hidden.get(name)
 
     def variables(self) -> dict[str, Any]:
-        """The user's own names, without `Out`, `_` and the like."""
+        """Return the user's own variables, without `Out`, `_` and the like."""
         hidden = {"_": "", "__": "", "___": "", **self.hidden}  # the shell lists these only after a result
         return {
             name: value
@@ -49,13 +49,16 @@ class Namespace:
         }
 
     def fixtures(self) -> list[Any]:
-        """Dicts that stand for their counterparts on the other side, and are never copied."""
+        """Return the dicts that stand for their counterparts on the other side, and are never copied."""
         return [self.globals, vars(builtins), sys.modules]
 
 
 @contextlib.contextmanager
 def bulk_work() -> Iterator[None]:
-    """Collections during a transfer would rescan everything that it has built so far."""
+    """Pause the garbage collector and raise the recursion limit for the block.
+
+    Collections during a transfer would rescan everything that it has built so far.
+    """
     collecting = gc.isenabled()
     limit = sys.getrecursionlimit()
     gc.disable()

@@ -45,14 +45,15 @@ def is_worth_offloading(regions: Iterable[Region]) -> bool:
 def is_much_cache_pinned() -> bool:
     """Return whether a share of a device that matters is cache which could not be handed back."""
     for devices in device_support():
-        share, (allocated, reserved) = devices.largest_share(), devices.memory_in_use()
+        share = devices.largest_share()
+        allocated, reserved = devices.memory_in_use()
         if reserved and share * (1 - allocated / reserved) > _WORTH_IT:
             return True
     return False
 
 
 def device_regions(namespace: Namespace, names: Iterable[str]) -> list[Region]:
-    """The device memory behind these variables. It is not looked for unless there is much of it."""
+    """Return the device memory behind these variables. It is not looked for unless there is much of it."""
     regions: list[Region] = []
     if any(devices.memory_in_use()[0] >= LARGE for devices in device_support()):
         values = {name: namespace.globals[name] for name in names if name in namespace.globals}
@@ -67,7 +68,7 @@ def device_regions(namespace: Namespace, names: Iterable[str]) -> list[Region]:
 
 
 def read_by_finalizers(namespace: Namespace) -> set[int]:
-    """The ids of the storages that a `weakref.finalize` of the user's may read when a variable goes."""
+    """Return the ids of the storages that a user's `weakref.finalize` may read when a variable goes."""
     duties = filter(None, (obj.peek() for obj in gc.get_objects() if type(obj) is weakref.finalize))
     own = [duty[1:] for duty in duties if getattr(duty[1], "__globals__", None) is namespace.globals]
     writer = trial(namespace, own) if own else None
@@ -75,7 +76,7 @@ def read_by_finalizers(namespace: Namespace) -> set[int]:
 
 
 def busy_thread(namespace: Namespace) -> str | None:
-    """The name of another thread that may be using the variables."""
+    """Return the name of another thread that may be using the variables, or None."""
     innermost = sys._current_frames()
     packages = preloaded_packages()
     for thread in set(threading.enumerate()) - {threading.current_thread(), threading.main_thread()}:
@@ -122,7 +123,7 @@ class Offload:
     def empty(
         self, regions: Iterable[Region], store: Store | None = None, meter: Meter | None = None
     ) -> None:
-        """Write the large ones to the store, unless they are there, and free them. Raises OSError."""
+        """Write the large regions to the store, unless they are there, and free them. Raises OSError."""
         large = {id(region.owner): region for region in regions if region.device and region.size >= LARGE}
         self.obstacle = None
         if not large:
@@ -151,7 +152,7 @@ class Offload:
         devices.resize(region.owner, 0)
 
     def forget_all_but_those_behind(self, value: object) -> list[Any]:
-        """The others stay empty for good. Returns them."""
+        """Forget and return the emptied storages that `value` does not use. They stay empty for good."""
         if not self._emptied:
             return []
         with bulk_work():
@@ -164,7 +165,7 @@ class Offload:
         return [storage for storage in unused if storage is not None]
 
     def refill(self, *, but: Collection[int] = (), make_room: Callable[[], None] | None = None) -> list[str]:
-        """All that are alive, but for those with these ids. Returns what to tell the user.
+        """Fill the storages that are alive, except those with ids in `but`, and return notes for the user.
 
         `make_room` is called if the device is full. What does not fit even then goes to host memory.
         """

@@ -30,7 +30,7 @@ CHILD_DEFAULTS = {"XLA_PYTHON_CLIENT_PREALLOCATE": "0"}
 
 
 class Stage(enum.Enum):
-    """When a setting is applied."""
+    """The point in a transfer at which a setting is applied."""
 
     EARLY = enum.auto()  # before anything is unpickled, as imports depend on it
     FIRST = enum.auto()  # after its library's import, and also before the variables that a cell is sent
@@ -47,7 +47,7 @@ _ALL = tuple(Stage)
 
 @dataclass(frozen=True)
 class Setting:
-    """Some state of the process. A library provides a dict of these, by name, as `SETTINGS`."""
+    """A part of the process's state. A library provides a dict of these, by name, as `SETTINGS`."""
 
     title: str  # begins the sentence "... could not cross"
     module: str  # the setting exists once this is imported, and each function gets it first
@@ -99,7 +99,7 @@ _provided = ExtensionPoint[dict[str, Setting]]("SETTINGS", without_it="The setti
 
 
 def in_use(stages: Sequence[Stage] = _ALL) -> dict[str, Setting]:
-    """The settings whose modules this process has imported, in the order in which they are applied."""
+    """Return the settings whose modules this process has imported, in the order in which they are applied."""
     tables = [_OWN] if stages == EARLY else [_OWN, *_provided()]
     return {
         name: setting
@@ -131,7 +131,7 @@ class _Crossing:
 
 
 def capture(stages: Sequence[Stage] = _ALL, problems: list[str] | None = None) -> Values:
-    """The present values. What cannot be read is left out, and added to `problems`."""
+    """Return the present values. What cannot be read is left out, and added to `problems`."""
     values = {}
     for name, setting in in_use(stages).items():
         with _Crossing(setting, problems) as module:
@@ -140,7 +140,10 @@ def capture(stages: Sequence[Stage] = _ALL, problems: list[str] | None = None) -
 
 
 def hand_over(problems: list[str]) -> Values:
-    """A capture for the other process, which may then go on logging where this one has left off."""
+    """Flush the settings, and capture them for the other process.
+
+    That process may then go on logging where this one has left off.
+    """
     for setting in in_use().values():
         if setting.flush:
             with _Crossing(setting, problems) as module:
@@ -168,7 +171,10 @@ def difference(before: Values, after: Values) -> Values:
 
 
 def apply(values: Values, stages: Sequence[Stage], *, whole: bool = False) -> list[str]:
-    """Set what differs. Returns warnings. `whole`: `values` is a capture, not a difference."""
+    """Set the values that differ, and return warnings.
+
+    With `whole`, `values` is a capture, not a difference.
+    """
     problems: list[str] = []
     for name, setting in in_use(stages).items():
         changes = {}
@@ -185,7 +191,7 @@ def apply(values: Values, stages: Sequence[Stage], *, whole: bool = False) -> li
 
 @contextlib.contextmanager
 def _without_warnings(setting: Setting) -> Iterator[None]:
-    """Any warning was shown when the user made the setting."""
+    """Suppress warnings in the block: any was shown when the user made the setting."""
     if setting.module == "warnings":  # its own filters are what is being set
         yield
     else:
@@ -201,7 +207,7 @@ _START_ONLY = re.compile(
 
 
 def start_environment() -> dict[str, str]:
-    """The variables that libraries read once, as they load. A change needs a new child."""
+    """Return the variables that libraries read once, as they load. A change needs a new child."""
     environment = _read_environment(os)
     set_by_imports = ("KMP_DUPLICATE_LIB_OK", "KMP_INIT_AT_FORK", "CUDA_MODULE_LOADING", "HF_TOKEN")
     return {
@@ -223,7 +229,7 @@ services = ExtensionPoint[Service]("SERVICE", without_it="What {} starts ends wi
 
 
 def start_services(code: str) -> dict[str, str]:
-    """Those that this code may use. Returns their addresses, for the child's environment."""
+    """Start the services that this code may use, and return their addresses for the child's environment."""
     wanted = services.named_in(code.lower())
     for service in wanted:
         service.start()

@@ -95,20 +95,23 @@ class Received:
             )
 
     def bindings(self) -> tuple[dict[str, Any], list[str]]:
-        """The names that the cell has bound, and those that it has deleted."""
+        """Return the variables that the cell has bound, and the names that it has deleted."""
         now = self.namespace.variables()
         sent = self.arrived
         bound = {name: value for name, value in now.items() if sent.get(name, locations.NOTHING) is not value}
         return bound, [name for name in sent if isinstance(name, str) and name not in self.namespace.globals]
 
     def free_abandoned(self) -> list[Any]:
-        """Returns all the device storages and tensors that have been found abandoned so far."""
+        """Free the device memory that the cell has let go of.
+
+        Returns all the device storages and tensors that have been found abandoned so far.
+        """
         with OptionalFeature("GPU memory that the cell has let go of may stay in use until it ends"):
             self._abandoned += self.baseline.free_abandoned(self.arrived.values())
         return self._abandoned
 
     def write_off(self, storages: list[Any]) -> None:
-        """These have been emptied, unchanged, and are of no more use."""
+        """Count these storages as abandoned. They have been emptied, unchanged, and are of no more use."""
         for storage in storages:
             if self.baseline.inbox.owners.pop(id(storage), None) is not None:
                 self._abandoned.append(storage)
@@ -117,11 +120,14 @@ class Received:
         return [locations.read(self.namespace, location) for location in self._module_data()]
 
     def attachable(self, bound: dict[Any, Any]) -> Callable[[str], bool]:
-        """New functions take along the new code that they name: unpickling may call them."""
+        """Return a test of whether a global travels with a function that names it.
+
+        New functions take along the new code that they name: unpickling may call them.
+        """
         return lambda name: name in bound and issubclass(type(bound[name]), CODE)
 
     def _module_data(self) -> Iterable[locations.Location]:
-        """Of the user's modules that the notebook sent, or that the cell has imported."""
+        """Return where the data is in the user's modules that the notebook sent or the cell imported."""
         return locations.module_data(
             module
             for module in local_modules()
@@ -129,7 +135,7 @@ class Received:
         )
 
     def rebound_module_data(self) -> dict[Any, Any]:
-        """What the cell has assigned there, such as `CFG.step`, and can cross."""
+        """Return what the cell has assigned in the user's modules, such as `CFG.step`, and can cross."""
         now = {location: locations.read(self.namespace, location) for location in self._module_data()}
         return {
             location: value
@@ -170,7 +176,7 @@ class Received:
     def write_changes(
         self, folder: Path, assignments: Iterable[tuple[str, ...]], extra: Any, meter: Meter
     ) -> int:
-        """Returns the size of the buffers written."""
+        """Write all that the cell has changed to the folder, and return the size of the buffers written."""
         hooks = users_global_hooks()
         notes = [f"The global hook {listed(hooks)} runs in guarded cells only."] if hooks else []
         settings = process_settings.difference(self._settings, process_settings.hand_over(notes))
@@ -282,7 +288,7 @@ class Received:
 
 
 class _ChangeWriter(Writer):
-    """Writes what the notebook sent as its number."""
+    """A writer that writes each object that the notebook sent as its number."""
 
     numbers: dict[int, int]
     faulty: set[int]

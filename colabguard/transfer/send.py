@@ -36,7 +36,7 @@ _RESIZERS = {"resize", "resize_", "resize_as_"}
 
 @dataclass
 class SendPlan:
-    """What to send."""
+    """A description of what to send for one cell."""
 
     needs: Needs
     imports: list[str] = field(default_factory=list)  # of the cell
@@ -83,7 +83,10 @@ class Sent:
         vars(self).clear()
 
     def skip_what_the_child_wrote(self) -> None:
-        """After a crash, the notebook's next write to an open file must not overwrite the child's."""
+        """Move to the end of each open file that was sent.
+
+        After a crash, the notebook's next write to such a file must not overwrite the child's.
+        """
         for file in self._writer.files:
             with contextlib.suppress(OSError, ValueError):
                 file.seek(0, os.SEEK_END)
@@ -136,7 +139,7 @@ def send(namespace: Namespace, plan: SendPlan, folder: Path, store: Store, meter
 def _write_objects(
     namespace: Namespace, plan: SendPlan, file: IO[bytes], cls: type[Writer], notes: list[str]
 ) -> tuple[Writer, set[str]]:
-    """Returns the writer, and the names of the variables that it was given."""
+    """Pickle what the cell needs, and return the writer and the names of the variables that it was given."""
     needs = plan.needs
     writer = cls(file, namespace, "in", AdapterCache(), attach=lambda name: not namespace.is_own(name))
     writer.uses.append(needs.uses)
@@ -193,7 +196,7 @@ def _more(namespace: Namespace, plan: SendPlan, writer: Writer) -> Iterable[loca
 
 
 def _local_modules(plan: SendPlan, writer: Writer) -> list[types.ModuleType]:
-    """All of the user's own if the cell uses one, as they import each other."""
+    """Return all of the user's own modules if the cell uses one, as they import each other."""
     uses_one = any(map(is_local, [*writer.modules, *map(sys.modules.get, plan.imports)]))
     return local_modules() if uses_one else []
 
@@ -229,7 +232,10 @@ def _refuse_if_blocked(namespace: Namespace, writer: Writer, needs: Needs, roots
 
 
 def _submodules(modules: list[types.ModuleType], words: set[str]) -> list[str]:
-    """`import a.b` binds only `a`, so the child must be told of the `b` that the code uses."""
+    """Return the loaded submodules of these modules that the code names.
+
+    `import a.b` binds only `a`, so the child must be told of the `b` that the code uses.
+    """
     found = []
     pending = [module.__name__ for module in modules]
     while pending:

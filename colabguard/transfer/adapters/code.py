@@ -48,7 +48,7 @@ _NOT_CLASS_STATE = {"__dict__", "__weakref__", "_abc_impl", "__slotnames__", "__
 
 
 def lookup(module: str | types.ModuleType, name: str) -> Any:
-    """Rebuilds an object that each process has its own of, by finding it."""
+    """Rebuild an object that each process has its own of, by finding it."""
     if isinstance(module, str):
         module, name = present_name(module, name)
         module = importlib.import_module(module)
@@ -68,7 +68,7 @@ def by_name(obj: object, name: str) -> Any:
 
 
 def _home_of(obj: object, name: str) -> str | None:
-    """The module to find an object in that names none, such as a ufunc.
+    """Return the module in which to find an object that names none, such as a ufunc.
 
     Pickle takes the first that has it. That may be the notebook, which dill enters under a second name.
     """
@@ -103,7 +103,8 @@ def load_module(name: str, path: str | None) -> types.ModuleType:
         spec = importlib.util.spec_from_file_location(name, path) if path else None
         if spec is None or spec.loader is None:
             raise
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[name] = module
     spec.loader.exec_module(module)
     return module
 
@@ -239,7 +240,7 @@ def new_typed_dict(meta: type[type], name: str) -> type:
 
 
 def new_class(meta: type[type], name: str, bases: tuple[type, ...], seed: dict[str, Any]) -> type:
-    """An empty class. The user's metaclass and `__init_subclass__` ran once, and don't run again."""
+    """Make an empty class. The user's metaclass and `__init_subclass__` ran once, and don't run again."""
     builder: Any = next(parent for parent in meta.__mro__ if is_importable(parent))
     with _without_subclass_hooks(bases):
         body = builder.__prepare__(name, bases)
@@ -287,7 +288,7 @@ def _reduce_method(writer: Writer, method: types.MethodType) -> Any:
 
 
 class Receiver(StateComponent):
-    """A bound method never changes, but a path may lead through it."""
+    """The object and the function of a bound method. They never change, but a path may lead through them."""
 
     def view(self, obj: Any) -> Collection[Any]:
         return ()

@@ -62,7 +62,7 @@ _MADE_IN_C = 1 << 7 | 1 << 8
 
 
 def native_base(cls: type) -> type:
-    """The first class in the MRO that is not written in Python."""
+    """Return the first class in the MRO that is not written in Python."""
     return next(
         base
         for base in cls.__mro__
@@ -73,7 +73,7 @@ def native_base(cls: type) -> type:
 
 
 def protocol_authors(cls: type) -> set[str]:
-    """The top-level packages that customised the pickling of this class."""
+    """Return the top-level packages that customised the pickling of this class."""
     authors = {
         getattr(vars(base)[name], "__module__", None) or str(base.__module__)
         for base in cls.__mro__
@@ -93,7 +93,7 @@ def has_users_protocol(cls: type) -> bool:
 
 
 def layout(cls: type, attributes: Attributes = ATTRIBUTES) -> tuple[StateComponent, ...]:
-    """The components that hold all the state of a class written in Python over a built-in container."""
+    """Return the components that hold all the state of a Python class over a built-in container."""
     base = native_base(cls)
     return (
         *(() if cls is base else (CLASS,)),
@@ -135,7 +135,7 @@ def new(cls: type, arguments: tuple[Any, ...] = ()) -> Any:
 def raw(
     cls: type, attributes: Attributes = ATTRIBUTES, make: Any = None, more: tuple[StateComponent, ...] = ()
 ) -> TypeAdapter:
-    """Cross by attributes, items and `more` alone, without running any of the class's own code."""
+    """Return an adapter that copies attributes, items and `more` alone, and runs none of the class's code."""
     components = (*layout(cls, attributes), *more)
     base = native_base(cls)
     singletons = _singletons(cls)
@@ -191,7 +191,10 @@ def raw(
 def raw_unless_customised(
     attributes: Attributes = ATTRIBUTES, make: Any = new, more: tuple[StateComponent, ...] = ()
 ) -> Callable[[type], TypeAdapter | None]:
-    """`raw`, for a class whose pickling was written for checkpoints. A subclass's own pickling stands."""
+    """Return a function that gives the `raw` adapter to a class whose pickling was written for checkpoints.
+
+    A subclass's own pickling stands.
+    """
 
     def adapter(cls: type) -> TypeAdapter | None:
         overruled = {package for support in type_support() for package in support.pickles_for_checkpoints}
@@ -201,7 +204,10 @@ def raw_unless_customised(
 
 
 def shared_or_copied(module: str, name: str) -> TypeAdapter:
-    """For a type of which one instance is the library's own, such as the global random generator."""
+    """Return an adapter that looks up the library's own instance of a type, and copies any other.
+
+    The global random generator is such an instance.
+    """
 
     def reduce(writer: Writer, obj: Any) -> Any:
         if obj is getattr(sys.modules[module], name):
@@ -212,7 +218,7 @@ def shared_or_copied(module: str, name: str) -> TypeAdapter:
 
 
 def is_dict_lent(obj: object) -> bool:
-    """Does anything but the object hold its `__dict__`, as after `config = vars(args)`?"""
+    """Return whether anything but the object holds its `__dict__`, as after `config = vars(args)`."""
     return sys.getrefcount(own_dict(obj)) > _ONLY_ITS_OWNER
 
 
@@ -228,14 +234,14 @@ def fill_with_dict(obj: Any, state: tuple[dict[str, Any], list[tuple[StateCompon
 
 
 def new_self_dict(cls: type) -> Any:
-    """`self.__dict__ = self`, the usual attribute dict."""
+    """Make an instance with `self.__dict__ = self`, the usual attribute dict."""
     obj = new(cls)
     object.__setattr__(obj, "__dict__", obj)
     return obj
 
 
 def new_sharing(cls: type, name: str) -> Any:
-    """`self.__dict__ = self._shared_state`, as in accelerate."""
+    """Make an instance with `self.__dict__ = self._shared_state`, as in accelerate."""
     obj = new(cls)
     object.__setattr__(obj, "__dict__", getattr(cls, name))
     return obj
@@ -247,7 +253,10 @@ def fill(obj: Any, state: list[tuple[StateComponent, Any]]) -> None:
 
 
 def _singletons(cls: type) -> dict[int, str]:
-    """Stateless instances that a library compares by identity, such as `dataclasses.MISSING`."""
+    """Return the names, by id, of the stateless instances that a library compares by identity.
+
+    `dataclasses.MISSING` is one.
+    """
     module = sys.modules.get(cls.__module__)
     if module is None or cls.__module__ == "__main__" or native_base(cls) is not object or slot_names(cls):
         return {}
@@ -259,7 +268,10 @@ _sentinels: dict[int, tuple[str, str, object]] = {}
 
 
 def _reduce_sentinel(writer: Writer, obj: object) -> Any:
-    """A bare `object()` has nothing but its identity, so look for the module that it belongs to."""
+    """Reduce a bare `object()` to its name in the module that it belongs to, if there is one.
+
+    It has nothing but its identity.
+    """
     if id(obj) not in _sentinels and not writer.searched_for_sentinels:
         writer.searched_for_sentinels = True
         for name, module in list(sys.modules.items()):
@@ -277,7 +289,7 @@ def _reduce_as_registered(writer: Writer, obj: Any) -> Any:
 
 
 def reduce_by_protocol(writer: Writer, obj: Any, protocol: int = 5) -> Any:
-    """As the object's own class says."""
+    """Reduce an object as its own class says."""
     with object_may_refuse():
         reduced = obj.__reduce_ex__(protocol)
     return by_name(obj, reduced) if isinstance(reduced, str) else reduced
@@ -290,7 +302,7 @@ class State(StateComponent):
     order = 3
 
     def parts(self, obj: Any) -> tuple[Any, Any]:
-        """What builds the object, and the state that can be set on one that exists."""
+        """Return the recipe that builds the object, and the state that can be set on one that exists."""
         try:
             reduced = obj.__reduce_ex__(4)  # protocol 5 would hand out buffers that keep changing
         except (KeyError, AttributeError):
@@ -333,7 +345,10 @@ class State(StateComponent):
             raise TypeError("it has no __setstate__")
 
     def _what_it_passes_on(self, obj: Any, *, has_state: bool) -> Any:
-        """By attribute. For the user's own `__reduce__`, only a copy can show that."""
+        """Return the state that the object passes on to a copy, by attribute.
+
+        For the user's own `__reduce__`, only making a copy can show that.
+        """
         if has_users_protocol(type(obj)) and type(obj).__dictoffset__:
             return dict(own_dict(copy.copy(obj)))
         return self.parts(obj)[1] if has_state else None
@@ -347,7 +362,7 @@ class State(StateComponent):
             self.set_state(obj, state)
 
     def set_state(self, obj: Any, state: Any) -> None:
-        """As pickle does it."""
+        """Set an object's state as pickle does it."""
         if hasattr(type(obj), "__setstate__"):
             obj.__setstate__(state)
             return
@@ -365,13 +380,19 @@ class State(StateComponent):
 
 
 def is_blank(value: object) -> bool:
-    """None, zero or empty: what a `__getstate__` puts in the place of what it leaves out."""
+    """Return whether a value is None, zero or empty.
+
+    A `__getstate__` puts such a value in the place of what it leaves out.
+    """
     return value is None or (type(value) in (*_FROZEN, *_CONTAINERS) and not value)
 
 
 @contextlib.contextmanager
 def _keeping_what_is_left_out(obj: object, state: Any) -> Iterator[None]:
-    """The copy never had what the object's `state` leaves out, so it cannot have emptied it."""
+    """Put back the attributes that the object's `state` leaves out, if the block has blanked them.
+
+    The copy never had them, so it cannot have emptied them.
+    """
     left_out = {}
     if type(state) is dict and type(obj).__dictoffset__:
         held = own_dict(obj).items()
@@ -388,7 +409,7 @@ def _can_transplant(obj: object) -> bool:
 
 
 class Summary(State):
-    """For an adapter that reads and sets an object's state in its own way."""
+    """The component for an adapter that reads and sets an object's state in its own way."""
 
     def read(self, obj: Any) -> Any:
         raise NotImplementedError

@@ -13,7 +13,7 @@ from colabguard.transfer.pickling.writer import Writer
 
 
 class MemoryComponent(StateComponent):
-    """Content is (size, [(offset, bytes as a Region)])."""
+    """The bytes that an object owns. Its content is (size, [(offset, bytes as a Region)])."""
 
     by_value = True
     order = 0
@@ -49,7 +49,7 @@ class MemoryComponent(StateComponent):
 
 
 def locate(writer: Writer, region: Region) -> Any:
-    """What a rebuilding function needs to find the region: see `find`."""
+    """Return what a rebuilding function needs to find the region: see `find`."""
     # A fingerprint is a trial, and must come out the same before the baseline is complete as after.
     baseline = writer.baseline if writer.direction != "trial" else None
     if region.foreign and region.size and baseline and (home := baseline.enclosing(region)):
@@ -58,7 +58,7 @@ def locate(writer: Writer, region: Region) -> Any:
 
 
 def find(where: Any) -> Region | None:
-    """The memory to lay a new storage or array over; None if it should allocate, then `settle`."""
+    """Return the memory to lay a new storage or array over, or None if it should allocate, then `settle`."""
     if isinstance(where, int):
         return current_reader().inbox.in_place(where)
     owner, component, offset, size = where

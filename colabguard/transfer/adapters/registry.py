@@ -31,7 +31,8 @@ class AdapterCache(dict[type, TypeAdapter]):
         names = map(qualified_name, cls.__mro__)
         entries = (table[name] for name in names for table in tables if name in table)
         adapters = (entry(cls) if callable(entry) else entry for entry in entries)
-        self[cls] = found = next(filter(None, adapters), None) or generic(cls)
+        found = next(filter(None, adapters), None) or generic(cls)
+        self[cls] = found
         return found
 
 
@@ -43,7 +44,10 @@ class Nowhere(io.RawIOBase):
 
 
 def trial(namespace: Namespace, value: object) -> Writer | None:
-    """Pickle a value to nowhere, to see what in it is blocked. None if it cannot be pickled at all."""
+    """Pickle a value to nowhere, and return the writer, which shows what in the value is blocked.
+
+    Returns None if the value cannot be pickled at all.
+    """
     writer = Writer(Nowhere(), namespace, "trial", AdapterCache())  # type: ignore[arg-type]
     try:
         writer.dump(value)
@@ -54,7 +58,7 @@ def trial(namespace: Namespace, value: object) -> Writer | None:
 
 
 def crosses(namespace: Namespace, value: object) -> bool:
-    """Can all of a value cross, with no placeholder in it?"""
+    """Return whether all of a value can cross, with no placeholder in it."""
     if type(value) in (str, int, float, bool, type(None)):
         return True
     writer = trial(namespace, value)
@@ -62,7 +66,7 @@ def crosses(namespace: Namespace, value: object) -> bool:
 
 
 def is_left_out_of_snapshots(namespace: Namespace, value: object) -> bool:
-    """Of the object itself, whatever it holds."""
+    """Return whether snapshots leave out the object itself, whatever it holds."""
     writer = Writer(Nowhere(), namespace, "snapshot", AdapterCache())  # type: ignore[arg-type]
     writer.reducer_override(value)
     return bool(writer.blocked) or any(value is kept for kept in namespace.kept.values())

@@ -26,23 +26,26 @@ class Devices(ABC):
 
     @abstractmethod
     def in_use(self) -> int:
-        """How many of them this process has started."""
+        """Return how many devices this process has started."""
 
     @abstractmethod
     def providers(self) -> list[str]:
-        """The modules that have added a kind of device to the library. A child must import them too."""
+        """Return the modules that have added a kind of device to the library, for a child to import too."""
 
     @abstractmethod
     def room(self, device: str) -> DeviceRoom | None:
-        """None if that cannot be known."""
+        """Return the memory of a device, or None if that cannot be known."""
 
     @abstractmethod
     def immovable(self, regions: list[Region]) -> dict[int, str]:
-        """Why each storage whose address must not change has to stay, by its id."""
+        """Return why each storage whose address must not change has to stay, by its id."""
 
     @abstractmethod
     def resize(self, storage: Any, size: int) -> Region:
-        """In place, so that every tensor over it follows. Raises MemoryError if there is no room."""
+        """Resize a storage in place, so that every tensor over it follows.
+
+        Raises MemoryError if there is no room.
+        """
 
     @abstractmethod
     def move_to_host(self, contents: list[tuple[Any, Region]]) -> list[object]:
@@ -50,26 +53,29 @@ class Devices(ABC):
 
     @abstractmethod
     def abandoned(self, objects: list[Any], references: Mapping[int, int]) -> list[list[Any]]:
-        """Each storage among the objects that only the caller uses, followed by the tensors over it.
+        """Return each storage among the objects that only the caller uses, followed by the tensors over it.
 
-        `references` counts the caller's own to each object, by its id, beside the list `objects`.
+        `references` counts the caller's own references to each object, by its id, beside the list `objects`.
         """
 
     @abstractmethod
     def has_device_memory(self, obj: object) -> bool:
-        """Is it a tensor or a storage that takes a megabyte or more of a device?"""
+        """Return whether this is a tensor or a storage that takes a megabyte or more of a device."""
 
     @abstractmethod
     def failure(self) -> str | None:
-        """Why this process can no longer use them, or None."""
+        """Return why this process can no longer use the devices, or None."""
 
     @abstractmethod
     def memory_in_use(self) -> tuple[int, int]:
-        """The bytes that tensors take, and those with the allocator's cache, over all of them."""
+        """Return the bytes that tensors take on all devices, without and with the allocator's cache."""
 
     @abstractmethod
     def largest_share(self) -> float:
-        """Of a device's memory, that this process holds beyond its context. 1 if that cannot be known."""
+        """Return the largest share of a device's memory that this process holds beyond its context.
+
+        It is 1 if that cannot be known.
+        """
 
     @abstractmethod
     def release(self) -> None:
@@ -88,7 +94,10 @@ def device_failure() -> str | None:
 
 
 def refuse_failed_device() -> None:
-    """In the notebook, whose tensors cannot be read once a plain cell has killed its context."""
+    """Raise CannotCross if the notebook can no longer use its device.
+
+    Its tensors cannot be read once a plain cell has killed its context.
+    """
     if device_failure():
         raise CannotCross(
             "An earlier cell hit a GPU error, and this kernel cannot use the GPU again. Nothing was run.\n"
@@ -97,7 +106,7 @@ def refuse_failed_device() -> None:
 
 
 def release_device_memory() -> None:
-    """Of all that is garbage."""
+    """Collect garbage, and hand the cached device memory back to the driver."""
     if devices_in_use():
         gc.collect()
         for devices in device_support():
@@ -105,7 +114,7 @@ def release_device_memory() -> None:
 
 
 def demands(regions: Iterable[Region]) -> list[tuple[str, int, DeviceRoom]]:
-    """Each device that these lie on, with their size there and its room, where that is known."""
+    """Return each device that these regions lie on, with their size there and its room, if known."""
     sizes: Counter[str] = Counter()
     for region in {id(region.owner): region for region in regions}.values():
         sizes[region.device or ""] += region.size

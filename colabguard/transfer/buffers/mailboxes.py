@@ -34,19 +34,22 @@ _BLOCK = MIB  # the grain at which changes to a large buffer come back
 
 
 class Span(NamedTuple):
-    """`access` is "pack", "store", or how a user's own file is mapped: "read", "write", "private"."""
+    """A run of bytes that holds one or more regions, and where it is stored.
+
+    `access` is "pack", "store", or how a user's own file is mapped: "read", "write", "private".
+    """
 
     access: str
     path: str
     offset: int
     size: int
     members: int
-    sharing: str = ""  # how other processes may write to it; see sharing.py
+    sharing: str = ""  # how other processes may write to it; see `sharing_of`
 
 
 @dataclass
 class Meter:
-    """Counts bytes moved, for a progress display."""
+    """A count of the bytes moved, for a progress display."""
 
     show: Callable[[int, int], None] = lambda moved, total: None
     moved: int = 0
@@ -59,7 +62,7 @@ class Meter:
 
 @dataclass
 class Outbox:
-    """Collects the memory that a pickle refers to, and writes it to files beside it."""
+    """A collector of the memory that a pickle refers to, which writes it to files beside the pickle."""
 
     regions: list[Region] = field(default_factory=list)
     files: list[tuple[Region, str]] = field(default_factory=list)  # what `write` left in the store, by name
@@ -86,7 +89,8 @@ class Outbox:
                 path, offset, access = in_file
                 spans.append(Span(access, path, offset, region.size, members))
             elif region.size >= LARGE:
-                large.append((region, key := store.key(region)))
+                key = store.key(region)
+                large.append((region, key))
                 meter.advance(0)
                 spans.append(Span("store", key, store.offset(region), region.size, members, sharing))
             else:
@@ -115,13 +119,13 @@ class Outbox:
         (folder / "buffers").write_bytes(marshal.dumps((where, rows, places), 4))
 
     def contents(self) -> list[Region | tuple[str, int, str]]:
-        """What `write` would copy, and the (path, offset, access) of what it would only refer to."""
+        """Return what `write` would copy, and the (path, offset, access) of what it would only refer to."""
         return [in_file or region for region, _, _, in_file in self._locate(self._merge()[0])]
 
     def _locate(
         self, merged: list[tuple[Region, int]]
     ) -> Iterator[tuple[Region, int, str, tuple[str, int, str] | None]]:
-        """Each span with its members, how it is shared, and the user's own file that has it."""
+        """Yield each span with its member count, how it is shared, and the user's own file that has it."""
         maps = FileMaps() if any(region.foreign for region, _ in merged) else None
         for region, members in merged:
             file = maps.shared_file(region) if maps and region.foreign else None
@@ -131,7 +135,10 @@ class Outbox:
             yield region, members, sharing, None if is_fleeting else in_file
 
     def _merge(self) -> tuple[list[tuple[Region, int]], list[tuple[int, int, int]]]:
-        """Spans with their number of members, and each region's (span, offset, size)."""
+        """Merge the regions that overlap into spans.
+
+        Returns the spans with their number of members, and each region's (span, offset, size).
+        """
         merged: list[tuple[Region, int]] = []
         places = [(0, 0, 0)] * len(self.regions)
         starts = [region.address for region in self.regions]
@@ -151,7 +158,10 @@ class Outbox:
 
 
 class Inbox:
-    """With `lazy`, large buffers stay in their files until written to. Otherwise all are copied."""
+    """A reader of the buffers that an `Outbox` has written.
+
+    With `lazy`, large buffers stay in their files until written to. Otherwise all are copied.
+    """
 
     def __init__(self, folder: Path, *, lazy: bool, meter: Meter | None = None) -> None:
         self._folder = folder
@@ -175,12 +185,12 @@ class Inbox:
         }
 
     def original(self, number: int) -> Region:
-        """The region's bytes as they were sent, read-only."""
+        """Return the region's bytes as they were sent, read-only."""
         index, offset, size = self._places[number]
         return self._span(index).part(offset, size) if size else Region(0, 0, None)
 
     def in_place(self, number: int) -> Region | None:
-        """Memory that the region must be laid over; None if its owner may allocate and `fill` it."""
+        """Return the memory to lay the region over, or None if its owner may allocate and `fill` it."""
         index, offset, size = self._places[number]
         if not size:
             return None
@@ -209,12 +219,15 @@ class Inbox:
             self._meter.advance(chunk.size)
 
     def note_arrival(self, number: int, region: Region) -> None:
-        """Of a region on a device, before anything changes it. `changes` then need not read it."""
+        """Note the checksum of a region on a device, so that `changes` need not read the region.
+
+        Call it before anything changes the region.
+        """
         if checksum := region.checksum():
             self._checksums[number] = checksum
 
     def changes(self, number: int, region: Region) -> list[tuple[int, int]]:
-        """The (offset, size) ranges in which a region now differs from what was sent."""
+        """Return the (offset, size) ranges in which a region now differs from what was sent."""
         index, offset, size = self._places[number]
         if size != region.size:
             return [(0, region.size)]

@@ -37,7 +37,7 @@ _MREMAP_TO_ADDRESS = 3
 
 @dataclass(slots=True, eq=False)
 class Region:
-    """`size` bytes of host memory, valid while `owner` lives."""
+    """A run of `size` bytes of host memory, valid while `owner` lives."""
 
     address: int
     size: int
@@ -52,7 +52,7 @@ class Region:
         return self
 
     def checksum(self) -> str | None:
-        """Of the bytes, if a device can compute that without sending them to the host."""
+        """Return a checksum of the bytes, if a device can compute it without sending them to the host."""
         return None
 
     def view(self) -> memoryview:
@@ -71,20 +71,20 @@ class Region:
         return not _libc.memcmp(host.address, other.address, self.size)
 
     def buffer(self) -> Any:
-        """The same memory for `frombuffer`, keeping the owner alive."""
+        """Return the same memory as a buffer for `frombuffer`, which keeps the owner alive."""
         array: Any = (ctypes.c_ubyte * self.size).from_address(self.address)
         array.owner = self.owner
         return array
 
 
 def allocate(size: int) -> Region:
-    """Fresh memory on a 64-byte boundary, as torch's own is: vectorised sums depend on it."""
+    """Allocate memory on a 64-byte boundary, as torch does: vectorised sums depend on it."""
     owner = ctypes.create_string_buffer(size + 64)
     return Region(-(-ctypes.addressof(owner) // 64) * 64, size, owner)
 
 
 def allocate_shared(size: int) -> Region:
-    """Fresh memory that forks of this process share with it."""
+    """Allocate memory that forks of this process share with it."""
     owner = (ctypes.c_ubyte * size).from_buffer(mmap.mmap(-1, size))
     return Region(ctypes.addressof(owner), size, owner)
 
@@ -115,7 +115,7 @@ class MappedFile:
 
 
 def set_aside(region: Region) -> Region:
-    """A copy to read later. A large one goes to disk if there is room, so that it costs no RAM."""
+    """Return a copy to read later. A large one goes to disk if there is room, so that it costs no RAM."""
     if region.size >= CHUNK:
         with contextlib.suppress(OSError), tempfile.NamedTemporaryFile() as file:
             for _, chunk in region.chunks():
@@ -157,7 +157,7 @@ _DIRTY = bytes(bool(byte & 0xC0 and not byte & 0x20) for byte in range(256))
 
 
 def dirty_pages(region: Region) -> bytes:
-    """One byte for each page of a private file mapping: 1 where this process wrote to it."""
+    """Return one byte for each page of a private file mapping: 1 where this process wrote to it."""
     first = region.address // mmap.PAGESIZE
     count = (region.address + region.size - 1) // mmap.PAGESIZE - first + 1
     with open("/proc/self/pagemap", "rb", buffering=0) as pagemap:
@@ -177,7 +177,7 @@ def can_see_dirty_pages() -> bool:
 
 
 class FileMaps:
-    """Which of this process's memory is a file on disk, or is shared with other processes."""
+    """A map of the parts of this process's memory that are files on disk, or are shared with others."""
 
     def __init__(self) -> None:
         self._maps: list[tuple[int, int, str, int, str, int]] = []
@@ -198,17 +198,17 @@ class FileMaps:
         )
 
     def touches(self, region: Region) -> bool:
-        """Is any part of it other than ordinary, anonymous memory?"""
+        """Return whether any part of the region is other than ordinary, anonymous memory."""
         end = region.address + region.size
         return any(row[0] < end and region.address < row[1] for row in self._maps)
 
     def shared_file(self, region: Region) -> str | None:
-        """The path of the mapping that it lies in, if other processes may write to that."""
+        """Return the path of the mapping that the region lies in, if other processes may write to that."""
         row = self._around(region)
         return row[4] if row and row[2] == "rw-s" else None
 
     def locate(self, region: Region) -> tuple[str, int, str] | None:
-        """(path, offset, access), if mapping that file again gives the same bytes."""
+        """Return the region's (path, offset, access), if mapping that file again gives the same bytes."""
         if (row := self._around(region)) is None:
             return None
         start, _, permissions, offset, path, inode = row
@@ -228,7 +228,7 @@ class FileMaps:
 
 @dataclass(frozen=True)
 class SharedMemory:
-    """One library's way to share memory, which it provides as `SHARING`."""
+    """One library's kind of shared memory, which it provides as `SHARING`."""
 
     name: str  # snapshots store it
     path_prefix: str  # of the files that it maps
@@ -242,12 +242,15 @@ _kinds_of_sharing = ExtensionPoint[SharedMemory](
 
 
 def sharing_of(path: str) -> str:
-    """The name of the way in which a mapped file is shared."""
+    """Return the name of the kind of shared memory that a mapped file is."""
     return next((kind.name for kind in _kinds_of_sharing() if path.startswith(kind.path_prefix)), FORKED)
 
 
 def allocate_as(sharing: str, size: int) -> Region:
-    """Shared memory arrives as a copy too, so that a crash leaves the original as it was."""
+    """Allocate memory with this kind of sharing, or private memory if `sharing` is empty.
+
+    Shared memory arrives as a copy too, so that a crash leaves the original as it was.
+    """
     if not sharing:
         return allocate(size)
     own = (kind.allocate(size) for kind in _kinds_of_sharing() if kind.name == sharing)

@@ -37,13 +37,13 @@ def digest(region: Region) -> str:
 
 
 def fingerprint_of(region: Region) -> str:
-    """Equal for equal bytes. Unlike `digest`, it leaves a device's bytes where they are."""
+    """Return a key that is equal for equal bytes. Unlike `digest`, it leaves a device's bytes in place."""
     checksum = region.checksum()
     return _ON_DEVICE + checksum if checksum else digest(region)
 
 
 class Digests:
-    """`fingerprint_of`, remembered. It is for one pass over the variables, during which none changes."""
+    """A cache of `fingerprint_of`, for one pass over the variables, during which none changes."""
 
     def __init__(self) -> None:
         self._known: dict[tuple[str | None, int, int], tuple[str, object]] = {}
@@ -61,19 +61,24 @@ class Store:
     def __init__(
         self, folder: Path, fingerprint: Callable[[Region], str] = fingerprint_of, *, by_pages: bool = False
     ) -> None:
-        """With `by_pages`, bytes lie as far into their page in a file as in memory. See paging.py."""
+        """Use `folder` for the files.
+
+        With `by_pages`, bytes lie as far into their page in a file as in memory. See `FileBacking`.
+        """
         self.folder = folder
         self._fingerprint = fingerprint
         self._by_pages = by_pages
         self._latest: dict[tuple[str | None, int], tuple[str, weakref.ref[object]]] = {}
 
     def offset(self, region: Region) -> int:
-        """At which its bytes begin in its file."""
+        """Return the offset at which a region's bytes begin in its file."""
         return region.address % mmap.PAGESIZE if self._by_pages and not region.device else 0
 
     def key(self, region: Region) -> str:
-        """For `find` and `put`."""
-        key = self._fingerprint(region) + (f"+{offset}" if (offset := self.offset(region)) else "")
+        """Return a region's key for `find` and `put`, and remember it for `current`."""
+        key = self._fingerprint(region)
+        if offset := self.offset(region):
+            key += f"+{offset}"
         self._latest[region.device, id(region.owner) if region.device else region.address] = (
             key,
             weakref.ref(region.owner),
@@ -81,12 +86,15 @@ class Store:
         return key
 
     def find(self, key: str) -> str | None:
-        """The name of the file, if it is there."""
+        """Return the name of the file with this key, if it is there."""
         name = _names.get(key, key)
         return name if (self.folder / name).exists() else None
 
     def put(self, key: str, region: Region, advance: Callable[[int], None]) -> str:
-        """Returns the name of the file. A device's bytes are hashed as they pass, to be read only once."""
+        """Write a region to a file, and return the file's name.
+
+        A device's bytes are hashed as they pass, to be read only once.
+        """
         self.folder.mkdir(exist_ok=True, mode=0o700)
         partial = self.folder / f"{key}.partial"
         hashes = []
@@ -110,7 +118,7 @@ class Store:
             raise
 
     def current(self) -> set[str]:
-        """The files that may be asked for again: their memory is alive and was last seen like this."""
+        """Return the files that may be asked for again: their memory is alive and was last seen like this."""
         self._latest = {place: entry for place, entry in self._latest.items() if entry[1]() is not None}
         return {_names.get(key, key) for key, _ in self._latest.values()}
 
@@ -130,7 +138,7 @@ class FileBacking:
 
     @property
     def size(self) -> int:
-        """Of those that `begin` would free."""
+        """The size of the buffers that `begin` would free."""
         return sum(region.size for region, _ in self._waiting)
 
     def begin(self) -> None:

@@ -19,9 +19,9 @@ _ALWAYS_FITS = MIB
 
 
 class GroupFiles:
-    """Writes the groups of one checkpoint, within its limit.
+    """A writer of the groups of one checkpoint, within its limit.
 
-    One that is there already is not written again.
+    A group that is there already is not written again.
     """
 
     def __init__(
@@ -41,7 +41,7 @@ class GroupFiles:
         self.digests = Digests()
 
     def put(self, pickled: GroupPickle, lost: list[Lost], *, must_fit: bool = True) -> Group:
-        """Raises OSError if there is no room for it."""
+        """Store a group, and return its record. Raises OSError if there is no room for it."""
         size = pickled.size()
         key = pickled.key(self.digests)
         if must_fit and size > max(self._room, _ALWAYS_FITS):
@@ -51,7 +51,8 @@ class GroupFiles:
             )
         group = self._earlier.get(key)
         if group is None or not all(map(Path.exists, self._checkpoints.files_of(group))):
-            group = self._earlier[key] = self._write(pickled, key)
+            group = self._write(pickled, key)
+            self._earlier[key] = group
         self._room -= size
         return dataclasses.replace(group, names=list(pickled.entries), lost=lost)  # equal values share files
 
@@ -77,7 +78,8 @@ def is_intact(checkpoints: Checkpoints, group: Group) -> bool:
     try:
         if not checkpoints.seems_whole(group):
             return False
-        if checksums_of(folder := checkpoints.group_folder(group.key)) != group.checksums:
+        folder = checkpoints.group_folder(group.key)
+        if checksums_of(folder) != group.checksums:
             return False
         return all(digest(region) == name for name, region in Inbox(folder, lazy=False).stored().items())
     except OSError:

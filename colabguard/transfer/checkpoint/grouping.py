@@ -16,25 +16,25 @@ _RETRIES = 3
 
 
 def pool_of(value: Any) -> str | None:
-    """For a value that can neither change nor hold anything: a name under which such values share a group.
+    """Return the name under which values that can neither change nor hold anything share a group.
 
-    What is imported goes by its package, so that one which is missing later costs no other.
+    Any other value gets None. What is imported goes by its package, so that one which is missing later costs
+    no other.
     """
     cls = type(value)
     if cls in (int, float, bool, type(None)) or (cls is str and len(value) < _LONGEST_PLAIN):
         return ""
-    if (
-        issubclass(cls, types.ModuleType)
-        and sys.modules.get(name := vars(value).get("__name__", "")) is value
-    ):
-        return str(name).partition(".")[0]
+    if issubclass(cls, types.ModuleType):
+        name = vars(value).get("__name__", "")
+        if sys.modules.get(name) is value:
+            return str(name).partition(".")[0]
     if issubclass(cls, type | types.FunctionType | types.BuiltinFunctionType) and is_importable(value):
         return str(value.__module__).partition(".")[0]
     return None
 
 
 class Grouping:
-    """Takes variables one by one. Giving the large ones first saves pickling their parts again."""
+    """A sorter that takes variables one by one. Giving the large ones first saves pickling parts again."""
 
     def __init__(self, new_pickle: Callable[[], GroupPickle]) -> None:
         self._new_pickle = new_pickle
@@ -47,7 +47,10 @@ class Grouping:
         return list(self._ids)
 
     def add(self, name: str, entry: Entry, *, only_whole: bool = False) -> None:
-        """Raises if the value cannot be pickled. `only_whole` passes over one with a part that cannot."""
+        """Put a variable into its group. Raises if the value cannot be pickled.
+
+        `only_whole` passes over a value with a part that cannot.
+        """
         location, value = entry
         owner = location[1] if isinstance(location, tuple) and location[0] == "attribute" else None
         if (pool := pool_of(value)) is not None and (home := pool_of(owner)) is not None:
@@ -72,13 +75,18 @@ class Grouping:
     def _pickle(self, name: str, entry: Entry) -> GroupPickle:
         for _ in range(_RETRIES):
             with contextlib.suppress(RuntimeError):  # a thread of the user's has changed a dict meanwhile
-                (fresh := self._new_pickle()).add(name, entry)
+                fresh = self._new_pickle()
+                fresh.add(name, entry)
                 return fresh
-        (fresh := self._new_pickle()).add(name, entry)
+        fresh = self._new_pickle()
+        fresh.add(name, entry)
         return fresh
 
     def merge_overlapping_memory(self) -> None:
-        """Call last. An array and `torch.from_numpy` of it share no object, only bytes."""
+        """Merge the groups whose memory overlaps. Call it last.
+
+        An array and `torch.from_numpy` of it share no object, only bytes.
+        """
         while pair := self._overlap():
             self._merge(pair)
 

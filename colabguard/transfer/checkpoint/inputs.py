@@ -35,7 +35,10 @@ class CellInputs:
         return self._by_cell.get(str(cell.time))
 
     def note_cell(self, cell: PastCell, last: Manifest, *, is_current: bool) -> None:
-        """Note a cell that is about to run. `is_current`: the last checkpoint has the present values."""
+        """Note what a cell that is about to run reads.
+
+        `is_current` says that the last checkpoint has the present values.
+        """
         names = self._tracker.read_by(cell.python)
         if is_current:
             inputs = [_input([PROCESS], last.process), *_inputs(names, self._tracker.groups, last.lost)]

@@ -55,7 +55,10 @@ def load_checkpoint(
     skip: Mapping[str, str] = types.MappingProxyType({}),
     announce: Callable[[list[str]], None] = lambda names: None,
 ) -> Restored:
-    """That of `serial`, or else the newest that is sound. If it raises GuardError, nothing has changed."""
+    """Load the checkpoint `serial`, or without one the newest that is sound.
+
+    If it raises GuardError, nothing has changed.
+    """
     manifest, damaged, notes = _choose(checkpoints, serial)
     loader = GroupLoader(namespace, checkpoints)
     loader.secrets = namespace.secrets.vault.live_values(
@@ -109,9 +112,9 @@ def load_checkpoint(
 
 
 def _choose(checkpoints: Checkpoints, serial: int | None) -> tuple[Manifest, set[str], list[str]]:
-    """A manifest, the keys of its damaged groups, and notes.
+    """Choose the checkpoint to load, and return its manifest, the keys of its damaged groups, and notes.
 
-    A damaged one gives way to a whole one before it.
+    A damaged checkpoint is passed over for a whole one before it.
     """
     problem = None
     partly: tuple[Manifest, set[str]] | None = None
@@ -136,7 +139,7 @@ def _choose(checkpoints: Checkpoints, serial: int | None) -> tuple[Manifest, set
 
 
 class GroupLoader:
-    """Reads groups, and gathers what must be said of them."""
+    """A reader of groups, which gathers what the user must be told of them."""
 
     def __init__(self, namespace: Namespace, checkpoints: Checkpoints) -> None:
         self._namespace = namespace
@@ -191,13 +194,19 @@ class GroupLoader:
                 locations.write(self._namespace, location, value)
 
     def bind_outputs(self, last: list[int]) -> None:
-        """In their order. `_` must not pass an earlier output off as the last one."""
+        """Bind the loaded outputs in their order, with a placeholder for the last one if it is missing.
+
+        `_` must not pass an earlier output off as the last one.
+        """
         outputs = {number: Placeholder(f"`Out[{number}]`") for number in last} | self._outputs
         for number in sorted(outputs):
             locations.write(self._namespace, ("output", number), outputs[number])
 
     def notes_on_code(self) -> list[str]:
-        """A class is stored by its name, without the patches that a library has made to it."""
+        """Return a note if a method has other code now than when it was saved.
+
+        A class is stored by its name, without the patches that a library has made to it.
+        """
         if found := first_difference(self._class_code, modules_were_edited=True):
             return [
                 f"`{found.method}` had other code ({found.there}) than it has now ({found.here}). "
@@ -219,7 +228,10 @@ class GroupLoader:
 def _place_placeholders(
     namespace: Namespace, manifest: Manifest, problems: dict[str, str], loader: GroupLoader
 ) -> list[Lost]:
-    """Give each missing variable one, and let each say what it stands for. Returns all that is missing."""
+    """Give each missing variable a placeholder, and let each placeholder say what it stands for.
+
+    Returns all that is missing.
+    """
     whole = dict(manifest.left_out)
     lost = []
     for group in manifest.groups:

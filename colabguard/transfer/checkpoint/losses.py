@@ -37,7 +37,7 @@ class Losses:
         self._left_out: dict[str, list[str]] = {}  # names, by the reason
 
     def within(self, pickled: GroupPickle) -> list[Lost]:
-        """The parts of a group's objects that have a placeholder in their place."""
+        """Return the parts of a group's objects that have a placeholder in their place."""
         writer = pickled.writer
         tokens = {
             key: token for key, (_, token) in writer.blocked.items() if token and key not in writer.excused
@@ -83,7 +83,7 @@ class Losses:
         return any(cell in self._cells for cell in self._made_in(name))
 
     def whole(self, group: dict[str, Any], missing: list[str], why: str) -> dict[str, Lost]:
-        """For variables that are left out.
+        """Record that these variables are left out, and return the loss of each.
 
         The others of their group are tied to them, and made again with them.
         """
@@ -102,7 +102,10 @@ class Losses:
         ]
 
     def notes_on_all_but(self, told: set[str]) -> list[str]:
-        """What to say now of the variables that are left out. Smaller losses are named only after a death."""
+        """Return notes on the variables that are left out, except those in `told`.
+
+        Smaller losses are named only after a death.
+        """
         notes = []
         for why, names in self._left_out.items():
             if fresh := [f"`{name}`" for name in names if name not in told]:

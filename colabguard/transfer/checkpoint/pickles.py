@@ -51,7 +51,7 @@ _FINDERS = (lookup, load_module, logging.getLogger)  # these give the loading pr
 
 
 def token_of(obj: object) -> str:
-    """For the placeholder of an object that a checkpoint cannot hold."""
+    """Return the token for the placeholder of an object that a checkpoint cannot hold."""
     return f"{os.getpid()}-{id(obj):x}"
 
 
@@ -75,7 +75,10 @@ class CheckpointWriter(Writer):
 
 
 class MaskingWriter(CheckpointWriter):
-    """The same, without secrets and with `np.nan` by name. It is slower, so it is used where one was seen."""
+    """A `CheckpointWriter` that leaves out secrets, and writes `np.nan` by name.
+
+    It is slower, so it is used where a secret or a NaN was seen.
+    """
 
     def persistent_id(self, obj: object) -> object:
         vault = self.namespace.secrets.vault
@@ -83,7 +86,7 @@ class MaskingWriter(CheckpointWriter):
 
 
 class _Sink:
-    """Hashes what is written, looks for secrets in it, and keeps it if there is a folder for that."""
+    """A file that hashes what is written, looks for secrets in it, and keeps it if it has a folder."""
 
     def __init__(self, secrets: Iterable[str], folder: Path | None) -> None:
         self._secrets = list(map(as_bytes, secrets))
@@ -111,7 +114,10 @@ class GroupPickle:
     def __init__(
         self, namespace: Namespace, adapters: AdapterCache, folder: Path | None, *, masks: bool = False
     ) -> None:
-        """Without a `folder` for large pickles to spill into, it can be examined but not written."""
+        """Start an empty pickle.
+
+        Without a `folder` for large pickles to spill into, it can be examined but not written.
+        """
         self._namespace = namespace
         self._adapters = adapters
         self._folder = folder
@@ -121,7 +127,7 @@ class GroupPickle:
         self.seconds = 0.0
 
     def add(self, name: str, entry: Entry) -> None:
-        """After an error, the stream is of no further use."""
+        """Pickle one more entry into the stream. After an error, the stream is of no further use."""
         began = time.perf_counter()
         location, value = entry
         self.writer.dump((None if location == name else location, value))
@@ -135,7 +141,10 @@ class GroupPickle:
         return other
 
     def objects(self) -> list[Any]:
-        """Those whose identity matters. Two variables that hold the same one must be loaded together."""
+        """Return the objects whose identity matters.
+
+        Two variables that hold the same one must be loaded together.
+        """
         writer = self.writer
         by_type: defaultdict[type, list[Any]] = defaultdict(list)
         for obj in writer.numbered()[Writer.FIXTURES :]:
@@ -152,7 +161,7 @@ class GroupPickle:
         return [obj for obj in found if id(obj) not in writer.looked_up] if writer.looked_up else found
 
     def uses(self) -> Uses:
-        """The globals that the functions among its objects refer to."""
+        """Return the globals that the functions among its objects refer to."""
         writer = self.writer
         together = Uses()
         for uses in writer.uses:
@@ -172,7 +181,7 @@ class GroupPickle:
         )
 
     def key(self, digests: Digests) -> str:
-        """A hash of the variables' whole state."""
+        """Return a hash of the variables' whole state."""
         state = self._sink.hash.copy()
         for part in self.writer.outbox.contents():
             state.update(as_bytes(digests(part) if isinstance(part, Region) else repr(part)))
@@ -180,7 +189,7 @@ class GroupPickle:
         return state.hexdigest()
 
     def write(self, folder: Path, store: Store, meter: Meter) -> set[str]:
-        """Returns the names of its files in the store."""
+        """Write the pickle and its buffers, and return the names of its files in the store."""
         if self._sink.secrets_seen or (
             self.writer.output.may_have_nan and type(self.writer) is CheckpointWriter
         ):

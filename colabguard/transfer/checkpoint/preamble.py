@@ -40,7 +40,7 @@ class Preamble:
     )  # of own modules: the spec, and a hash
 
     def note_code(self, python: str) -> None:
-        """After it has run."""
+        """Note the imports, attribute assignments and setting magics of code that has run."""
         code = analyse(python)
         self.imports.update(dict.fromkeys(name for name in code.imports if name in sys.modules))
         self.assignments |= code.assigned_attributes
@@ -50,7 +50,10 @@ class Preamble:
                 self.magics[name, line] = None
 
     def capture(self, inherited: Mapping[str, str], problems: list[str]) -> dict[str, Any]:
-        """With the settings, as plain data. Of the environment, only what the notebook has changed."""
+        """Return the preamble and the settings as plain data.
+
+        Of the environment, it has only what the notebook has changed.
+        """
         settings = process_settings.hand_over(problems)
         environment = settings.pop("environment", {})
         for service in services():  # its address means nothing to a later process
@@ -76,14 +79,17 @@ class Preamble:
         }
 
     def _own_modules(self) -> dict[str, str]:
-        """A hash of each one's file, as it was when it was imported or reloaded."""
+        """Return a hash of the file of each of the user's modules, as it was when imported or reloaded."""
         for module in local_modules():
             if (spec := vars(module).get("__spec__")) is not self._texts.get(module.__name__, [self])[0]:
                 self._texts[module.__name__] = spec, _hash_of(module)
         return {name: text for name, (_, text) in self._texts.items()}
 
     def begin(self, saved: dict[str, Any]) -> list[str]:
-        """Before anything is imported. Returns what to tell the user."""
+        """Take over a saved preamble, and restore its environment and path. Returns what to tell the user.
+
+        Call it before anything is imported.
+        """
         self.imports.update(dict.fromkeys(saved["imports"]))
         self.magics.update(dict.fromkeys(filter(_is_text, saved["magics"])))
         self.assignments.update(saved["assignments"])
@@ -100,7 +106,10 @@ class Preamble:
         return notes
 
     def end(self, saved: dict[str, Any]) -> list[str]:
-        """After the variables, which the magics may use. Returns what to tell the user."""
+        """Repeat the magics and restore the other settings. Returns what to tell the user.
+
+        Call it after the variables are loaded, as the magics may use them.
+        """
         notes = []
         settings = {}
         shell: Any = get_ipython()
@@ -117,7 +126,7 @@ class Preamble:
 
 
 def edited_modules(saved: dict[str, Any]) -> set[str]:
-    """The user's own that have been imported from another text than the checkpoint's process had."""
+    """Return the user's modules that were imported from another text than the checkpoint's process had."""
     texts = saved["own modules"].items()
     return {name for name, text in texts if name in sys.modules and _hash_of(sys.modules[name]) != text}
 
@@ -129,7 +138,7 @@ def _hash_of(module: types.ModuleType) -> str:
 
 
 def _merged_path(saved: list[Any]) -> list[str]:
-    """This process's own, with the user's folders before or after it, as they were."""
+    """Return this process's `sys.path`, with the user's folders before or after it, as they were."""
     first = saved.index(None) if None in saved else len(saved)
     before, after = (
         [folder for folder in part if _is_text(folder)] for part in (saved[:first], saved[first:])
@@ -138,5 +147,5 @@ def _merged_path(saved: list[Any]) -> list[str]:
 
 
 def _is_text(value: Any) -> bool:
-    """As opposed to a placeholder for a secret, or a tuple with one."""
+    """Return whether this is a string or a tuple of strings, with no placeholder for a secret."""
     return all(map(_is_text, value)) if type(value) is tuple else type(value) is str

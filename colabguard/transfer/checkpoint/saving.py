@@ -41,12 +41,15 @@ class Saved:
 
 
 class Checkpointer:
-    """Takes the checkpoints of one process."""
+    """The object that takes the checkpoints of one process."""
 
     def __init__(
         self, namespace: Namespace, sources: Mapping[str, Source], announce: Callable[[list[str]], None]
     ) -> None:
-        """`announce` hears which variables are next, as their own code may kill the process."""
+        """Start with no checkpoint.
+
+        `announce` hears which variables are next, as their own code may kill the process.
+        """
         self._namespace = namespace
         self._sources = sources
         self._announce = announce
@@ -115,15 +118,19 @@ class Checkpointer:
         return Saved(manifest, notes + losses.notes_on_all_but(was_left_out), pickles)
 
     def _look_for_secrets(self, entries: dict[str, Entry]) -> None:
-        """Look at all that is about to be written. A module's data or a widget is bound by no cell."""
-        secrets, (_, names) = self._namespace.secrets, self.tracker.outdated(entries)
+        """Look for secrets in all that is about to be written.
+
+        A module's data or a widget is bound by no cell.
+        """
+        secrets = self._namespace.secrets
+        _, names = self.tracker.outdated(entries)
         known = len(secrets.vault)
         secrets.look_at((name.rpartition(":")[2], entries[name][1]) for name in names)
         if len(secrets.vault) > known:
             self.tracker.suspect_all()  # it may be in what has been written already
 
     def _discard_damaged(self, checkpoints: Checkpoints, *, thoroughly: bool) -> None:
-        """Have each group whose files are gone or damaged written again, while its values are here."""
+        """Discard each group whose files are gone or damaged, to write it again while its values are here."""
         is_sound = functools.partial(is_intact, checkpoints) if thoroughly else checkpoints.seems_whole
         known = {group.key: group for manifest in self._kept for group in manifest.parts}
         damaged = [group for group in known.values() if not is_sound(group)]
@@ -139,7 +146,7 @@ class Checkpointer:
     def _group(
         self, entries: dict[str, Entry], group_files: GroupFiles, skip: dict[str, str], losses: Losses
     ) -> tuple[Grouping, list[Tracked]]:
-        """Returns the groups, and a record of each variable that cannot be in any."""
+        """Sort the entries into groups. Returns those, and a record of each variable that fits in none."""
         adapters = AdapterCache()
         failed = []
         grouping = Grouping(lambda: GroupPickle(self._namespace, adapters, group_files.folder))
@@ -191,7 +198,10 @@ class Checkpointer:
     def _store_what_fits(
         self, pickled: GroupPickle, group: Tracked, why: str, group_files: GroupFiles, losses: Losses
     ) -> None:
-        """A model that is too large must not cost the small things that it shares objects with."""
+        """Store the small members of a group that did not fit, and record the others as left out.
+
+        A model that is too large must not cost the small things that it shares objects with.
+        """
         small = [name for name in pickled.entries if pickled.with_only([name]).size() < group.size / 10]
         with contextlib.suppress(OSError):
             if small:
@@ -219,7 +229,7 @@ class Checkpointer:
     def _manifest(
         self, checkpoints: Checkpoints, number: int, process: Group, groups: list[Tracked]
     ) -> Manifest:
-        """The last one itself, if nothing has changed."""
+        """Return the manifest for these groups, which is the last one itself if nothing has changed."""
         # Unpickling may run code that uses the imports and the helpers.
         groups = sorted(groups, key=lambda group: (not group.is_pool, group.size, group.names))
         stored = [part for group in groups for part in group.stored]
@@ -252,7 +262,10 @@ class Checkpointer:
         )
 
     def _prune(self, checkpoints: Checkpoints, settings: Checkpointing) -> None:
-        """The newest stays. So do the one before it and one that a replay needs, while all fit the limit."""
+        """Delete the checkpoints that are no longer wanted.
+
+        The newest stays. So do the one before it and one that a replay needs, while all fit the limit.
+        """
         keep = self._kept[:1]
         for manifest in self._kept[1:]:
             is_wanted = manifest is self._kept[1] or manifest.serial in settings.keep

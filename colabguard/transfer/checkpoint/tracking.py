@@ -27,7 +27,8 @@ from colabguard.transfer.namespace import Namespace
 _OUTPUT_NAME = re.compile(r"_{1,3}|_\d+|_oh|Out")
 _MOST_OUTPUTS = 50
 _MOST_MAKERS = 11  # after the first
-_LEAST_SWEEP, _SWEEP_SHARE = 0.01, 0.02  # seconds, and a share of the cell's own time
+_LEAST_SWEEP = 0.01  # seconds
+_SWEEP_SHARE = 0.02  # of the cell's own time
 _OVERHEAD = 0.0004  # seconds for each group, beside pickling and hashing it
 
 
@@ -51,7 +52,7 @@ class Tracked:
 
 
 class Tracker:
-    """Knows the groups of the last checkpoint, and which of them code has been able to reach since."""
+    """A record of the groups of the last checkpoint, and of those that code has been able to reach since."""
 
     def __init__(self, namespace: Namespace) -> None:
         self._namespace = namespace
@@ -66,7 +67,7 @@ class Tracker:
         self.is_current = False  # nothing has run since the last checkpoint
 
     def entries(self, *, with_comms: bool = False) -> dict[str, Entry]:
-        """All that a checkpoint holds, by name: the variables, and the state that is kept beside them."""
+        """Return all that a checkpoint holds, by name: the variables, and the state kept beside them."""
         namespace = self._namespace
         variables = namespace.variables()
         found: dict[str, Entry] = {name: (name, value) for name, value in variables.items()}
@@ -89,7 +90,7 @@ class Tracker:
         return found
 
     def note_code(self, python: str) -> None:
-        """Before code runs: suspect all that it can reach."""
+        """Suspect all that this code can reach. Call it before the code runs."""
         tree = analyse(python).tree
         if all(isinstance(node, ast.Pass) for node in tree.body) and (tree.body or not has_code(python)):
             return
@@ -168,7 +169,7 @@ class Tracker:
                 self._suspects.add(group)
 
     def as_it_was(self, group: Tracked, entries: dict[str, Entry], digests: Digests) -> GroupPickle | None:
-        """A new pickle of the group, if it has not changed since the last checkpoint."""
+        """Return a new pickle of the group if it has not changed since the last checkpoint, or else None."""
         if not group.key or any(
             name not in entries or self._ids[name] != id(entries[name][1]) for name in group.names
         ):
@@ -187,7 +188,7 @@ class Tracker:
         return set(self._suspects)
 
     def rebound(self, entries: dict[str, Entry]) -> set[str]:
-        """The names that are new, gone, or bound to another object.
+        """Return the names that are new, gone, or bound to another object.
 
         An id may be used again, but only for a name that code has bound, which is a suspect anyway.
         """
@@ -195,7 +196,7 @@ class Tracker:
         return changed | (self._ids.keys() - entries.keys())
 
     def outdated(self, entries: dict[str, Entry]) -> tuple[set[Tracked], list[str]]:
-        """The groups to drop, and the names to group again, those of large groups first."""
+        """Return the groups to drop, and the names to group again, those of large groups first."""
         rebound = self.rebound(entries)
         groups = self._suspects | {self.groups[name] for name in rebound if name in self.groups}
         if any(pool_of(entries[name][1]) is not None for name in rebound & entries.keys()):
@@ -207,7 +208,7 @@ class Tracker:
     def update(
         self, entries: dict[str, Entry], dropped: set[Tracked], made: list[Tracked], classes: Iterable[type]
     ) -> None:
-        """After a checkpoint has been taken."""
+        """Record the groups of the checkpoint that has just been taken, and clear the suspects."""
         self.groups = {name: group for name, group in self.groups.items() if group not in dropped}
         self.groups |= {name: group for group in made for name in group.names}
         self._ids = {name: id(value) for name, (_, value) in entries.items()}

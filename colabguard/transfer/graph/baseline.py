@@ -51,11 +51,11 @@ class _Batch:
         self._values = list(_flatten(map(dict.values, views))) if component.mapping else []
 
     def lists(self) -> list[list[Any]]:
-        """All through which it holds objects."""
+        """Return all the lists through which the batch holds objects."""
         return [self.objects, self._members, self._values]
 
     def changed(self, baseline: Baseline) -> Iterator[tuple[Any, Any]]:
-        """Each changed object, with its old view."""
+        """Yield each changed object, with its old view."""
         views = self.component.views(self.objects, baseline)
         if self.component.by_value:
             yield from (
@@ -112,7 +112,10 @@ class Baseline:
         return [obj for devices in device_support() for obj in filter(devices.has_device_memory, found)]
 
     def _drop_scaffolding(self) -> None:
-        """The tuples, lists and dicts from which objects were built would keep those in use for ever."""
+        """Let go of the tuples, lists and dicts from which objects were built.
+
+        They would keep those objects in use for ever.
+        """
         objects = self.objects
         lonely = next(map(sys.getrefcount, [{}]))
         while unused := [
@@ -174,13 +177,16 @@ class Baseline:
 
     @functools.cached_property
     def numbers(self) -> dict[int, int]:
-        """id -> number. Built only when needed: most cells return nothing that refers to old objects."""
+        """The number of each object, by its id.
+
+        It is built only when needed: most cells return nothing that refers to old objects.
+        """
         numbers = dict(zip(map(id, self.objects), itertools.count()))
         numbers.pop(id(None), None)
         return numbers
 
     def lent_dicts(self) -> dict[int, Any]:
-        """The objects whose `__dict__` the cell has taken out with `vars`, by the id of that dict."""
+        """Return the objects whose `__dict__` the cell has taken out with `vars`, by the id of that dict."""
         groups = (
             group
             for cls, group in self.by_type.items()
@@ -190,7 +196,7 @@ class Baseline:
         return {key: obj for obj in lenders if (key := id(own_dict(obj))) not in self.numbers}
 
     def changes(self) -> list[tuple[Any, StateComponent]]:
-        """Each object that differs from how it arrived, once for each component that does."""
+        """Return each object that differs from how it arrived, once for each component that does."""
         self._ranges = {}
         self._digests = {}
         self._changed = {}
@@ -206,7 +212,7 @@ class Baseline:
         return found
 
     def before(self, obj: object, component: StateComponent) -> Any:
-        """The view with which an object arrived, if the last `changes` found it changed."""
+        """Return the view with which an object arrived, if the last `changes` found it changed."""
         return self._changed.get((id(obj), type(component)))
 
     def changed_ranges(self, owner: object, component: MemoryComponent) -> list[tuple[int, int]]:
@@ -222,7 +228,7 @@ class Baseline:
         return self._ranges[id(owner)]
 
     def enclosing(self, region: Region) -> tuple[object, StateComponent, int] | None:
-        """The old storage or array that holds this memory, its component, and the offset in it."""
+        """Return the old storage or array that holds this memory, its component, and the offset in it."""
         index = bisect.bisect_right(self._owners, region.address, key=lambda entry: entry[0].address)
         for home, component in reversed(self._owners[max(0, index - 8) : index]):
             if region.address + region.size <= home.address + home.size and home.owner is not region.owner:
@@ -259,7 +265,7 @@ class Baseline:
         return xxhash.xxh3_128_digest(file.getbuffer()) + regions
 
     def reference(self, obj: object) -> object:
-        """What stands for an object in a fingerprint, or None to go into it.
+        """Return what stands for an object in a fingerprint, or None to go into it.
 
         Containers are always gone into: the notebook's counterpart of one may be a temporary
         that `__getstate__` made, and patching that alone would change nothing.

@@ -37,13 +37,13 @@ class Difference(NamedTuple):
 
 
 def fingerprint(classes: Iterable[type]) -> ClassCode:
-    """Of these classes and their bases."""
+    """Return a fingerprint of each method of these classes and their bases."""
     bases = {base for cls in set(classes) for base in cls.__mro__ if not is_native(base)}
     return {(cls.__module__, cls.__qualname__): _methods(cls) for cls in bases if is_importable(cls)}
 
 
 def classes_in(code: ClassCode) -> Iterator[tuple[type, dict[str, str]]]:
-    """This process's classes of those names, each with the fingerprints."""
+    """Yield this process's class for each name in `code`, with the fingerprints that `code` has for it."""
     for (module, name), methods in code.items():
         if (cls := _class_named(module, name)) is not None:
             yield cls, methods
@@ -57,7 +57,7 @@ def _class_named(module: str, name: str) -> type | None:
 
 
 def first_difference(code: ClassCode, *, modules_were_edited: bool) -> Difference | None:
-    """Between this process and the one that took the fingerprints.
+    """Return the first method that differs between this process and the one that took the fingerprints.
 
     An edit of one of the user's modules is no patch, and gets a note of its own.
     """
@@ -113,7 +113,10 @@ def _innermost_place(code: str) -> str:
 
 
 def _is_same_code(first: str, second: str) -> bool:
-    """A wrapper may compile itself on its first call, as those of networkx do. What it wraps decides then."""
+    """Return whether two fingerprints are of the same code.
+
+    A wrapper may compile itself on its first call, as those of networkx do. What it wraps decides then.
+    """
     if any(_GENERATED in wrapper for code in (first, second) for wrapper in code.split("|")[:-1]):
         return first.rpartition("|")[2] == second.rpartition("|")[2]
     return first == second
@@ -143,7 +146,7 @@ def _methods(cls: type) -> dict[str, str]:
 
 
 def _of_function(function: Any) -> str:
-    """Where it was defined, then `#` and a hash of its code and of the code that it wraps.
+    """Return where a function was defined, then `#` and a hash of its code and of the code that it wraps.
 
     A library such as torch patches its classes, and others', when a feature is first used, and does so
     in each process. Its wrappers are passed over, as ours are.

@@ -29,7 +29,7 @@ def has_finalizer(cls: type) -> bool:
 
 
 def disarm(objects: Iterable[object]) -> None:
-    """Keep their `__del__` from running."""
+    """Keep the `__del__` of these objects from running."""
     harmless: dict[type, type] = {}
     for obj in objects:
         cls = type(obj)
@@ -41,7 +41,10 @@ def disarm(objects: Iterable[object]) -> None:
 
 
 def form_of(region: Region) -> str:
-    """Equal bytes are the same buffer only if they are read in the same way."""
+    """Return a description of how a region's bytes are read.
+
+    Equal bytes are the same buffer only if they are read in the same way.
+    """
     owner = region.owner
     layout = (getattr(owner, name, None) for name in ("shape", "dtype"))
     return repr((type(owner).__name__, region.size, region.device, *layout))
@@ -60,7 +63,10 @@ class LiveParts:
         self._regions = [region for region in self._writer.outbox.regions if region.size >= LARGE]
 
     def take_buffer(self, form: str, key: str) -> Any:
-        """Each is given once: two buffers of zeros must stay two. Raises if there is none."""
+        """Return the owner of a buffer with this form and content. Raises GuardError if there is none.
+
+        Each is given once: two buffers of zeros must stay two.
+        """
         for region in self._regions:
             if form_of(region) == form and self._digests(region) == key:
                 self._regions.remove(region)
@@ -73,7 +79,7 @@ class LiveParts:
         )
 
     def at(self, path: str) -> Any:
-        """A placeholder if nothing is there."""
+        """Return the unpicklable object at this path, or a placeholder if nothing is there."""
         return self._by_path.get(path, Placeholder(f"`{path}`"))
 
     @functools.cached_property
@@ -85,11 +91,14 @@ class LiveParts:
         }
 
     def unsaved(self) -> dict[int, object]:
-        """What cannot be pickled, by id."""
+        """Return the objects that cannot be pickled, by id."""
         return {key: obj for key, (obj, _) in self._writer.blocked.items()}
 
     def keep_finalizers(self) -> None:
-        """Before copies displace the variables: nothing may close or delete what the copies use."""
+        """Keep the objects that have finalizers alive for good.
+
+        Call it before copies displace the variables: nothing may close or delete what the copies use.
+        """
         objects = self._writer.numbered()
         duties = filter(None, (obj.peek() for obj in objects if type(obj) is weakref.finalize))
         _never_dropped.extend(

@@ -47,11 +47,11 @@ class Registry(ABC):
 
     @abstractmethod
     def start_cell(self) -> None:
-        """In the child: have the library's registrations go to `entries`."""
+        """Send the library's registrations to `entries`. It is called in the child."""
 
     @abstractmethod
     def register(self, name: str, value: Any) -> None:
-        """In the notebook: register one for real."""
+        """Register an entry with the library for real. It is called in the notebook."""
 
 
 registries = ExtensionPoint[Registry]("REGISTRY", without_it="What a guarded cell registers with {} is lost")
@@ -64,7 +64,7 @@ def _registry(location: Location) -> Registry | None:
 
 
 def _holder(namespace: Namespace, location: Location) -> Any:
-    """The dict that holds a location, unless it is an attribute."""
+    """Return the dict that holds a location, which must not be an attribute."""
     if isinstance(location, str):
         return namespace.globals
     if registry := _registry(location):
@@ -134,9 +134,10 @@ def name_of(location: Location) -> str:
 
 
 def assigned(namespace: Namespace, chains: Iterable[tuple[str, ...]]) -> Iterator[Location]:
-    """The attributes of modules and importable classes that the user's code assigns to."""
+    """Yield the attributes of modules and importable classes that the user's code assigns to."""
     for root, *middle, name in chains:
-        if not _is_shared(start := namespace.globals.get(root)):
+        start = namespace.globals.get(root)
+        if not _is_shared(start):
             continue
         with BestEffort("following an assignment"):
             owner = functools.reduce(getattr, middle, start)
@@ -151,7 +152,7 @@ def _is_shared(obj: object) -> bool:
 
 
 def grafted(namespace: Namespace, classes: Iterable[type]) -> Iterator[Location]:
-    """Methods that the notebook added to importable classes, by a decorator for instance."""
+    """Yield the methods that the notebook added to importable classes, by a decorator for instance."""
     for owner in {parent for cls in classes for parent in cls.__mro__ if not is_native(parent)}:
         for name, value in list(vars(owner).items()):
             if type(value) is types.FunctionType and value.__globals__ is namespace.globals:
@@ -159,7 +160,7 @@ def grafted(namespace: Namespace, classes: Iterable[type]) -> Iterator[Location]
 
 
 def module_data(modules: Iterable[types.ModuleType]) -> Iterator[Location]:
-    """The data of these modules, and of the classes and functions that they define."""
+    """Yield the locations of the data of these modules, and of the classes and functions that they define."""
     for module in modules:
         owners: list[Any] = [module]
         for owner in owners:
@@ -171,7 +172,7 @@ def module_data(modules: Iterable[types.ModuleType]) -> Iterator[Location]:
 
 
 def data_of(owner: Any) -> Iterator[Location]:
-    """The attributes of a class or a function that are data, as `def f(net=model)` has."""
+    """Yield the attributes of a class or a function that are data, as `def f(net=model)` has."""
     if isinstance(owner, types.FunctionType):
         defaults = {
             "__defaults__": owner.__defaults__ or (),
@@ -204,7 +205,7 @@ def _is_data(name: str, value: Any, *, of_class: bool) -> bool:
 
 
 def module_of(location: Location) -> types.ModuleType | None:
-    """The user's own module that a location lies in, if it does."""
+    """Return the user's own module that a location lies in, or None."""
     if isinstance(location, str) or location[0] != "attribute":
         return None
     owner = location[1]
@@ -213,7 +214,7 @@ def module_of(location: Location) -> types.ModuleType | None:
 
 
 def address_of(location: Location) -> str | None:
-    """`module:Class.name` for data in the user's own module, by which a later kernel finds it."""
+    """Return `module:Class.name` for data in the user's own module, by which a later kernel finds it."""
     if (module := module_of(location)) is None:
         return None
     owner: Any = location[1]
@@ -222,7 +223,7 @@ def address_of(location: Location) -> str | None:
 
 
 def at_address(address: str) -> Any:
-    """None if there is nothing there."""
+    """Return the value at an address that `address_of` gave, or None if there is nothing there."""
     with contextlib.suppress(ImportError, AttributeError):
         return pkgutil.resolve_name(address)
     return None
@@ -236,7 +237,10 @@ def _is_code(value: object) -> bool:
 
 
 def handlers() -> Iterator[Location]:
-    """The loggers that the user gave handlers. A library sets up its own in each process."""
+    """Yield the locations of the handlers that the user gave to loggers.
+
+    A library sets up its own in each process.
+    """
     yield "handlers", ""
     for name, logger in list(logging.root.manager.loggerDict.items()):
         if isinstance(logger, logging.Logger) and logger.handlers and not name.startswith(KERNEL_LOGGERS):
@@ -262,14 +266,17 @@ def comms(namespace: Namespace) -> set[Location]:
 
 
 def users_comms(namespace: Namespace) -> list[Location]:
-    """Without the targets, and without those of our own buttons."""
+    """Return the locations of the comms, without the targets and without those of our own buttons."""
     widgets = widget_registry()
     ours = {key for key, widget in widgets.items() if type(widget).__module__.startswith("colabguard.")}
     return [("comm", key) for key in _holder(namespace, ("comm",)) if key not in ours]
 
 
 def forget_comms(keep: set[str]) -> None:
-    """In the child, after a cell: its copies must go without telling the browser to close them."""
+    """Drop the child's comms after a cell, except those in `keep`.
+
+    They are copies, and must go without telling the browser to close them.
+    """
     if kernel := getattr(get_ipython(), "kernel", None):
         for comm_id in kernel.comm_manager.comms.keys() - keep:
             mark_closed(kernel.comm_manager.comms.pop(comm_id))

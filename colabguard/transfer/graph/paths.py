@@ -25,7 +25,7 @@ _MOST_NAMED = 4
 
 
 def is_leaf(obj: object) -> bool:
-    """A value or a piece of a library, which no path leads into."""
+    """Return whether this is a plain value or a piece of a library, which no path leads into."""
     cls = type(obj)
     if cls in KEYS or cls is types.CodeType or issubclass(cls, types.ModuleType):
         return True
@@ -68,7 +68,7 @@ def follow(obj: Any, link: Link) -> Any:
 
 
 def spell(root: str, links: Iterable[Link | None]) -> str:
-    """A path as a user would type it."""
+    """Return a path as a user would type it."""
     unspoken = {name for support in type_support() for name in support.unspoken}
     text = root
     through = False
@@ -92,7 +92,7 @@ def find(
     targets: Collection[int],
     skip_globals: Collection[str] | None = None,
 ) -> dict[int, str]:
-    """`find_links`, with each path as a user would type it."""
+    """Return what `find_links` finds, with each path as a user would type it."""
     return {
         key: spell("", links) for key, links in find_links(namespace, roots, targets, skip_globals).items()
     }
@@ -104,7 +104,7 @@ def find_links(
     targets: Collection[int],
     skip_globals: Collection[str] | None = None,
 ) -> dict[int, list[Link | None]]:
-    """The shortest path to each of the targets that the roots lead to.
+    """Return the shortest path to each of the targets that the roots lead to.
 
     The globals of functions are followed too, unless `skip_globals` is None or names them.
     """
@@ -146,7 +146,10 @@ def find_links(
 
 
 def is_worth_naming(path: str) -> bool:
-    """Of something that could not be copied. What a tqdm bar has run through is in every training cell."""
+    """Return whether to tell the user that the object at this path could not be copied.
+
+    What a tqdm bar has run through is in every training cell.
+    """
     return not path.endswith(".iterable")
 
 

@@ -44,7 +44,10 @@ def named(names: Iterable[str], scope: Mapping[str, Any]) -> list[Named]:
 
 
 def reach(roots: Iterable[Named]) -> Iterator[Named]:
-    """Nearest first. It goes into neither a library's objects nor long lists, and runs none of the code."""
+    """Yield the objects that the roots lead to, each with its path, nearest first.
+
+    It goes into neither a library's objects nor long lists, and runs none of the code.
+    """
     pending = list(roots)
     seen = set[int]()
     for path, obj in itertools.islice(pending, _MOST_OBJECTS):

@@ -47,22 +47,22 @@ class StateComponent:
         return list(map(self.view, objects))
 
     def content(self, obj: Any) -> Any:
-        """All that `apply` needs, whatever state it finds the object in."""
+        """Return all that `apply` needs, whatever state it finds the object in."""
         return dict(self.view(obj)) if self.mapping else list(self.view(obj))
 
     def difference(self, obj: Any, baseline: Originals) -> Any:
-        """Content for an object that is still as it was sent."""
+        """Return the content to apply to an object that is still as it was sent."""
         return self.content(obj)
 
     def backup(self, obj: Any) -> Any:
-        """Content that later changes to the object leave alone."""
+        """Return content that later changes to the object leave alone."""
         return self.content(obj)
 
     def apply(self, obj: Any, content: Any) -> None:
         raise NotImplementedError
 
     def edges(self, obj: Any, view: Any) -> Iterable[Edge]:
-        """What the object holds. `view` is None for a component that compares by value."""
+        """Return what the object holds, with the links. `view` is None if the component compares by value."""
         return ()
 
 
@@ -74,19 +74,19 @@ class Patch(NamedTuple):
     content: Any
 
     def held(self) -> Iterable[Any]:
-        """The objects that lie directly in its content."""
+        """Return the objects that lie directly in the patch's content."""
         if isinstance(self.content, dict):
             return self.content.values()
         return self.content if isinstance(self.content, list | tuple) else ()
 
 
 def _base(obj: object, *bases: type) -> Any:
-    """The built-in type to go through, past the overrides of a subclass."""
+    """Return the built-in type to go through, past the overrides of a subclass."""
     return next(base for base in bases if issubclass(type(obj), base))
 
 
 class Items(StateComponent):
-    """A list or a deque."""
+    """The items of a list or a deque."""
 
     def view(self, obj: Any) -> Collection[Any]:
         return list(_base(obj, list, deque).__iter__(obj))
@@ -104,13 +104,13 @@ class Items(StateComponent):
 
 
 class MemberList(list[Any]):
-    """The members of a set, with what gives them their order."""
+    """A list of the members of a set, with what gives them their order."""
 
     layout: Layout | None
 
 
 class Members(Items):
-    """A set."""
+    """The members of a set."""
 
     order = 2  # hashing a member may read its attributes
 
@@ -133,7 +133,7 @@ class Members(Items):
 
 
 class Entries(StateComponent):
-    """A dict."""
+    """The entries of a dict."""
 
     mapping = True
 
@@ -170,7 +170,7 @@ class Attributes(StateComponent):
     mapping = True
 
     def local(self, obj: Any) -> dict[str, Any]:
-        """What the other process gets for each such attribute, unless it has its own."""
+        """Return what the other process gets for each per-process attribute, unless it has its own."""
         return {}
 
     def view(self, obj: Any) -> Collection[Any]:
@@ -220,7 +220,7 @@ class Slots(StateComponent):
 
 
 class ClassOf(StateComponent):
-    """Lazy modules and parametrizations assign `__class__`."""
+    """An object's class. Lazy modules and parametrizations assign `__class__`."""
 
     order = 0
 
@@ -239,7 +239,7 @@ class ClassOf(StateComponent):
 
 
 class CellContents(StateComponent):
-    """A closure's cell."""
+    """The contents of a closure's cell."""
 
     def view(self, obj: types.CellType) -> Collection[Any]:
         try:

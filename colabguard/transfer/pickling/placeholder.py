@@ -18,7 +18,10 @@ _GONE = "{} could not be kept. Make it again."
 
 
 class Placeholder:
-    """Its own attributes are underscored, so that they shadow nothing of the object it stands for."""
+    """A stand-in for an object that could not cross, which raises CannotCross when it is used.
+
+    Its own attributes are underscored, so that they shadow nothing of the object it stands for.
+    """
 
     def __init__(self, what: str, token: str | None = None, left_in: str = "") -> None:
         self._what = what
@@ -57,12 +60,15 @@ _alive: weakref.WeakSet[Placeholder] = weakref.WeakSet()
 
 
 def live_placeholders() -> list[Placeholder]:
-    """Those that have a token."""
+    """Return the placeholders that are alive and have a token."""
     return list(_alive)
 
 
 def live_tokens() -> list[str]:
-    """The child may let go of whatever no placeholder stands for any more."""
+    """Return the tokens of the placeholders that are alive.
+
+    The child may let go of whatever no placeholder stands for any more.
+    """
     return [placeholder._token for placeholder in _alive if placeholder._token]
 
 

@@ -48,7 +48,7 @@ def _load_persistent(resolve: Callable[[int], Any], number: Any) -> Any:
 
 
 def _is_fatal(error: Exception) -> bool:
-    """Return whether it is about the file or the machine, not about one object."""
+    """Return whether an error is about the file or the machine, not about one object."""
     is_refusal = isinstance(error, GuardError) and not isinstance(error, CannotCross)
     return is_refusal or "MemoryError" in type(error).__name__ or isinstance(error, pickle.UnpicklingError)
 
@@ -62,7 +62,7 @@ class Failure(NamedTuple):
 
 
 class Reader:
-    """Reads the pickles that a `Writer` has written to one file."""
+    """A reader of the pickles that a `Writer` has written to one file."""
 
     def __init__(
         self, file: IO[bytes], namespace: Namespace, inbox: Inbox, resolve: Callable[[int], Any] | None = None
@@ -73,7 +73,8 @@ class Reader:
         self.placeholders: list[Placeholder] = []
         self.failures: list[Failure] = []
         self.forgives = True  # an object that cannot be rebuilt gets a placeholder, and is among the failures
-        self._file, self._causes = file, dict[int, str]()  # by the id of a stand-in
+        self._file = file
+        self._causes: dict[int, str] = {}  # by the id of a stand-in
         self.secrets: Values = namespace.secrets.vault.values
         self.lacks_a_secret = False
         self.keep_alive: list[object] = []
@@ -114,12 +115,16 @@ class Reader:
         causes = [self._causes[id(part)] for part in parts if id(part) in self._causes]
         what = kind_of(operands[0]) if was_being_filled else "an object"
         why = causes[0] if causes else describe(error)
-        self.failures.append(Failure(stand_in := Placeholder(what), what, why))
+        stand_in = Placeholder(what)
+        self.failures.append(Failure(stand_in, what, why))
         self._causes[id(stand_in)] = why
         return stand_in
 
     def arrange_sets(self) -> list[Any]:
-        """After the last pickle, give each set its order. Returns the sets of strings that have another."""
+        """Give each set its order, and return the sets of strings that have another.
+
+        Call it after the last pickle.
+        """
         trailer = self._file.read()
         layouts, objects = (marshal.loads(trailer), self._unpickler.memo.copy()) if trailer else ({}, {})
         return [
@@ -131,7 +136,7 @@ class Reader:
         ]
 
     def finish(self) -> list[Any]:
-        """Everything that was read, numbered as the writer's memo numbers it."""
+        """Return everything that was read, numbered as the writer's memo numbers it, and let go of it."""
         objects = list(self._unpickler.memo.copy().values())
         self.forget()
         return objects
@@ -166,7 +171,7 @@ def load_placeholder(what: str, token: str | None, left_in: str) -> Any:
 
 
 def _unmasked(pieces: list[Any]) -> Any:
-    """A string or bytes that were stored without their secrets."""
+    """Rebuild a string or bytes that were stored without their secrets."""
     reader = current_reader()
     if isinstance(pieces[0], str):
         text = unmask(pieces[0], reader.secrets)
@@ -179,12 +184,16 @@ def _unmasked(pieces: list[Any]) -> Any:
 
 
 def try_to_build(what: str, function: Any, args: tuple[Any, ...]) -> Any:
-    """One object that cannot be rebuilt must not cost the cell's other results."""
+    """Call a rebuilding function. If it fails, record the failure and return a placeholder.
+
+    One object that cannot be rebuilt must not cost the cell's other results.
+    """
     try:
         return function(*args)
     except Exception as error:
         log.warning("an object cannot be rebuilt", exc_info=True)
-        current_reader().failures.append(failure := Failure(Placeholder(what), what, describe(error)))
+        failure = Failure(Placeholder(what), what, describe(error))
+        current_reader().failures.append(failure)
         return failure.stand_in
 
 

@@ -13,12 +13,18 @@ from colabguard.transfer.pickling.components import StateComponent
 
 
 class Unpicklable(TypeError):
-    """An object cannot cross, by its nature. Any other error in an adapter is a fault of the adapter."""
+    """The error for an object that cannot cross, by its nature.
+
+    Any other error in an adapter is a fault of the adapter.
+    """
 
 
 @contextlib.contextmanager
 def object_may_refuse() -> Iterator[None]:
-    """Around an adapter's call of the object's own code, whose error is the object's doing."""
+    """Turn an error in the block into `Unpicklable`.
+
+    It goes around an adapter's call of the object's own code, whose error is the object's doing.
+    """
     try:
         yield
     except (RecursionError, MemoryError):
@@ -29,7 +35,7 @@ def object_may_refuse() -> Iterator[None]:
 
 @dataclass(frozen=True)
 class TypeAdapter:
-    """How the objects of one type cross."""
+    """A description of how the objects of one type cross."""
 
     # Gets the `Writer` and an object, and returns what `__reduce__` would. None: pickle's way, at C speed.
     reduce: Callable[[Any, Any], Any] | None = None
@@ -44,7 +50,7 @@ AdapterTable = Mapping[str, TypeAdapter | Callable[[type], TypeAdapter | None]]
 
 @dataclass(frozen=True)
 class TypeSupport:
-    """How the types of one library cross. A library provides it as `ADAPTERS`."""
+    """A description of how the types of one library cross. A library provides it as `ADAPTERS`."""
 
     by_type: AdapterTable
     # How to follow each kind of link that its components name in their `edges`, given the object and a key.
@@ -70,7 +76,10 @@ PROCESS_BOUND = TypeAdapter(_refuse)
 
 
 def only_when_stored(reduce: Callable[[Any, Any], Any]) -> TypeAdapter:
-    """For what cannot be in two processes at once, but can be made anew when its own is gone."""
+    """Return an adapter that uses `reduce` for checkpoints and snapshots, and otherwise refuses.
+
+    It is for what cannot be in two processes at once, but can be made anew when its own is gone.
+    """
     return TypeAdapter(
         lambda writer, obj: (reduce if writer.direction in ("checkpoint", "snapshot") else _refuse)(
             writer, obj

@@ -35,7 +35,10 @@ _FROZENSET = pickle.FROZENSET + pickle.MEMOIZE
 
 
 class _Output:
-    """Passes a pickle on, and notices floats and sets in it. The pickler asks no adapter about those."""
+    """A file that passes a pickle on, and notices NaNs and sets in it.
+
+    The pickler asks no adapter about floats and sets.
+    """
 
     def __init__(self, file: IO[bytes]) -> None:
         self.file = file
@@ -92,7 +95,7 @@ class Writer(pickle.Pickler):
         self.searched_for_sentinels = False
 
     def globals_for(self, uses: Uses) -> dict[str, Any]:
-        """The globals that must travel with a function, less those that already do."""
+        """Return the globals that must travel with a function, less those that already do."""
         self.uses.append(uses)
         scope = self.namespace.globals
         wanted = (uses.read | uses.mentioned) - self.attached
@@ -101,7 +104,10 @@ class Writer(pickle.Pickler):
         return {name: scope[name] for name in names}
 
     def take_name_along(self, obj: Any) -> None:
-        """For a class or function of the notebook: `torch.save` of an instance looks it up by name."""
+        """Mark the global that names a class or function of the notebook as used.
+
+        `torch.save` of an instance looks it up by name.
+        """
         if obj.__module__ == "__main__":
             self.uses.append(Uses(mentioned={obj.__qualname__.partition(".")[0]}))
 
@@ -151,7 +157,7 @@ class Writer(pickle.Pickler):
         return marshal.dumps(found, 4) if found else b""
 
     def numbered(self) -> list[Any]:
-        """Everything that was written, each at its number."""
+        """Return everything that was written, each at its number."""
         memo = self.memo.copy()
         objects = [None] * len(memo)
         for number, obj in memo.values():

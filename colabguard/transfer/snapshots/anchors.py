@@ -46,7 +46,7 @@ def read_anchors(folder: Path) -> list[Anchor]:
 
 
 def variables_needed(folder: Path) -> set[str]:
-    """Those that a snapshot's anchors start from."""
+    """Return the variables that a snapshot's anchors start from."""
     names = set()
     for how, key in (anchor.link for anchor in read_anchors(folder)):
         names |= {key} if how == "global" else set(key[0]) if how in ("bytes", "unsaved") else set()
@@ -62,7 +62,7 @@ def path_to(anchors: list[Anchor], index: int) -> str:
 
 
 def find_anchored(namespace: Namespace, anchors: list[Anchor]) -> list[Any]:
-    """Each anchor's object, or None."""
+    """Return each anchor's object, or None where it is missing."""
     found: list[Any] = []
     adapters = AdapterCache()
     live_parts = functools.cache(functools.partial(LiveParts, namespace))
@@ -101,5 +101,5 @@ def _fits(obj: object, kind: str) -> bool:
 
 
 def buffers_needed(anchors: list[Anchor]) -> set[str]:
-    """The digests of those that a snapshot names by their content."""
+    """Return the digests of the buffers that a snapshot names by their content."""
     return {anchor.link[1][2] for anchor in anchors if anchor.link[0] == "bytes"}

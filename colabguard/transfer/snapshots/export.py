@@ -32,15 +32,15 @@ _MOST_MEMBERS = 200
 
 
 class Exporter(ABC):
-    """Writes one framework's models in its own format. A library provides it as `EXPORT`."""
+    """A writer of one framework's models in its own format. A library provides it as `EXPORT`."""
 
     @abstractmethod
     def takes(self, value: Any, *, is_variable: bool) -> bool:
-        """Is it a model, an optimizer or a parameter?"""
+        """Return whether the value is a model, an optimizer or a parameter."""
 
     @abstractmethod
     def save(self, found: dict[str, Any], path: Path) -> None:
-        """The state of each, under its name."""
+        """Write the state of each object to the file, under its name."""
 
 
 _exporters = ExtensionPoint[Exporter]("EXPORT", without_it="The models of {} cannot be exported")
@@ -81,7 +81,10 @@ def _write(namespace: Namespace, names: list[str], path: Path) -> list[str]:
 
 
 def _find(exporter: Exporter, namespace: Namespace, names: list[str]) -> Iterator[tuple[str, Any]]:
-    """Each under its shortest path from these variables, such as `trainer.optimizer`."""
+    """Yield each object that the exporter takes, under its shortest path from these variables.
+
+    An example of such a path is `trainer.optimizer`.
+    """
     pending: list[tuple[list[Link | None], Any]] = [
         ([("global", name)], namespace.globals[name]) for name in names if name in namespace.globals
     ]

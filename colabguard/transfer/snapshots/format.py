@@ -133,7 +133,7 @@ class Written(NamedTuple):
 
 
 class SnapshotWriter(ABC):
-    """Writes the snapshots of one cell. There is one kind for each place where variables live."""
+    """A writer of the snapshots of one cell. There is one kind for each place where variables live."""
 
     @abstractmethod
     def write(
@@ -143,7 +143,7 @@ class SnapshotWriter(ABC):
 
     @abstractmethod
     def continue_from(self, snapshot: LoadedSnapshot) -> None:
-        """Have each later snapshot hold all that this one held.
+        """Make each later snapshot hold all that this one held.
 
         The variables may have the work of the run that took it, and after a restart that is gone.
         """

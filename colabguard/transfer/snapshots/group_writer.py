@@ -40,7 +40,10 @@ Routes = dict[int, tuple[object, list[Link]]]  # by id: an object, and the links
 
 
 class _AnchoringWriter(MaskingWriter):
-    """Writes an anchor for each object that `routes` has. `seen` gets those among `foreign` that it meets."""
+    """A writer that writes an anchor for each object that `routes` has.
+
+    `seen` gets the objects among `foreign` that it meets.
+    """
 
     routes: Routes
     foreign: Collection[int]
@@ -67,7 +70,7 @@ class _AnchoringWriter(MaskingWriter):
 
 
 class GroupWriter(SnapshotWriter):
-    """Writes each group of variables that a cell has changed since the last checkpoint."""
+    """A writer of each group of variables that a cell has changed since the last checkpoint."""
 
     def __init__(self, namespace: Namespace, tracker: Tracker) -> None:
         self._namespace = namespace
@@ -124,7 +127,7 @@ class GroupWriter(SnapshotWriter):
         return Written(PYTHON if writer.code_files else "", data, sorted(writer.outbox.stored), [], {})
 
     def _compare(self, entries: dict[str, Entry], digests: Digests) -> tuple[set[str], list[GroupPickle]]:
-        """The names whose values differ from the checkpoint's, and the groups in reach that do not."""
+        """Return the names whose values differ from the checkpoint's, and the groups in reach that do not."""
         tracker = self._tracker
         unchanged = []
         changed = tracker.rebound(entries) - self.plain_values.keys()
@@ -146,7 +149,7 @@ class GroupWriter(SnapshotWriter):
         return changed, unchanged
 
     def _bindings(self, entries: dict[str, Entry], changed: set[str]) -> tuple[dict[Any, Any], Routes]:
-        """What to bind, and anchors for the classes and functions of earlier cells, which may be edited."""
+        """Return what to bind, and anchors for earlier cells' classes and functions, which may be edited."""
         bound: dict[Any, Any] = {}
         routes: Routes = {}
         rebound = self._tracker.rebound(entries)
@@ -179,7 +182,8 @@ class GroupWriter(SnapshotWriter):
         blocked = {key for group in groups for key in group.writer.blocked.keys() - group.writer.excused}
         foreign = {id(obj) for group in groups for obj in group.objects()} - routes.keys()
         while True:  # what has no path is written whole, and may hold more
-            (writer := self._writer(Nowhere(), routes, foreign)).dump(content)
+            writer = self._writer(Nowhere(), routes, foreign)
+            writer.dump(content)
             if not writer.seen:
                 break
             found = paths.find_links(self._namespace, roots, writer.seen.keys())
@@ -197,9 +201,10 @@ class GroupWriter(SnapshotWriter):
     ) -> list[str]:
         """Anchor the large buffers that are as they were, and what cannot be stored.
 
-        Returns the paths of that.
+        Returns the paths of what cannot be stored.
         """
-        (writer := self._writer(Nowhere(), routes)).dump((bound, extra))
+        writer = self._writer(Nowhere(), routes)
+        writer.dump((bound, extra))
         names = tuple(name for name in changed if name in self._tracker.groups)
         holders = {key: name for name in names for key in self._tracker.groups[name].large_buffers}
         self.buffer_holders |= holders

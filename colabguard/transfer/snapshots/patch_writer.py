@@ -103,15 +103,18 @@ class _Graph:
         """Give a path to each `vars(obj)` that the cell has taken. `owners` is by the id of the dict."""
         for key, owner in owners.items():
             if id(owner) in self.paths:
-                self.objects[key], self.paths[key] = vars(owner), (id(owner), ("attr", "__dict__"))
+                self.objects[key] = vars(owner)
+                self.paths[key] = id(owner), ("attr", "__dict__")
 
     def closure(self, keys: Iterable[int], through: Callable[[int], bool] = lambda key: True) -> set[int]:
-        """These, and their holders, and so on upward while `through` allows."""
+        """Return these keys, and those of their holders, and so on upward while `through` allows."""
         found = set(keys)
         pending = list(keys)
         while pending:
-            if through(key := pending.pop()):
-                pending += (new := set(self.holders.get(key, ())) - found)
+            key = pending.pop()
+            if through(key):
+                new = set(self.holders.get(key, ())) - found
+                pending += new
                 found |= new
         return found
 
@@ -130,7 +133,8 @@ class _AnchoringWriter(Writer):
 
     def _anchor(self, key: int) -> int:
         if key not in self.anchors:
-            obj, (holder, link) = self.graph.objects[key], self.graph.paths[key]
+            obj = self.graph.objects[key]
+            holder, link = self.graph.paths[key]
             parent = -1 if holder is None else self._anchor(holder)
             anchor = Anchor(parent, link, type(obj).__name__, memory_size(obj, self.adapters))
             self.anchors[key] = len(self.anchors), anchor
@@ -138,7 +142,7 @@ class _AnchoringWriter(Writer):
 
 
 class PatchWriter(SnapshotWriter):
-    """Writes what a cell has changed in each object since the notebook sent it."""
+    """A writer of what a cell has changed in each object since the notebook sent it."""
 
     def __init__(self, received: Received) -> None:
         self._received = received
@@ -168,7 +172,8 @@ class PatchWriter(SnapshotWriter):
         made_here = {name: value for name, value in local_models.items() if id(value) not in baseline.numbers}
         with bulk_work(), (folder / OBJECTS).open("wb") as file:
             changes = baseline.changes()
-            graph, (bound, deleted) = self._graph, self._received.bindings()
+            graph = self._graph
+            bound, deleted = self._received.bindings()
             now = {
                 place: locations.read(baseline.namespace, place)
                 for place in (*self._resumed.changes.bound, *self._resumed.changes.deleted)
@@ -235,9 +240,10 @@ class PatchWriter(SnapshotWriter):
         )
 
     def _stateless_functions(self, holders: set[int]) -> list[tuple[Any, tuple[Any, ...]]]:
-        """Return those that the changed objects hold, each with a recipe in case its path leads nowhere.
+        """Return the stateless functions that the changed objects hold, each with a recipe.
 
-        A hook lies under a serial number, which is another one when the set-up cell has run again.
+        The recipe is for when its path leads nowhere. A hook lies under a serial number, which is another one
+        when the set-up cell has run again.
         """
         graph = self._graph
         held = {key for holder in holders for key in graph.held.get(holder, ())} & graph.paths.keys()

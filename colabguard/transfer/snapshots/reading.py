@@ -32,7 +32,7 @@ from colabguard.transfer.snapshots.format import (
 
 
 def _is_librarys(anchors: list[Anchor], objects: list[Any], index: int) -> bool:
-    """Is the nearest object above this part, beyond lists and dicts, one of a library's?"""
+    """Return whether the nearest object above this part, beyond lists and dicts, is one of a library's."""
     while (index := anchors[index].parent) >= 0:
         cls = type(objects[index])
         if cls is not Placeholder and cls.__module__.partition(".")[0] not in sys.stdlib_module_names:
@@ -43,7 +43,7 @@ def _is_librarys(anchors: list[Anchor], objects: list[Any], index: int) -> bool:
 def _make_room(
     namespace: Namespace, folder: Path, inbox: Inbox, anchored: list[Any], offload: Offload
 ) -> None:
-    """On a device that may not hold both, empty what the snapshot is likely to replace."""
+    """Empty what the snapshot is likely to replace, if a device may not hold both."""
     regions = device_regions(namespace, read_info(folder).names)
     if any(sum(span.size for span in inbox.spans) > room.free for _, _, room in demands(regions)):
         needed = set(map(id, anchored))
@@ -59,10 +59,12 @@ def read_snapshot(
     A part that the snapshot needs and that does not exist here gets a placeholder, if it is a library's
     internal, or with `partial`.
     """
-    objects = find_anchored(namespace, anchors := read_anchors(folder))
+    anchors = read_anchors(folder)
+    objects = find_anchored(namespace, anchors)
     missing = [index for index, obj in enumerate(objects) if obj is None]
 
-    absent, uses = dict[int, str](), Counter[int]()  # by the id of a placeholder, or of any anchored object
+    absent: dict[int, str] = {}  # by the id of a placeholder
+    uses = Counter[int]()  # by the id of any anchored object
 
     def at(index: int) -> Any:
         if objects[index] is None:

@@ -147,7 +147,7 @@ class EarlierGroups:
         return {name: group.key for group, _ in self._changed for name in group.names if name.isidentifier()}
 
     def load(self, namespace: Namespace, needed_buffers: set[str]) -> dict[str, Any]:
-        """Load those that are as the cell left them, and those that hold a buffer which a snapshot lacks."""
+        """Load the groups that are as the cell left them, and those with a buffer that a snapshot lacks."""
         groups = [
             group
             for group, keys_as_left in self._changed
