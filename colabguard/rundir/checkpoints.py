@@ -71,7 +71,7 @@ class Checkpoints:
             folder.mkdir(exist_ok=True, mode=0o700)
 
     def origin(self) -> Origin:
-        """Raises ValueError, as `read` does."""
+        """Return whose checkpoints these are. Raises ValueError, as `read` does."""
         return read_document(self.origin_file, Origin, _ORIGIN_VERSION)
 
     def write_origin(self, origin: Origin) -> None:
@@ -88,16 +88,19 @@ class Checkpoints:
         write_document(self.folder / "cells.json", _StoredCells(records))
 
     def serials(self) -> list[int]:
-        """Newest first."""
+        """Return the serial numbers of the checkpoints, newest first."""
         manifests = listing(self.folder, "[0-9]" * 8 + ".json")
         return sorted((int(path.stem) for path in manifests), reverse=True)
 
     def read(self, serial: int) -> Manifest:
-        """Raises ValueError with a phrase that completes "this checkpoint ..."."""
+        """Read a checkpoint's manifest.
+
+        Raises ValueError with a phrase that completes "this checkpoint ...".
+        """
         return read_document(self.manifest_file(serial), Manifest, CHECKPOINT_VERSION)
 
     def manifests(self) -> Iterator[Manifest]:
-        """Those that can be read, newest first."""
+        """Yield the manifests that can be read, newest first."""
         for serial in self.serials():
             with contextlib.suppress(ValueError):
                 yield self.read(serial)
@@ -115,7 +118,7 @@ class Checkpoints:
         ]
 
     def seems_whole(self, group: Group) -> bool:
-        """Whether its folder is there, and its large buffers have their sizes. It reads no file."""
+        """Return whether a group's folder exists and its large buffers have their sizes. No file is read."""
         try:
             sizes = {name: (self.store / name).stat().st_size for name in group.stored}
         except OSError:
@@ -128,7 +131,8 @@ class Checkpoints:
             self.group_folder(group.key).mkdir(exist_ok=True, mode=0o700)
             for original, copy in zip(source.files_of(group), self.files_of(group), strict=True):
                 if not copy.exists():
-                    shutil.copyfile(original, partial := self.store / "partial")
+                    partial = self.store / "partial"
+                    shutil.copyfile(original, partial)
                     partial.rename(copy)
 
     def discard(self, group: Group) -> None:
@@ -137,7 +141,10 @@ class Checkpoints:
             delete(path)
 
     def keep_only(self, keep: Collection[Manifest]) -> None:
-        """Also clears away what a killed writer left. The manifests go first, so none outlives its files."""
+        """Delete all other checkpoints, and whatever a killed writer left.
+
+        The manifests go first, so none outlives its files.
+        """
         for serial in set(self.serials()) - {manifest.serial for manifest in keep}:
             delete(self.manifest_file(serial))
         groups = [group for manifest in keep for group in manifest.all_groups]
@@ -148,5 +155,5 @@ class Checkpoints:
 
 
 def all_checkpoints(runs_folder: Path) -> list[Checkpoints]:
-    """Of every kernel that has used this folder of runs."""
+    """Return the checkpoints of every kernel that has used this folder of runs."""
     return [Checkpoints(path) for path in listing(runs_folder / CHECKPOINTS, RUN_NAME) if path.is_dir()]

@@ -26,10 +26,10 @@ LARGEST = 16 << 20
 
 
 def unmounted_drive(path: Path) -> Path | None:
-    """The mount point, if the path lies on a Drive that is not mounted.
+    """Return the mount point if the path lies on a Drive that is not mounted, else None.
 
-    No folder may be made there: it would end with the runtime, and `drive.mount` refuses a mount
-    point that holds files.
+    No folder may be made there: it would end with the runtime, and `drive.mount` refuses a mount point that
+    holds files.
     """
     for folder in reversed([path, *path.parents]):
         if folder in _USUAL_MOUNTS or folder.name in _TOP_FOLDERS:
@@ -43,7 +43,7 @@ def is_on_drive(path: Path) -> bool:
 
 
 def has_local_room(folder: Path) -> bool:
-    """Is it on a disk of this machine, of which a good part is still free?"""
+    """Return whether the folder is on a disk of this machine that still has plenty of free space."""
     mounts = [mount for mount in psutil.disk_partitions(all=True) if folder.is_relative_to(mount.mountpoint)]
     kind = max(mounts, key=lambda mount: len(mount.mountpoint)).fstype if mounts else ""
     is_local = not is_on_drive(folder) and not kind.startswith(_NOT_LOCAL)
@@ -87,7 +87,7 @@ def delete(path: Path) -> None:
 
 
 def write_document(path: Path, data: object) -> None:
-    """`data` may hold dataclasses."""
+    """Write `data`, which may hold dataclasses, to a JSON file atomically."""
     partial = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         partial.write_text(json.dumps(data, default=vars))

@@ -26,7 +26,7 @@ def cache_folder() -> Path:
 
 
 def overflow_folder(scratch: str) -> str:
-    """A place in RAM for a cell's results, if they do not fit the disk."""
+    """Return the folder in RAM that takes a cell's results if they do not fit the disk."""
     return os.path.join("/dev/shm", os.path.basename(scratch))
 
 

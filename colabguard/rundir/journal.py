@@ -27,7 +27,10 @@ class Journal:
     """The journal in one folder."""
 
     def __init__(self, folder: str, largest_opened: int = ANY_SIZE) -> None:
-        """A file over `largest_opened` is copied only before it is emptied, moved or deleted."""
+        """Use the journal in `folder`.
+
+        A file over `largest_opened` bytes is copied only before it is emptied, moved or deleted.
+        """
         self.folder = folder
         self.largest_opened = largest_opened
 
@@ -134,7 +137,8 @@ def _remove(path: str) -> None:
 def undo_left_over(folder: str) -> None:
     """Undo the journal that a process has left in its folder by dying, if there is one."""
     with contextlib.suppress(OSError):
-        lock = os.open(journal := os.path.join(folder, JOURNAL), os.O_RDONLY)
+        journal = os.path.join(folder, JOURNAL)
+        lock = os.open(journal, os.O_RDONLY)
         try:
             fcntl.flock(lock, fcntl.LOCK_EX)  # two keepers may outlive one notebook
             Journal(journal).undo(keeps_new=False)

@@ -110,7 +110,10 @@ def statements_in_snapshot(stored: dict[str, Any]) -> Statements:
 
 
 class _TopLevelStatements(Statements):
-    """Up to version 3, only top-level statements had a hash, which took in the bodies of functions."""
+    """A cell's statements as stored up to version 3.
+
+    Only top-level statements had a hash, which took in the bodies of functions.
+    """
 
     def knows(self, *, is_top_level: bool) -> bool:
         return is_top_level and bool(self.digests)

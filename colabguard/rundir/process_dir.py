@@ -16,7 +16,8 @@ from colabguard.rundir.folders import CURRENT_RUN
 
 # Both make a process write its stacks. The second then stops it until SIGCONT: a signal ends a wait
 # in C such as sleep() or pause(), and the process would run on while it is being looked at.
-DUMP_SIGNAL, FREEZE_SIGNAL = signal.SIGURG, signal.SIGTSTP
+DUMP_SIGNAL = signal.SIGURG
+FREEZE_SIGNAL = signal.SIGTSTP
 SURVEY_SIGNAL = getattr(signal, "SIGRTMIN", signal.SIGUSR2 - 5) + 5
 RESIDENT_FLAG = "COLABGUARD_RESIDENT"  # set for a child whose variables will live in it
 
@@ -43,7 +44,7 @@ class ProcessDir:
 
 
 class ChildDir(ProcessDir):
-    """The folder of a child kernel, which also holds its sockets and a link to the run in hand."""
+    """The folder of a child kernel, which also holds its sockets and a link to the current run."""
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
@@ -57,7 +58,7 @@ def map_file(path: Path) -> mmap.mmap:
 
 
 def read_tail(path: Path, limit: int = 1 << 20) -> str:
-    """The end of a text file that may be missing, damaged or huge."""
+    """Return the end of a text file that may be missing, damaged or huge."""
     try:
         with path.open("rb") as file:
             file.seek(max(0, file.seek(0, 2) - limit))
@@ -142,7 +143,7 @@ def _unescape(text: str) -> str:
 
 
 def parse_native(text: str) -> tuple[int | None, list[tuple[str, str]]]:
-    """The id of the thread that failed, and its (library, symbol) frames, innermost first."""
+    """Return the id of the thread that failed, and its (library, symbol) frames, innermost first."""
     head, *lines = text.split("\n")
     thread = int(head) if head.isascii() and head.isdigit() and len(head) < 12 else None
     found = [match for line in lines[:200] if (match := _NATIVE.match(line[:_LONGEST_LINE]))]

@@ -1,6 +1,6 @@
 """The ring: ops in flight and just finished, per thread, in a file that outlives its writer.
 
-libraries/torch/recorder/recorder.cpp writes this same layout. A reader must expect torn records.
+libraries/torch/watch/recorder.cpp writes this same layout. A reader must expect torn records.
 """
 
 from __future__ import annotations
@@ -78,7 +78,7 @@ def lane_offsets(ring: Buffer) -> Iterator[int]:
 
 
 def counts(ring: Buffer) -> tuple[int, int]:
-    """Ops started and backward nodes finished, on all threads."""
+    """Return how many ops have started and how many backward nodes have finished, on all threads."""
     lanes = [LANE.unpack_from(ring, at) for at in lane_offsets(ring)]
     return sum(lane[2] for lane in lanes), sum(lane[4] for lane in lanes)
 
@@ -98,14 +98,14 @@ def read_lanes(ring: Buffer) -> list[Lane]:
 
 
 def running(lanes: list[Lane], thread: int | None = None) -> list[Op]:
-    """What `thread` had in flight; with none named, the thread that started something last."""
+    """Return the ops that `thread` had in flight. The default is the thread that started one last."""
     if thread is not None:
         return next((lane.running for lane in lanes if lane.thread == thread), [])
     return max(lanes, key=lambda lane: lane.latest).running if lanes else []
 
 
 def recent(ring: Buffer) -> list[Op]:
-    """The last finished ops of all threads, oldest first."""
+    """Return the last finished ops of all threads, oldest first."""
     found = []
     for at in lane_offsets(ring):
         found += _records(ring, at + RECENT_AT, min(LANE.unpack_from(ring, at)[3], RECENT))
@@ -185,9 +185,11 @@ class LaneWriter:
     def note_raise(self, line: int) -> None:
         """Keep the stack as it is, before an exception unwinds it."""
         self._ring.move(self._at + RAISED_AT, self._at + STACK_AT, min(self.depth, DEPTH) * RECORD_SIZE)
-        self._words[8], self._words[9], self._counts[5] = self.depth, line, self._counts[1]
+        self._words[8] = self.depth
+        self._words[9] = line
+        self._counts[5] = self._counts[1]
 
 
 def short_dtype(name: str) -> str:
-    """`f32` for `float32`."""
+    """Return the short name of a dtype, such as `f32` for `float32`."""
     return ring.DTYPES.get(name, name)

@@ -42,7 +42,7 @@ class Owner:
     born: float  # seconds after boot, which a change of the clock leaves alone
 
     def is_alive(self) -> bool | None:
-        """None if it ran on another machine."""
+        """Return whether the process is still running, or None if it ran on another machine."""
         if self.machine != this_notebook().machine:
             return None
         try:
@@ -114,7 +114,7 @@ class Run:
 
     @functools.cached_property
     def outcome(self) -> Report | None:
-        """Its report, or None if it has none that can be read."""
+        """The run's report, or None if it has none that can be read."""
         try:
             return self.report()
         except GuardError:
@@ -133,7 +133,7 @@ class Run:
         return read_snapshots(self.snapshot_folder)[0]
 
     def belongs_to_another(self) -> bool:
-        """Is its notebook, which is not this one, still alive?"""
+        """Return whether the run belongs to another notebook that is still alive."""
         if self.info.owner == this_notebook():
             return False
         if (alive := self.info.owner.is_alive()) is not None:
@@ -143,14 +143,14 @@ class Run:
         return False
 
     def is_available(self) -> bool:
-        """Is it readable, and of this notebook or of one that has ended?"""
+        """Return whether the run is readable, and belongs to this notebook or to one that has ended."""
         try:
             return not self.belongs_to_another()
         except GuardError:
             return False
 
     def last_seen(self) -> tuple[bytes, bytes]:
-        """The ring and the board of a run that was cut off. Either may be empty."""
+        """Return the ring and the scoreboard of a run that was cut off. Either may be empty."""
         found = []
         for name, size in (("ring", ring.SIZE), ("board", scoreboard.SIZE)):
             try:
@@ -186,7 +186,7 @@ class Runs:
         return run
 
     def all(self, others: Iterable[Run] = ()) -> list[Run]:
-        """Newest first, damaged ones included. `others` are sorted in among them."""
+        """Return the runs, newest first, damaged ones included. `others` are sorted in among them."""
         runs = [Run(path) for path in listing(self.folder, RUN_NAME) if path.is_dir()]
         return sorted([*runs, *others], key=_age, reverse=True)
 

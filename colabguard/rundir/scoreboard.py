@@ -25,7 +25,8 @@ MOVED, TO_MOVE, SNAPSHOT_TIME, DEVICE_MEMORY = range(6, 10)
 FAILED_SNAPSHOTS = 10  # in a row, up to now
 TRAINS = 11  # 1 once a step was more than a pass of some loop
 TOTAL_STEPS = 12  # that the run is to make, or 0 if that is not known
-LAST_SNAPSHOT, WANTED, TAKEN = 13, 1, 2  # the word by which the notebook asks for one before a stop
+LAST_SNAPSHOT = 13  # the word by which the notebook asks for one before a stop
+WANTED, TAKEN = 1, 2  # the values of that word
 PLANNED_STEPS = 14  # as the lengths of the user's loops suggest, or 0
 VISIT = 15  # in a replay for the debugger: which visit to a watched line came last before the failure,
 VISIT_CHECKSUMS = 1 << 24  # times this, plus a checksum of the line's values
@@ -63,13 +64,16 @@ class Scoreboard:
 
     @property
     def total_steps(self) -> int | None:
-        """None if it is not known, or if the cell has gone on to train beyond it."""
+        """The number of steps that the run is to make.
+
+        It is None if that is not known, or if the cell has gone on to train beyond it.
+        """
         total = self.words[TOTAL_STEPS]
         return total if total >= max(1, self.words[GOOD_STEPS]) else None
 
     @property
     def expected_steps(self) -> int | None:
-        """As `total_steps`, or else what the loops would make if none of them is left early."""
+        """The value of `total_steps`, or else the steps that the loops would make if none is left early."""
         planned = self.words[PLANNED_STEPS]
         return self.total_steps or (planned if planned >= max(1, self.words[GOOD_STEPS]) else None)
 
@@ -97,7 +101,10 @@ class Scoreboard:
         self._draw(step)
 
     def _draw(self, step: Step) -> None:
-        """Here, as the steps may come faster than the notebook reads them."""
+        """Add a step's metrics to the curves.
+
+        The child does this, as the steps may come faster than the notebook reads them.
+        """
         if step.count < self._last_posted:  # the count has started again
             self._clear_curves()
         self._last_posted = step.count
@@ -119,7 +126,7 @@ class Scoreboard:
         return curve.Curve(self._bytes[at + _NAME_SIZE : at + _CURVES.step])
 
     def curves(self) -> dict[str, curve.Points]:
-        """Of each metric, by good step."""
+        """Return the curve of each metric, by good step."""
         names = {at: bytes(self._bytes[at : at + _NAME_SIZE]).rstrip(b"\0") for at in _CURVES}
         return {
             name.decode(errors="ignore"): points
@@ -128,7 +135,7 @@ class Scoreboard:
         }
 
     def steps(self, since: int = 0, most: int = _SLOTS) -> list[Step]:
-        """At most about `most` of the entries from number `since` on, the last one among them."""
+        """Return a sample of the steps from entry `since` on: at most about `most`, including the last."""
         end = self.words[ENTRIES]
         numbers = range(max(since, end - _SLOTS + 1, 0), end)
         sample = numbers[:: -(len(numbers) // most + 1)][::-1]

@@ -120,7 +120,7 @@ def _from_document(document: dict[str, Any]) -> dict[str, Any]:
 
 
 def read_snapshots(folder: Path) -> tuple[list[Snapshot], list[str]]:
-    """The readable snapshots, newest first, and what is wrong with the others."""
+    """Return the readable snapshots, newest first, and what is wrong with the others."""
     found = []
     problems = []
     for path in sorted(listing(folder, "[0-9]*"), reverse=True):
@@ -132,7 +132,7 @@ def read_snapshots(folder: Path) -> tuple[list[Snapshot], list[str]]:
 
 
 def keep_only(folder: Path, keep: list[Snapshot]) -> None:
-    """Also clears away what a killed writer left."""
+    """Delete all other snapshots, and whatever a killed writer left."""
     stored = {name for snapshot in keep for name in snapshot.info.stored}
     for path in listing(folder):
         if path.name != STORE and all(path != snapshot.folder for snapshot in keep):

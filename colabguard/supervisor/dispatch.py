@@ -40,7 +40,10 @@ class Dispatcher:
     def __init__(
         self, children: ChildPool, sources: Sources, machine: MachineMemory, hide: Callable[[str], str]
     ) -> None:
-        """`hide` takes the secrets out of a text. A refusal may quote an error of the user's code."""
+        """Set up a dispatcher that passes each refusal through `hide`, which removes secrets.
+
+        A refusal may quote an error of the user's code.
+        """
         self._children = children
         self._sources = sources
         self._machine = machine
@@ -55,7 +58,10 @@ class Dispatcher:
         meanwhile: Callable[[], None],
         on_memory: Callable[[int], None],
     ) -> Observed:
-        """In the current child. Raises GuardError if that refuses, or if colabguard fails in it."""
+        """Run a job in the current child, and return what was observed.
+
+        Raises GuardError if the child refuses the job, or if colabguard fails in it.
+        """
         for is_last_try in (False, True):
             child = self._children.ready(job.command.options.blocking, listener)
             link = functools.partial(_link, child, run)
@@ -81,7 +87,7 @@ class Dispatcher:
         return observed
 
     def run_in_fresh_child(self, job: Job, listener: Listener) -> Evidence:
-        """Nothing comes back but evidence."""
+        """Run a job in a child that has run no cell. Nothing comes back but evidence."""
         is_resident = isinstance(job.command.variables, Resident)
         with contextlib.closing(
             self._children.take_unused(job.command.options.blocking, is_resident=is_resident)
@@ -97,7 +103,7 @@ class Dispatcher:
         return evidence
 
     def post_mortem(self, child: Child, job: Job, modules: dict[str, str], listener: Listener) -> None:
-        """In the frames that the child holds of this job, under none of the job's limits."""
+        """Open the debugger in the frames that the child holds of this job, without the job's limits."""
         wait_until_idle(child, listener)
         command = dataclasses.replace(job.command, options=job.command.options.without_limits())
         supervision = Supervision(child, command, listener, self._sources, self._machine)
@@ -107,10 +113,8 @@ class Dispatcher:
             raise GuardError("The debugger's process has ended. Your variables are as they were.")
 
     def _submit(self, child: Child, job: Job, listener: Listener, request_id: str | None) -> Supervision:
-        by_name, reused = (
-            self._sources.by_name,
-            {job.command.cell.filename, TIMED},
-        )  # these may have a new text
+        by_name = self._sources.by_name
+        reused = {job.command.cell.filename, TIMED}  # these may have a new text
         fresh = {name: by_name[name] for name in (by_name.keys() - child.sources) | (reused & by_name.keys())}
         supervision = Supervision(child, job.command, listener, self._sources, self._machine)
         child.send(

@@ -35,7 +35,7 @@ class LastFailure:
         return self.failure is not None and self.failure.run == run
 
     def get(self, run: Run | None = None, *, rerun_commands: bool = False) -> Failure:
-        """Return it for a replay. Raises GuardError if there is none, or if it is not this run's."""
+        """Return the failure for a replay. Raises GuardError if there is none, or if it is not this run's."""
         if self.failure is None:
             raise GuardError(
                 "No guarded cell has failed since this kernel started, so there is nothing to replay."

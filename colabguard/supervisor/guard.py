@@ -80,7 +80,10 @@ class Guard:
     _warned: set[str] = field(default_factory=set, init=False)  # of the folder of runs, under `%guard all`
 
     def run(self, request: CellRequest, listener: Listener) -> Outcome:
-        """A cell's failure is an outcome. Raises GuardError only if colabguard could not do its part."""
+        """Run a cell in the child, and return its outcome.
+
+        A cell's failure is an outcome too. Raises GuardError only if colabguard could not do its part.
+        """
         cell = request.cell
         options = request.options
         variables = self.variables.current
@@ -110,7 +113,7 @@ class Guard:
             self.tidy(listener)
 
     def tidy(self, listener: Listener) -> None:
-        """After any cell, guarded or plain."""
+        """Clean up after any cell, guarded or plain, keeping what a replay of the last failure needs."""
         failure = self.last_failure.failure
         self.variables.current.tidy(failure.inputs if failure else None, listener)
 
@@ -128,7 +131,8 @@ class Guard:
         )
 
         # A user who keeps pressing Stop must not lose the work that the first press saved.
-        with (interrupts := Interrupts()).held():
+        interrupts = Interrupts()
+        with interrupts.held():
             evidence = collect(observed, self.sources)
             has_failed = not observed.has_finished or evidence.raised or evidence.nonfinite
             has_failed = has_failed or evidence.recovered  # which `%guard why` can explain too

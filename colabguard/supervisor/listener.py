@@ -26,7 +26,7 @@ class Listener:
     def progress(self, progress: Progress) -> None: ...
 
     def tick(self, answer: Answer) -> None:
-        """Called many times a second. It must not wait."""
+        """Do periodic work, without waiting. This is called many times a second."""
 
     def ask(self, request: InputRequest) -> str:
         return "\x04"  # ipykernel raises EOFError for it

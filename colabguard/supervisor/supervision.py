@@ -59,7 +59,7 @@ _REFRESH = 0.5
 
 
 class Supervision:
-    """All the reading, signalling and waiting that one cell takes. It decides nothing."""
+    """Does all the reading, signalling and waiting that one cell takes. It decides nothing."""
 
     def __init__(
         self, child: Child, command: RunCell, listener: Listener, sources: Sources, machine: MachineMemory
@@ -86,7 +86,8 @@ class Supervision:
         self._spared: Report | None = None
         self._stop: Stop | None = None
         self._started = time.monotonic()
-        self._next_tick, self._next_refresh = self._started + _TIGHT_TICK, self._started + _TICK
+        self._next_tick = self._started + _TIGHT_TICK
+        self._next_refresh = self._started + _TICK
 
     def follow(
         self,
@@ -94,7 +95,10 @@ class Supervision:
         if_it_lasts: Callable[[], None] | None = None,
         on_memory: Callable[[int], None] | None = None,
     ) -> Observed:
-        """To the cell's end. `meanwhile` is work for this process while the child takes in the variables."""
+        """Follow the cell to its end, and return what was observed.
+
+        `meanwhile` is work for this process while the child takes in the variables.
+        """
         state = self._state
         monitor = self._monitor
         with self._interrupts.held():
@@ -134,7 +138,7 @@ class Supervision:
         )
 
     def _read(self, timeout: float) -> bool:
-        """Returns whether anything came."""
+        """Read and handle what the child has sent, and return whether anything came."""
         all_news = self._child.read(timeout)
         for news in all_news:
             match news:

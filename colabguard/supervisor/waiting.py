@@ -56,7 +56,7 @@ def in_background(work: Callable[[], T]) -> futures.Future[T]:
 
 
 def unless_stalled(work: Callable[[], T], if_late: Callable[[T], object] | None = None) -> T:
-    """The result of `work`. Raises TimeoutError, which is an OSError, if it does not come soon.
+    """Return the result of `work`. Raises TimeoutError, which is an OSError, if it does not come soon.
 
     A result that comes after that goes to `if_late`.
     """

@@ -54,7 +54,7 @@ class Observed:
 
     @property
     def has_finished(self) -> bool:
-        """The child has seen the cell through, and is fit for another."""
+        """Whether the child has seen the cell through, and is fit for another."""
         return self.state.has_finished and not self.stop
 
 
@@ -108,7 +108,7 @@ def collect(observed: Observed, sources: Sources) -> Evidence:
 
 
 def _add_findings(evidence: Evidence, state: RunState, sources: Sources) -> None:
-    """What the child found out by itself, with its frames put in terms of the notebook's cells."""
+    """Add what the child found out by itself, with its frames put in terms of the notebook's cells."""
     replace = dataclasses.replace
     evidence.ending = state.ending
     if state.ending and (raised := state.ending.raised):
@@ -159,7 +159,11 @@ def _add_last_moments(evidence: Evidence, observed: Observed, sources: Sources) 
 
 
 def _running_at_death(lanes: list[ring.Lane], found: Stacks) -> list[Op]:
-    """A Python thread answers for itself. A thread of OpenMP or gloo works for another's op."""
+    """Return the ops that were running when the process died.
+
+    If a Python thread failed, only its own ops count. A thread of OpenMP or gloo works for another thread's
+    op.
+    """
     own = ring.running(lanes, found.failed_thread)
     in_python = any(thread.current for thread in found.threads)
     return own if own or (in_python and found.failed_thread) else ring.running(lanes)
@@ -200,7 +204,7 @@ def collect_between_cells(child: Child, transcript: Transcript, scene: Scene, so
 
 
 def collect_lost(run: Run) -> Evidence:
-    """From what the keeper or the last heartbeat saved."""
+    """Gather the evidence of a run that was cut off, from what the keeper or the last heartbeat saved."""
     memory, posted = run.last_seen()
     board = Scoreboard(posted)
     evidence = Evidence(run=run.name, lost=True, phase=board.phase if posted else "send")
@@ -209,7 +213,8 @@ def collect_lost(run: Run) -> Evidence:
     _add_steps(evidence, board, curves)
     add_snapshot(evidence, run.snapshots())
     if evidence.snapshot and evidence.snapshot.count > evidence.good_steps:
-        evidence.good_steps, evidence.last_step = evidence.snapshot.count, evidence.snapshot
+        evidence.good_steps = evidence.snapshot.count
+        evidence.last_step = evidence.snapshot
     if evidence.phase in ("run", "snapshot"):
         evidence.running = ring.running(ring.read_lanes(memory))
         evidence.recent = ring.recent(memory)

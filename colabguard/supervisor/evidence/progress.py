@@ -24,7 +24,8 @@ class Curves:
         self._board = board
         self._read = 0
         self._recent: deque[Step] = deque(maxlen=256)
-        self.memory, self.device_memory = Curve(), Curve()  # bytes, by second
+        self.memory = Curve()  # bytes, by second
+        self.device_memory = Curve()  # the same
 
     def update(self, most: int) -> None:
         end = self._board.words[ENTRIES]
@@ -65,7 +66,10 @@ class Curves:
 def progress_of(
     child: Child, curves: Curves, monitor: Monitor, probe: Probe, spared: Report | None
 ) -> Progress:
-    """`spared` is the report on a child that went on computing after Stop."""
+    """Return the progress to show for a running cell.
+
+    `spared` is the report on a child that went on computing after Stop.
+    """
     spared = spared if monitor.is_spared else None
     board = child.board
     words = child.board.words

@@ -30,7 +30,10 @@ class Sources:
         self._seen: set[str] = set()
 
     def update(self, history: Sequence[str]) -> None:
-        """Each kernel names a cell's file in its own way, so cells are recognised by their text."""
+        """Find the files that new cells were compiled under.
+
+        Each kernel names a cell's file in its own way, so cells are recognised by their text.
+        """
         self._numbers.update((_key(history[number]), number) for number in range(self._history, len(history)))
         self._history = len(history)
         for name in linecache.cache.keys() - self._seen:
@@ -42,7 +45,7 @@ class Sources:
                     self.by_name[name] = Source(text, self._numbers[_key(text)])
 
     def editor_text(self, cell: Cell) -> str:
-        """The cell's program, on the lines that the editor shows it on."""
+        """Return the cell's program, on the lines that the editor shows it on."""
         source = self.by_name[cell.program_file]
         return "\n" * source.offset + source.text
 
@@ -63,12 +66,12 @@ class Sources:
         )
 
     def stack(self, frames: list[Frame]) -> list[Frame]:
-        """Without the frames of the kernel, of ours, and of a fork's parent."""
+        """Return a stack in terms of cells, less the frames of the kernel, colabguard or a fork's parent."""
         return [self.frame(frame) for frame in frames[_start_of(frames) :] if not frame.file.startswith(OURS)]
 
 
 def _start_of(frames: list[Frame]) -> int:
-    """Where the part of a stack begins that is worth showing."""
+    """Return the index at which the part of a stack that is worth showing begins."""
 
     def find(ending: str) -> list[int]:
         return [at for at, frame in enumerate(frames) if f"{frame.file}:{frame.function}".endswith(ending)]
@@ -89,7 +92,10 @@ def _line_of(frame: Frame, *, check: bool = False) -> str:
 
 
 def _shorten(path: str) -> str:
-    """A report gets pasted into forums, and needs no one's home folder."""
+    """Return a path relative to its package, the standard library, the working folder or `~`.
+
+    A report gets pasted into forums, and should not name anyone's home folder.
+    """
     if "-packages/" in path:
         return path.rpartition("-packages/")[2]
     bases = [os.path.dirname(os.__file__)]

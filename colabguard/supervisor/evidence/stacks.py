@@ -35,7 +35,7 @@ class Stacks:
 
 
 def of_the_dead(folder: ProcessDir, pid: int, sources: Sources) -> Stacks:
-    """What the child and its subprocesses wrote as they died."""
+    """Read the stacks that the child and its subprocesses wrote as they died."""
     stacks = Stacks(_threads(parse_dump(read_tail(folder.dump(pid))), sources))
     stacks.failed_thread, frames = parse_native(read_tail(folder.native_stack))
     names = _demangle([symbol or "?" for _, symbol in frames])
@@ -91,7 +91,8 @@ def _ask(folder: ProcessDir, processes: list[psutil.Process]) -> dict[int, Dump]
                 found[process.pid] = folder.dump(process.pid).stat().st_size
         return found
 
-    before = last = sizes()
+    before = sizes()
+    last = before
     for process in processes:
         with contextlib.suppress(psutil.Error):
             process.send_signal(FREEZE_SIGNAL)
@@ -134,7 +135,7 @@ def _subprocess(pid: int, dump: Dump, sources: Sources, alive: bool) -> Subproce
 
 
 def _waiting_in(pid: int) -> list[str]:
-    """The library that made the system call in which the main thread waits."""
+    """Return, as a native frame, the library that made the system call in which the main thread waits."""
     with contextlib.suppress(OSError, ValueError, IndexError):
         counter = int(Path(f"/proc/{pid}/syscall").read_text().split()[-1], 16)
         for row in Path(f"/proc/{pid}/maps").read_text(errors="replace").splitlines():
@@ -145,7 +146,7 @@ def _waiting_in(pid: int) -> list[str]:
 
 
 def _spy(pid: int) -> list[str]:
-    """Native frames, if py-spy is installed and may use ptrace."""
+    """Return the main thread's native frames, if py-spy is installed and may use ptrace."""
     program = shutil.which("py-spy", path=str(Path(sys.executable).parent)) or shutil.which("py-spy")
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError, subprocess.SubprocessError):
         if program:
@@ -168,5 +169,5 @@ def _demangle(symbols: list[str]) -> list[str]:
 
 
 def _plain(symbol: str) -> str:
-    """Without template arguments, which run to pages."""
+    """Return a symbol without its template arguments, which run to pages."""
     return symbol.partition("<")[0][:160]

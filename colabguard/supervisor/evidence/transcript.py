@@ -62,7 +62,8 @@ class Transcript:
         self._partial = ""
         self._held_since = 0.0
         self.asserts = Asserts()
-        self.output = self.native = ""
+        self.output = ""
+        self.native = ""
 
     def add(self, output: Output) -> None:
         origin = output.origin
@@ -73,7 +74,8 @@ class Transcript:
             end = end if len(text) - end < _LONGEST_LINE else len(text)
             if end or not self._partial:
                 self._held_since = time.monotonic()
-            text, self._partial = self.asserts.take(text[:end]), text[end:]
+            self._partial = text[end:]
+            text = self.asserts.take(text[:end])
         self._pass(origin, text)
 
     def flush(self, patience: float = 0.0) -> None:

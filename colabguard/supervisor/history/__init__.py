@@ -1,1 +1,1 @@
-"""Notebook process: this notebook's stored runs, and which of them a command means."""
+"""Notebook process: this notebook's stored runs and checkpoints, and which of them a command means."""

@@ -33,7 +33,7 @@ class Archive:
     """Begins each run of this notebook, and stores its report."""
 
     def __init__(self, catalogue: Catalogue, fallback: Path, secrets: NotebookSecrets) -> None:
-        """`fallback` takes the runs that the catalogue's folder cannot."""
+        """Store runs in the catalogue's folder, or in `fallback` if that cannot be written."""
         self._catalogue = catalogue
         self._fallback = Runs(fallback)
         self._secrets = secrets
@@ -41,12 +41,15 @@ class Archive:
         self.last_started = 0.0  # the time of the run that began last
 
     def storable(self, source: str) -> str:
-        """The text of a cell that is about to run, without its secrets."""
+        """Return the text of a cell that is about to run, without its secrets."""
         self._secrets.note_code(source)
         return self._secrets.hide(source)
 
     def begin(self, cell: int, source: str, uses: set[str], resumed: Run | None) -> tuple[Run, list[str]]:
-        """A new run, and a warning if it is not where it should be. That must not stop the cell."""
+        """Create a run, and return it with a warning if it had to go to the fallback folder.
+
+        A folder of runs that cannot be written must not stop the cell.
+        """
         info = self._catalogue.identity.new_run(cell, source, uses, resumed)
         warnings = []
         try:
@@ -80,7 +83,8 @@ class Archive:
             unless_stalled(lambda: run.save(report))
         except OSError as error:
             report = with_note(report, f"This report could not be stored ({describe(error)}).")
-        this_process.last_report = shown = _as_shown(report)
+        shown = _as_shown(report)
+        this_process.last_report = shown
         return shown
 
     def redacted(self, attempt: Attempt) -> Attempt:
@@ -108,7 +112,10 @@ class Archive:
             unless_stalled(prune)
 
     def abandon(self, run: Run, error: BaseException) -> None:
-        """A failure of ours is no verdict on the cell, and is stored only for the sake of its snapshots."""
+        """End a run that colabguard could not see through: store it if it has snapshots, else delete it.
+
+        A failure of ours is no verdict on the cell, and is stored only for the sake of its snapshots.
+        """
         try:
             snapshots = unless_stalled(run.snapshots)
             if not snapshots:
@@ -135,12 +142,18 @@ def read_report(run: Run) -> Report:
 
 
 class PendingRun:
-    """Under `%guard all` most cells are over in a moment, and must not wait for a folder on Drive."""
+    """A run whose folder is created only when it is needed.
+
+    Under `%guard all` most cells are over in a moment, and must not wait for a folder on Drive.
+    """
 
     def __init__(
         self, begin: Callable[[], tuple[Run, list[str]]], listener: Listener, told: set[str]
     ) -> None:
-        """`told` has the warnings not to repeat, and gains the new ones."""
+        """Prepare a run that `begin` will create.
+
+        `told` has the warnings not to repeat, and gains the new ones.
+        """
         self._begin = begin
         self._listener = listener
         self._told = told

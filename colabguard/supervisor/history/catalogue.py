@@ -1,6 +1,6 @@
 """Notebook process: the runs and checkpoints in the folder of runs. It lists, finds and deletes them.
 
-Whose each one is, is decided in ownership.py, and what is deleted in retention.py.
+ownership.py decides whose each one is, and retention.py decides what is deleted.
 """
 
 from __future__ import annotations

@@ -53,7 +53,7 @@ class CheckpointStore:
         threading.Thread(target=self._work, name="colabguard checkpoints", daemon=True).start()
 
     def note_origin(self) -> None:
-        """Before a checkpoint is taken."""
+        """Record whose checkpoints these are. Call it before a checkpoint is taken."""
         origin = self._catalogue.identity.origin()
         if origin != self._origin or not self.local.origin_file.exists():
             with contextlib.suppress(OSError):  # the checkpoint will fail too, and say why
@@ -62,7 +62,7 @@ class CheckpointStore:
                 self._origin = origin
 
     def publish(self, size: int, disk_limit: int) -> None:
-        """After a checkpoint has been taken. It does not wait."""
+        """Have a new checkpoint copied to the folder of runs, and old ones pruned. This does not wait."""
         self._wanted.put((self._catalogue.folder, size, disk_limit))
 
     def take_notes(self) -> list[str]:
@@ -100,7 +100,7 @@ class CheckpointStore:
 
 
 def _copy(source: Checkpoints, target: Checkpoints, manifest: Manifest, disk_limit: int) -> None:
-    """The checkpoint before it stays whole until this one is."""
+    """Copy a checkpoint to another folder. The previous one there stays whole until this one is."""
     target.create()
     previous = [older for older in itertools.islice(target.manifests(), 1) if older.serial != manifest.serial]
     has = {group.key for older in previous for group in older.all_groups}

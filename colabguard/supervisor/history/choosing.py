@@ -46,7 +46,10 @@ def to_export(catalogue: Catalogue) -> Run:
 
 
 def _last_with_snapshot(catalogue: Catalogue, command: str) -> Run:
-    """The latest failure that left a snapshot. A typo or a healthy cell since does not hide it."""
+    """Return the latest failure that left a snapshot, or else the latest finished run with one.
+
+    A typo or a healthy cell since the failure does not hide it.
+    """
     own, unsure = catalogue.own_runs()
     saved = list(filter(_has_snapshot, own))
     unsure = list(filter(_has_snapshot, unsure))
@@ -67,12 +70,15 @@ def _last_with_snapshot(catalogue: Catalogue, command: str) -> Run:
 
 
 def _has_trained_to_the_end(run: Run) -> bool:
-    """In this kernel. A loop that only prepares data has no curves."""
+    """Return whether the run trained and finished in this kernel.
+
+    Curves are the sign of training: a loop that only prepares data has none.
+    """
     return run.info.owner == this_notebook() and run.has_finished and bool(run.report().curves)
 
 
 def _was_set_up_anew(run: Run, later: Run) -> bool:
-    """Had the run's variables been deleted, or made by other cells, by the time of the later run?"""
+    """Return whether the run's variables were deleted, or made by other cells, before the later run."""
     before = run.info.made_by or {}
     after = later.info.made_by or {}
     changed = (before[name] != after.get(name) for name in _saved_variables(run) & before.keys())
@@ -80,7 +86,7 @@ def _was_set_up_anew(run: Run, later: Run) -> bool:
 
 
 def check_not_outdated(catalogue: Catalogue, run: Run, command: str = "%guard restore") -> None:
-    """Raises if the run's snapshot would overwrite what a later guarded cell has achieved."""
+    """Raise GuardError if the run's snapshot would overwrite what a later guarded cell has achieved."""
     saved = run
     problem = None
     for later in catalogue.own_runs()[0]:
@@ -100,7 +106,10 @@ def check_not_outdated(catalogue: Catalogue, run: Run, command: str = "%guard re
 
 
 def _check_no_later_attempt(catalogue: Catalogue, run: Run, unsure: list[Run], command: str) -> None:
-    """The same cell may have got further later on, after a change to the set-up that was not repeated."""
+    """Raise GuardError if one of the `unsure` runs is a later run of the same cell, with a snapshot.
+
+    The cell may have got further later on, after a change to the set-up that was not repeated.
+    """
     later = [
         other
         for other in unsure
@@ -116,7 +125,7 @@ def _check_no_later_attempt(catalogue: Catalogue, run: Run, unsure: list[Run], c
 
 
 def to_resume(catalogue: Catalogue, source: str, uses: set[str]) -> Run:
-    """The last run of this very cell, else of the one that it is clearly an edit of."""
+    """Return the last run of this very cell, else of the one that it is clearly an edit of."""
     own, unsure = catalogue.own_runs()
     distances = _similar_cells(catalogue, own, source)
     if not distances:
@@ -185,7 +194,7 @@ def recover_commands(found: Sequence[EarlierCheckpoint], most: int = _LISTED) ->
 
 
 def _similar_cells(catalogue: Catalogue, runs: list[Run], source: str) -> dict[Run, float]:
-    """The last run of each cell that is like this one, newest first, with the cell's distance from it.
+    """Return the last run of each cell that is like this one, newest first, with its distance from it.
 
     Runs are of one cell if they have the same text, or if one resumed the other.
     """
@@ -203,18 +212,21 @@ def _similar_cells(catalogue: Catalogue, runs: list[Run], source: str) -> dict[R
 
 
 def _saved_variables(run: Run) -> set[str]:
-    """Those in its snapshots that its cell works on, without the loop's own temporaries."""
+    """Return the variables in a run's snapshots that its cell works on, without the loop's temporaries."""
     uses = re.findall(r"\w+", run.info.source) if run.info.uses is None else run.info.uses
     return {name for snapshot in with_snapshots(run).snapshots() for name in snapshot.info.names} & set(uses)
 
 
 def _words(source: str) -> list[str]:
-    """Without comments and layout."""
+    """Return the words of a cell's code, without comments and layout."""
     return (ast.unparse(analyse(source).tree) or source).split()
 
 
 def _distance(first: str, second: str) -> float:
-    """From a cell to its edit. A one-line cell with a line added is still an edit, if a far one."""
+    """Return how far a cell is from its edit, from 0 to 1.
+
+    A one-line cell with a line added is still an edit, if a far one.
+    """
     distance = 1 - difflib.SequenceMatcher(None, _words(first), _words(second), autojunk=False).ratio()
     old, new = ({ast.unparse(node) for node in analyse(text).tree.body} for text in (first, second))
     return min(distance, 0.99 * _FARTHEST_EDIT) if old and old <= new else distance
@@ -225,12 +237,18 @@ def _is_alike(run: Run, source: str) -> bool:
 
 
 def _has_snapshot(run: Run) -> bool:
-    """A damaged one counts: the user must hear of it, and not be given an older run's."""
+    """Return whether the run has a snapshot, even a damaged one.
+
+    The user must hear of the damage, and not be given an older run's snapshot.
+    """
     return bool(listing(with_snapshots(run).snapshot_folder, "[0-9]*"))
 
 
 def _got_past_start(run: Run) -> bool:
-    """A run that ended at a typo must not hide the one before it."""
+    """Return whether the run got anywhere, or may have, as it has no report.
+
+    A run that ended at a typo must not hide the one before it.
+    """
     return run.outcome is None or run.outcome.good_steps > 0 or run.has_finished or _has_snapshot(run)
 
 

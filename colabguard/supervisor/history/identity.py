@@ -19,7 +19,7 @@ _SHARED_FOLDERS = ("/content", "/kaggle/working")
 
 
 class NotebookIdentity:
-    """This notebook's name, its folder, and the cells that it has run."""
+    """The identity of this notebook: its name, its folder, and the cells that it has run."""
 
     def __init__(self, namespace: Namespace, cells: CellLog, *, is_hosted: bool) -> None:
         self.cells = cells

@@ -51,7 +51,7 @@ class Deletion:
 
 
 def is_within_limits(snapshot_sizes: Sequence[int], disk_limit: int) -> bool:
-    """Return whether no run need go, however each ended. That spares reading their reports."""
+    """Return whether no run need go, however each ended. That saves reading their reports."""
     return sum(snapshot_sizes) <= disk_limit and len(snapshot_sizes) <= MOST_FINISHED_RUNS
 
 

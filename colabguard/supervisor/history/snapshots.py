@@ -27,7 +27,10 @@ class Resumed(NamedTuple):
 
 
 def with_snapshots(run: Run) -> Run:
-    """A resumed run that took no snapshot of its own stands on the one that it came from."""
+    """Return the run whose snapshots stand for this one.
+
+    A resumed run that took no snapshot of its own relies on the run that it came from.
+    """
     seen = set()
     while not run.snapshots() and (earlier := run.info.resumed_from) and earlier not in seen:
         seen.add(earlier)
@@ -45,7 +48,10 @@ def no_snapshot(run: Run, problem: str | None = None) -> GuardError:
 
 
 def usable_snapshots(run: Run) -> tuple[list[Snapshot], list[str]]:
-    """Newest first, and notes on newer ones that cannot be used. Raises if there is none."""
+    """Return the usable snapshots, newest first, and notes on newer ones that cannot be used.
+
+    Raises GuardError if none is usable.
+    """
     snapshots, problems = read_snapshots(run.snapshot_folder)
     usable = []
     for snapshot in snapshots:
@@ -79,7 +85,10 @@ def resumable_snapshot(run: Run) -> Snapshot:
 
 
 def use_last_snapshot(run: Run, use: UseSnapshot) -> tuple[Snapshot, list[str]]:
-    """Returns the snapshot and notes. If it raises, nothing has changed."""
+    """Call `use` on the newest snapshot that can be read, and return that snapshot and notes.
+
+    If this raises, nothing has changed.
+    """
     if not run.has_ended and run.belongs_to_another():
         # Its child empties each snapshot that it has done with, and reading is by mapping.
         with tempfile.TemporaryDirectory() as folder:

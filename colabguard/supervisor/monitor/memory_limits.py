@@ -1,4 +1,4 @@
-"""When a run is stopped for its memory."""
+"""Decide when a run is stopped for its memory, and summarise how that grew."""
 
 from __future__ import annotations
 
@@ -48,16 +48,18 @@ class MemoryLimits:
         self._last = sample
 
     def add(self, sample: MemorySample, steps: int, now: float) -> Stop | None:
-        """Returns the limit that has been reached."""
+        """Record a sample, and return the limit that has been reached, if any."""
         used = sample.used
         room = sample.room
         most = self._max_memory or math.inf
         self._note_request(sample)
-        self._recent.append(reading := _Reading(now, steps, used))
+        reading = _Reading(now, steps, used)
+        self._recent.append(reading)
         # What is loaded before the first step is no growth per step.
         if self._first is None or steps < self._first.steps or (steps and not self._first.steps):
             self._first = reading
-        self._room, self._least_shm = room, min(filter(None, (self._least_shm, sample.shm)), default=None)
+        self._room = room
+        self._least_shm = min(filter(None, (self._least_shm, sample.shm)), default=None)
         self.is_tight = room.free < 4 * room.margin or used > most / 2
         if used > most:
             return "max-memory"
@@ -90,7 +92,8 @@ class MemoryLimits:
         return request.size if reserved_later < grown / 4 and grown < 1.25 * request.size else None
 
     def summary(self, stop: Stop | None) -> Memory:
-        per_step = per_second = None
+        per_step = None
+        per_second = None
         if (first := self._first) and (last := self._recent[-1]).used > first.used:
             grown = last.used - first.used
             per_second = grown / (last.time - first.time) if last.time > first.time else None
@@ -110,6 +113,6 @@ class MemoryLimits:
 
 
 def is_running_out(before: Room, now: Room) -> bool:
-    """Is memory nearly gone, and still shrinking? Then there is no time left for a survey."""
+    """Return whether memory is nearly gone and still shrinking, which leaves no time for a survey."""
     reserve = before.margin // 3
     return now.free < min(reserve, before.free - reserve)

@@ -69,25 +69,34 @@ class Monitor:
     def __init__(
         self, options: Options, clock: AwakeClock, *, spares_child: bool = False, is_replay: bool = False
     ) -> None:
-        """With `spares_child`, an interrupt that comes before the cell waits for it, rather than kill."""
+        """Start following a cell that has just been submitted.
+
+        With `spares_child`, an interrupt that comes before the cell starts is held until it does, and does
+        not kill the child at once.
+        """
         self._is_replay = is_replay  # so it has no work to lose
         self._spares_child = spares_child
         self.owes_interrupt = False
         self._options = options
         self._clock = clock
         self.state = RunState()
-        self._stage_began = self._last_sampled = self._asked_at = clock.now()
+        now = clock.now()
+        self._stage_began = now
+        self._last_sampled = now
+        self._asked_at = now
         self.stalls = StallTracker(self._stage_began)
         self.memory = MemoryLimits(options.max_memory)
         self.is_suspended = False
-        self.interrupts = self._obeyed = 0
+        self.interrupts = 0
+        self._obeyed = 0
         self.interrupted_late = False  # when the cell's code had ended
-        self._kill_at = self._report_at = math.inf
+        self._kill_at = math.inf
+        self._report_at = math.inf
         self._inspected: float | None = None  # the start of the stall whose stacks have been read
 
     @property
     def seconds(self) -> float:
-        """Spent in the present stage."""
+        """The time spent in the present stage."""
         return self._clock.now() - self._stage_began
 
     @property
@@ -111,7 +120,7 @@ class Monitor:
         return self.stalls.wants_ops(self._clock.now())
 
     def stall_to_notice(self) -> Stall | None:
-        """The present stall, if the user should hear of it."""
+        """Return the present stall, if the user should hear of it."""
         now = self._clock.now()
         in_cell = self.state.stage is RunStage.RUNNING
         return (
@@ -127,7 +136,8 @@ class Monitor:
             self._stage_began = self._clock.now()
             self.stalls.restart(self._stage_began)
             # It has obeyed any interrupt, and what it did is worth waiting for.
-            self._kill_at = self._report_at = math.inf
+            self._kill_at = math.inf
+            self._report_at = math.inf
             self._obeyed = self.interrupts if self.state.stage is RunStage.ENDED else 0
 
     def on_output(self) -> None:
@@ -137,7 +147,7 @@ class Monitor:
         self._asked_at = self._clock.now()
 
     def on_answer(self) -> None:
-        """Time spent waiting for the user counts against no limit."""
+        """Resume after the user's answer. Time spent waiting for it counts against no limit."""
         self._clock.set_back(self._asked_at)
         self.stalls.restart(self._asked_at)
 
@@ -148,7 +158,8 @@ class Monitor:
         self.is_suspended = sample.is_suspended and not self.interrupts
         if self.is_suspended:
             self._clock.set_back(self._last_sampled)
-        self._last_sampled = now = self._clock.now()
+        now = self._clock.now()
+        self._last_sampled = now
         self.stalls.add(sample, now)
 
         if sample.memory and (stop := self.memory.add(sample.memory, sample.steps, now)):
@@ -172,7 +183,7 @@ class Monitor:
         return [Thaw()] if self.interrupts else []  # one that was deep in Linux froze only after the first
 
     def on_interrupt(self, sample: Sample, count: int) -> list[Action]:
-        """The user has pressed Stop, `count` times in all."""
+        """Return what to do now that the user has pressed Stop, `count` times in all."""
         now = self._clock.now()
         self.interrupts = count
         self.stalls.add(sample, now)
@@ -190,7 +201,10 @@ class Monitor:
         return [Interrupt(), Thaw()]
 
     def _last_snapshot(self, stop: Stop, sample: Sample, now: float) -> list[Action]:
-        """Only while steps still finish, and while the machine could bear as much memory again."""
+        """Return the actions that take a snapshot before a stop, if that is safe.
+
+        It is safe only while steps still finish, and while the machine could bear as much memory again.
+        """
         is_tight = sample.memory is not None and sample.memory.room.free < sample.memory.used
         is_safe = stop in ("timeout", "max-memory") and not is_tight and self.stalls.summary(now).stepping
         if not (

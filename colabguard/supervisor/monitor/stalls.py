@@ -1,4 +1,4 @@
-"""What a child does between two steps."""
+"""Track what a child does between two steps."""
 
 from __future__ import annotations
 
@@ -28,18 +28,21 @@ class StallTracker:
         self.restart(now)
 
     def restart(self, now: float) -> None:
-        self.since = self.last_op = self.last_output = self.last_busy = now
+        self.since = now
+        self.last_op = now
+        self.last_output = now
+        self.last_busy = now
         self._first: Sample | None = None
         self._hits: Counter[tuple[str, str] | None] = Counter()  # samples, by the names of node and op
         self._examples: dict[tuple[str, str], tuple[Op, Op | None]] = {}
 
     @property
     def last_work(self) -> float:
-        """When the child last showed any sign of getting on."""
+        """The time at which the child last showed any sign of progress."""
         return max(self.last_busy, self.last_op, self.last_output, self._subprocess_busy)
 
     def wants_ops(self, now: float) -> bool:
-        """Has the stall lasted long enough for the next sample to say what is running?"""
+        """Return whether the stall has lasted long enough for the next sample to say what is running."""
         return now - self.since > _PROFILE_AFTER
 
     def add(self, sample: Sample, now: float) -> None:
@@ -76,7 +79,11 @@ class StallTracker:
         self._hits[key] += 1
 
     def deserves_notice(self, now: float, silence: float) -> bool:
-        """After `silence` without a step or output, or sooner if steps usually come far faster."""
+        """Return whether the user should hear of the stall.
+
+        That is after `silence` seconds without a step or output, or sooner if steps usually come far
+        faster.
+        """
         shortest = min(_SHORTEST_NOTICE, silence)
         if self._usual is not None and now - self.since > max(shortest, _TIMES_USUAL * self._usual):
             return now - self.last_output > shortest

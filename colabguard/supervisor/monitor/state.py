@@ -65,7 +65,10 @@ class RunState:
 
     @property
     def has_finished(self) -> bool:
-        """The notebook need not wait while the child tidies up, unless it needs the memory."""
+        """Whether the notebook can stop waiting for the child.
+
+        It need not wait while the child tidies up, unless it needs the memory.
+        """
         awaits_done = isinstance(self.results, ResultsWritten) and self.results.await_done
         return self.is_done or (self.results is not None and not awaits_done)
 
@@ -120,7 +123,7 @@ class Room(NamedTuple):
 
     @property
     def margin(self) -> int:
-        """With less than this free, Linux may kill something at any moment."""
+        """The free memory below which Linux may kill something at any moment."""
         return min(300 * MIB, max(100 * MIB, self.limit // 20))
 
 

@@ -18,7 +18,8 @@ LONGEST_TIDYING = 60.0  # between two cells
 LONGEST_SAVING = 60.0  # of one variable into a checkpoint, with no byte moved
 LONGEST_SURVEY = 3.0
 LONGEST_DESCRIBING = 1.0
-LONGEST_LAST_STEP, LONGEST_LAST_SNAPSHOT = 30.0, 120.0  # before a stop for time or memory
+LONGEST_LAST_STEP = 30.0  # before a stop for time or memory
+LONGEST_LAST_SNAPSHOT = 120.0  # after that step
 LONGEST_SCRIPT_START = 60.0  # for the imports of a script of `%guard repro`
 
 _BUSY_TRANSFER = 30.0  # added to a limit outside the cell's own code, while the child works
@@ -31,7 +32,7 @@ _LONGEST_GAP = 0.5  # seconds; whoever waits on this clock reads it several time
 def limit_reached(
     options: Options, stage: RunStage, stage_began: float, stalls: StallTracker, now: float
 ) -> Stop | None:
-    """Which of `--timeout` and `--step-timeout` has run out."""
+    """Return which of `--timeout` and `--step-timeout` has run out, if either has."""
     limits: list[tuple[Stop, float | None, float]] = [
         ("timeout", options.timeout, stage_began),
         ("step-timeout", options.step_timeout, stalls.since),
@@ -49,7 +50,7 @@ def limit_reached(
 
 
 def for_replay(first: Evidence) -> Options:
-    """The options of a run, with limits under which its replay gets as far, and a freeze shows again."""
+    """Return a run's options, with limits under which its replay gets as far, and a freeze shows again."""
     if first.stall:
         step_timeout = 3 + 1.2 * max(min(first.stall.seconds, _LONGEST_FREEZE), first.longest_step)
     else:
@@ -62,7 +63,7 @@ def for_replay(first: Evidence) -> Options:
 
 
 def for_script(first: Evidence) -> float:
-    """How long a script of `%guard repro` may run before it counts as frozen."""
+    """Return how long a script of `%guard repro` may run before it counts as frozen."""
     if first.stall is None:
         return 60 + 3 * first.seconds
     until_the_freeze = first.seconds - first.stall.seconds
@@ -70,7 +71,7 @@ def for_script(first: Evidence) -> float:
 
 
 def for_saving(options: Options) -> float:
-    """How long a checkpoint may stand still at one variable.
+    """Return how long a checkpoint may stand still at one variable.
 
     A cell's own limits shorten that, up to a point.
     """
@@ -79,10 +80,10 @@ def for_saving(options: Options) -> float:
 
 
 class AwakeClock:
-    """Seconds since it was made, less the time that this process spent suspended.
+    """A clock of the seconds since it was made, less the time that this process spent suspended.
 
-    A paused container or machine sends no signal, and the system's clocks may run on through the
-    pause. All that shows is a long gap between two readings, so only the start of a gap counts.
+    A paused container or machine sends no signal, and the system's clocks may run on through the pause. All
+    that shows is a long gap between two readings, so only the start of a gap counts.
     """
 
     def __init__(self, system_clock: Callable[[], float]) -> None:
@@ -98,4 +99,5 @@ class AwakeClock:
 
     def set_back(self, seconds: float) -> None:
         """Return to an earlier reading, so that the time since then does not count."""
-        self._seconds, self._last_reading = seconds, self._system_clock()
+        self._last_reading = self._system_clock()
+        self._seconds = seconds

@@ -70,7 +70,8 @@ class Child:
         self.environment = process_settings.start_environment()
         self.runtime = Runtime(blocks_launches=blocking is not False)  # until it has counted the GPUs
         self.preloading: str | None = None  # the package that it is importing
-        self.is_building = self.holds_frames = False
+        self.is_building = False
+        self.holds_frames = False
         self.cells = 0
         self.runs_a_cell = False
         self.sources: set[str] = set()  # the names of those that it has
@@ -82,7 +83,8 @@ class Child:
             undo.callback(shutil.rmtree, self.folder.path, ignore_errors=True)
             undo.callback(undo_left_over, str(self.folder.path))
             self.folder.create()
-            self.ring, self.board = map_file(self.folder.ring), Scoreboard(map_file(self.folder.board))
+            self.ring = map_file(self.folder.ring)
+            self.board = Scoreboard(map_file(self.folder.board))
             self._session = Session(key=secrets.token_hex(16).encode())
             address = str(self.folder.path / "s")
             _, ports = write_connection_file(
@@ -129,10 +131,14 @@ class Child:
         return self.process.returncode is not None
 
     def send(self, command: Command, buffers: Sequence[bytes] = (), message_id: str | None = None) -> None:
-        """A cell takes the id of the notebook's own request, which Output widgets go by."""
+        """Send a command to the child, without waiting for it to be carried out.
+
+        A cell takes the id of the notebook's own request as `message_id`, as Output widgets go by that.
+        """
         message = self._session.msg(command.MESSAGE_TYPE)
         if message_id:
-            message["msg_id"] = message["header"]["msg_id"] = message_id
+            message["msg_id"] = message_id
+            message["header"]["msg_id"] = message_id
         # ASCII JSON, because a path may hold lone surrogates.
         message["content"] = json.dumps(command, default=vars).encode()
         self._session.send(self._shell, message, buffers=list(buffers))
@@ -144,15 +150,22 @@ class Child:
             self.imports.update(command.imports)
 
     def drop_frames(self) -> None:
-        """Of the last exception. That can take seconds, as when a loader waits for its workers."""
+        """Tell the child to free the frames of the last exception.
+
+        That can take it seconds, as when a loader waits for its workers.
+        """
         if self.holds_frames and not self.has_died:
             self.holds_frames = False
             self.send(PostMortem(opens=False))
 
     def forward(self, request: Message, message_id: str) -> None:
-        """A request of the front end's own. It has been dealt with once the child's status for it is idle."""
+        """Pass a request of the front end on to the child.
+
+        It has been dealt with once the child's status for it is idle.
+        """
         message = self._session.msg(request.type, request.content, metadata=request.metadata)
-        message["msg_id"] = message["header"]["msg_id"] = message_id
+        message["msg_id"] = message_id
+        message["header"]["msg_id"] = message_id
         self._session.send(self._shell, message, buffers=list(request.buffers))
 
     def reply_to(self, message_id: str, timeout: float) -> Message | None:
@@ -181,7 +194,8 @@ class Child:
         news = list[News]()
         for kind, payload in self._decoder.feed(data):
             if kind == EVENT:
-                self._note(event := decode_event(payload))
+                event = decode_event(payload)
+                self._note(event)
                 news += [*native, event]
                 native = []
             elif kind == MESSAGE:
@@ -229,7 +243,7 @@ class Child:
 
 
 def early_settings() -> bytes:
-    """The first buffer of a command: the settings that the child's imports depend on."""
+    """Return the first buffer of a command: the settings that the child's imports depend on."""
     return pickle.dumps(process_settings.capture(process_settings.EARLY))
 
 

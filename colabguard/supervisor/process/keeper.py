@@ -53,7 +53,7 @@ def _orphans_to_end() -> list[int]:
 
 
 def _wait(child: int, control: int, notebook: int, wakeup: int) -> bool:
-    """Until the child has died or must die. Returns whether the notebook is gone."""
+    """Wait until the child has died or must die, and return whether the notebook is gone."""
     # A fork of the notebook holds the socket open too, so its end of file is not enough.
     while os.getppid() == notebook:
         # WNOWAIT: while the child is a zombie, no other process can be given its id.

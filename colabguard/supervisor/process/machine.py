@@ -21,7 +21,10 @@ _FILES = (  # limit, usage, prefix of the keys in memory.stat
 
 
 def read_numbers(path: Path) -> dict[str, int]:
-    """The `name value` lines of a file in /proc or /sys, in bytes. Empty if it cannot be read."""
+    """Read the `name value` lines of a file in /proc or /sys, with sizes in bytes.
+
+    The result is empty if the file cannot be read.
+    """
     try:
         rows = re.findall(r"^(\w+):?\s+(\d+)( kB)?$", path.read_text(errors="replace"), re.MULTILINE)
     except OSError:
@@ -68,7 +71,7 @@ class MachineMemory:
         return min([tightest, *self._last_read.values()])
 
     def shortfall(self) -> str:
-        """What cannot be done on this system, if anything."""
+        """Return a sentence on what cannot be done on this system, or an empty string."""
         if psutil.LINUX:
             return ""
         return (
@@ -77,7 +80,7 @@ class MachineMemory:
         )
 
     def oom_kills(self) -> int:
-        """Counted by the nearest cgroups that do, else for the whole machine."""
+        """Return the OOM killer's count of kills, from the cgroups that keep one, else for the machine."""
         files = [folder / name for folder in self._groups for name in ("memory.events", "memory.oom_control")]
         counts = [found["oom_kill"] for file in files if "oom_kill" in (found := read_numbers(file))]
         return sum(counts) if counts else read_numbers(self._root / "proc/vmstat").get("oom_kill", 0)

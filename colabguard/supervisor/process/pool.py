@@ -1,4 +1,7 @@
-"""Notebook process: keep one warm child at hand, and replace it when it is dead or out of date."""
+"""Notebook process: keep one warm child at hand, and replace it when it is dead or out of date.
+
+A child that has run no cell is also handed out, for a replay or for a trial load of a checkpoint.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +36,7 @@ class ChildPool:
         self._unloadable: dict[str, str] = {}  # packages whose import has killed a child, and how
 
     def get(self, blocking: bool | None) -> Child:
-        """The current child, which may still be starting."""
+        """Return the current child, or a new one if it is absent or outdated. It may still be starting."""
         if (child := self.current) and self._is_out_of_date(child, blocking):
             self.discard()
         self.current = self.current or self._start(blocking, self.are_resident)
@@ -50,14 +53,17 @@ class ChildPool:
         )
 
     def warm(self, blocking: bool | None) -> None:
-        """In the background. If the child cannot start, the next guarded cell says why."""
+        """Have a child start and import the notebook's modules in the background.
+
+        If the child cannot start, the next guarded cell says why.
+        """
         with contextlib.suppress(GuardError):
             child = self.get(blocking)
             if fresh := [name for name in self.imports if name not in child.imports]:
                 self._warm_up(child, fresh)
 
     def ready(self, blocking: bool | None, listener: Listener) -> Child:
-        """An idle child. One that died, or never finished tidying up, gets one successor."""
+        """Return an idle child. One that died, or never finished tidying up, is replaced once."""
         inherited = self.current
         unloadable = len(self._unloadable)
         child = self.get(blocking)
@@ -74,7 +80,7 @@ class ChildPool:
         return child
 
     def take_unused(self, blocking: bool | None, *, is_resident: bool) -> Child:
-        """A child that has run no cell, and holds no variables. The caller closes it."""
+        """Return a child that has run no cell, and holds no variables. The caller closes it."""
         if is_resident or self.are_resident or (self.current and self.current.blocking != blocking):
             return self._start(blocking, is_resident)
         child = self.get(blocking)

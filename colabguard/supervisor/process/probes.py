@@ -50,8 +50,11 @@ class Probe:
         self.pid = child.process.pid or 0
         self.family: list[psutil.Process] = []  # the child and its subprocesses, as last found
         self._oom_kills = machine.oom_kills()
-        self._shared = self._in_subprocesses = self._faults = 0
-        self._earliest_exact = self._next_exact = 0.0
+        self._shared = 0
+        self._in_subprocesses = 0
+        self._faults = 0
+        self._earliest_exact = 0.0
+        self._next_exact = 0.0
         self._room: Room | None = None
         self._room_until = 0.0
         self._room_below = 0
@@ -66,7 +69,10 @@ class Probe:
         return ring.running(ring.read_lanes(self._child.ring))
 
     def sample(self, monitor: Monitor) -> Sample:
-        """With no more than the monitor needs at present: on two cores, the child pays for each look too."""
+        """Take a sample of no more than the monitor needs at present.
+
+        On two cores, the child pays for each look too.
+        """
         sample = Sample(
             cpu_seconds=cpu_seconds(self.pid),
             is_suspended=_is_suspended(self.pid),
@@ -75,7 +81,8 @@ class Probe:
         )
         if monitor.state.stage is RunStage.SUBMITTED:
             return sample
-        words, (ops, nodes) = self._child.board.words, ring.counts(self._child.ring)
+        words = self._child.board.words
+        ops, nodes = ring.counts(self._child.ring)
         return dataclasses.replace(
             sample,
             steps=words[scoreboard.GOOD_STEPS],
@@ -91,25 +98,33 @@ class Probe:
         return sum(cpu_seconds(process.pid) for process in self.family if process.pid != self.pid)
 
     def memory(self, is_tight: bool) -> MemorySample | None:
-        """Return None if the child has died. Unless memory `is_tight`, the free room may be a second old."""
+        """Sample the memory, or return None if the child has died.
+
+        Unless memory `is_tight`, the free room may be a second old.
+        """
         now = time.monotonic()
         others = [process.pid for process in self.family if process.pid != self.pid]
         status = read_numbers(Path(f"/proc/{self.pid}/status"))
         if not (total := _resident(self.pid, status) + sum(map(memory_of, others))):
             return None
         if not others:
-            self._shared = self._in_subprocesses = 0
+            self._shared = 0
+            self._in_subprocesses = 0
         elif now > self._next_exact or self._may_be_over(total, others, now):
             self._split_shared(total, others, now)
         used = max(0, total - self._shared)
         # Reading the room is most of the cost of a sample.
         if self._room is None or is_tight or now > self._room_until or used > self._room_below:
             self._room = self._machine.room()
-            self._room_until, self._room_below = now + 1, used + self._room.free // 16
+            self._room_until = now + 1
+            self._room_below = used + self._room.free // 16
         return MemorySample(used, self._room, _room_in_shm(), status.get("VmData", 0), self._in_subprocesses)
 
     def _may_be_over(self, total: int, others: list[int], now: float) -> bool:
-        """A fork grows by each shared page that it copies, which only its page faults show."""
+        """Return whether memory may be near or over a limit, so that an exact reading is needed.
+
+        A fork grows by each shared page that it copies, which only its page faults show.
+        """
         used = total - self._shared
         if used > (self._max_memory or total):
             return True

@@ -1,4 +1,4 @@
-"""Notebook process: the private, local folder of this kernel, and saving what a lost one would cost."""
+"""Notebook process: this kernel's private, local folder, and the heartbeat that copies evidence out of it."""
 
 from __future__ import annotations
 
@@ -49,7 +49,8 @@ class Scratch:
     """A temporary folder that is locked while its notebook lives, and cleared by the next one if not."""
 
     def __init__(self) -> None:
-        _sweep(base := _base())
+        base = _base()
+        _sweep(base)
         self.path = Path(tempfile.mkdtemp(prefix=SCRATCH_PREFIX, dir=base))
         self._serials = itertools.count(1)
         self._lock = (self.path / "locking").open("wb")
@@ -81,6 +82,6 @@ class Heartbeat:
             self._saving = in_background(lambda: save_last_seen(self._folder))
 
     def finish(self) -> None:
-        """Before the report is stored, which replaces the copy."""
+        """Wait briefly for a copy in progress. Call it before storing the report, which replaces the copy."""
         if self._saving:
             futures.wait([self._saving], _LAST_WAIT)

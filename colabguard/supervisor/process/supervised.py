@@ -43,7 +43,8 @@ class SupervisedProcess:
         *, pass_fds: Sequence[int] = (), cwd: Path | None = None,
     ) -> None:  # fmt: skip
         self._control, theirs = socket.socketpair()
-        (self.stdout, out), (self.stderr, err) = open_pipe(), open_pipe()
+        self.stdout, out = open_pipe()
+        self.stderr, err = open_pipe()
         self._said = b""
         self._keeper_gone = False
         self._pids: list[int] = []
@@ -65,14 +66,15 @@ class SupervisedProcess:
 
     @property
     def fds(self) -> list[int]:
-        """One of these becomes readable when there is output, or the process has died."""
+        """The descriptors of which one becomes readable when there is output, or the process has died."""
         return [self._control.fileno(), self.stdout, self.stderr]
 
     def _listen(self, timeout: float = 0.0) -> list[int]:
         poller = select.poll()
         poller.register(self._control, select.POLLIN)
         while not self._keeper_gone and self._said.count(b"\n") < 2 and poller.poll(timeout * 1000):
-            self._said += (data := read_pipe(self._control.fileno()))
+            data = read_pipe(self._control.fileno())
+            self._said += data
             self._keeper_gone = not data
         return list(map(int, self._said.split()))
 
@@ -90,7 +92,7 @@ class SupervisedProcess:
         return (-signal.SIGKILL if said else 127) if self._keeper_gone else None
 
     def family(self) -> list[psutil.Process]:
-        """The process and all that it started, orphans included."""
+        """Return the process and all that it started, orphans included."""
         if (pids := psutil.pids()) != self._pids:  # finding them reads a file for every process there is
             self._pids = pids
             self._family = []

@@ -1,1 +1,1 @@
-"""Notebook process: run a failed cell again, for `%guard why` and `%guard repro`."""
+"""Notebook process: run a failed cell again, for `%guard why`, `%guard repro` and the debugger."""

@@ -39,7 +39,7 @@ class Debugging:
 
     @property
     def has_frames(self) -> bool:
-        """Of the last failure, if that was an exception."""
+        """Whether the child still holds the frames of the last failure, if that was an exception."""
         return self._holder() is not None
 
     def post_mortem(self, failure: Failure, modules: dict[str, str], listener: Listener) -> None:
@@ -47,12 +47,15 @@ class Debugging:
             self.dispatcher.post_mortem(child, failure.job, modules, listener)
 
     def free_the_device(self) -> None:
-        """Of the frames, before a plain cell that may need it."""
+        """Have the child drop its held frames before a plain cell that may need their GPU memory."""
         if (child := self._holder()) and child.runtime.gpus:
             child.drop_frames()
 
     def replay(self, failure: Failure, modules: dict[str, str], listener: Listener) -> None:
-        """`modules` are the notebook's, by its names for them."""
+        """Replay the failure, and open the debugger at the failing line.
+
+        `modules` are the notebook's modules, by its names for them.
+        """
         if edited := _edited_file(failure.attempt.report.stack):
             raise GuardError(f"{edited} has changed since the failure. Run the cell again first.")
         try:
@@ -87,7 +90,7 @@ class Debugging:
 
 
 def _edited_file(stack: list[Frame]) -> str | None:
-    """The file of the user's failing line, if that line is now another."""
+    """Return the file of the user's failing line, if that line has changed since the failure."""
     own = innermost_own(stack)
     if own and own.source and (path := Path(own.file).expanduser()).is_file():
         linecache.checkcache(str(path))

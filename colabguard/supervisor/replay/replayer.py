@@ -51,12 +51,12 @@ class Replayer:
             self.explain(failure, listener)
 
     def making_room(self, failure: Failure, listener: Listener) -> AbstractContextManager[None]:
-        """Around a process that runs the failure again, and needs the GPU as it did."""
+        """Return a context that frees the GPU for a process that reruns the failure, if the run used one."""
         is_wanted = failure.job.command.options.offload and failure.attempt.evidence.runtime.gpus
         return self._variables.current.making_room(listener) if is_wanted else contextlib.nullcontext()
 
     def rerun(self, failure: Failure, replay: Replay, listener: Listener) -> tuple[Evidence, int]:
-        """Returns what was seen, and the step that the replay began at."""
+        """Replay the failure in a fresh child. Returns what was seen, and the step that it began at."""
         first = failure.attempt.evidence
         command = failure.job.command
         if first.phase != "run" and not first.variables_kept:

@@ -36,7 +36,10 @@ class Reproducer:
         self._secrets = secrets
 
     def export(self, failure: Failure, folder: Path | None, python: str | None, listener: Listener) -> str:
-        """`python` is a second interpreter to try it under. Returns what to tell the user."""
+        """Write a script that reproduces the failure, with its inputs and report.
+
+        `python` is a second interpreter to try the script under. Returns what to tell the user.
+        """
         other = shutil.which(os.path.expanduser(python)) if python else None
         if python and not other:
             raise GuardError(f"--python: {python!r} is not a program that can be run.")
@@ -64,7 +67,7 @@ class Reproducer:
             shutil.rmtree(work, ignore_errors=True)
 
     def _capture(self, failure: Failure, work: Path, listener: Listener) -> list[str]:
-        """Fills `work` with a folder for each candidate. Returns notes on what went wrong in that."""
+        """Fill `work` with a folder for each candidate script. Returns notes on what went wrong in that."""
         self._replayer.locate(failure, listener)
         nonfinite = failure.attempt.nonfinite
         report = failure.attempt.report
@@ -95,7 +98,7 @@ class Reproducer:
     def _choose(
         self, first: Attempt, candidates: list[Path], listener: Listener
     ) -> tuple[Path | None, list[str]]:
-        """The first candidate that reproduces the failure, else the last, with the verdict on it."""
+        """Return the first candidate that reproduces the failure, else the last, with the verdict on it."""
         trial = None
         for candidate in candidates:
             script = candidate / "repro.py"
@@ -156,7 +159,10 @@ def _target(folder: Path | None) -> Path:
 
 
 def _candidates(work: Path, first: Attempt) -> list[Path]:
-    """Smallest level first, and within it the call that came last. A folder's name begins with its level."""
+    """Return the candidates' folders: smallest level first, and within it the call that came last.
+
+    A folder's name begins with its level.
+    """
     latest_first = sorted((path.parent for path in work.glob("*/about.json")), reverse=True)
     found = sorted(latest_first, key=lambda path: path.name[0])
     if first.evidence.stall:  # each trial costs a time limit, and one call seldom freezes alone
@@ -165,6 +171,6 @@ def _candidates(work: Path, first: Attempt) -> list[Path]:
 
 
 def _tensors_around(name: str) -> str:
-    """An expression for the tensors of the variable that holds this one, such as `model.fc.weight`."""
+    """Return an expression for all tensors of the variable that holds one such as `model.fc.weight`."""
     variable = re.split(r"\W", name, maxsplit=1)[0]
     return f"[{variable}]" if variable == name else f"{variable}.state_dict().values()"

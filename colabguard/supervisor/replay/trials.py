@@ -32,7 +32,7 @@ _LAUNCHER = Path(__file__).with_name("launcher.py")
 def try_script(
     script: Path, python: str, first: Attempt, scratch: Scratch, listener: Listener
 ) -> ScriptTrial:
-    """Run it from its own folder, as a maintainer would; failing that, as its author would."""
+    """Run a script from its own folder, as a maintainer would; failing that, as its author would."""
     patience = time_limits.for_script(first.evidence)
     trial = _run(script, python, script.parent, patience, scratch, listener)
     misses_a_file = any(error.name == FileNotFoundError.__name__ for error in trial.errors)

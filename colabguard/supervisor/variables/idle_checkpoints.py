@@ -7,17 +7,20 @@ from collections.abc import Callable
 
 _CHEAP = 0.05  # seconds, for a checkpoint that is worth taking between any two callbacks
 _QUIET = 0.2  # seconds after a callback, as a slider sends many in a row
-_REST_AFTER_CALLBACKS, _REST_WITH_THREADS = 5, 20  # times the cost of the last checkpoint
+_REST_AFTER_CALLBACKS = 5  # times the cost of the last checkpoint
+_REST_WITH_THREADS = 20  # the same
 _SHORTEST_WITH_THREADS = 2.0
 
 
 class IdleCheckpoints:
-    """Says when one is due, so that they take a small share of the child's time."""
+    """Says when a checkpoint is due, so that checkpoints take a small share of the child's time."""
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
         self._due = math.inf
-        self._began = self._ended = self._cost = 0.0
+        self._began = 0.0
+        self._ended = 0.0
+        self._cost = 0.0
 
     @property
     def is_outdated(self) -> bool:

@@ -63,7 +63,7 @@ class Checkout(ABC):
         """Do what would otherwise hold up `commit`."""
 
     def note_child_memory(self, used: int) -> None:  # noqa: B027
-        """Called many times a second while the cell runs."""
+        """Take note of the child's memory use. This is called many times a second while the cell runs."""
 
     @abstractmethod
     def commit(
@@ -84,7 +84,7 @@ class Variables(ABC):
 
     @abstractmethod
     def used_by(self, cell: Cell) -> set[str]:
-        """The names of those that a cell works on."""
+        """Return the names of the variables that a cell works on."""
 
     @abstractmethod
     def names(self) -> Container[str]: ...
@@ -95,11 +95,11 @@ class Variables(ABC):
 
     @abstractmethod
     def prepare(self, task: Task, listener: Listener) -> Checkout:
-        """Make them ready for the current child. Raises GuardError if the cell cannot run."""
+        """Make the variables ready for the current child. Raises GuardError if the cell cannot run."""
 
     @abstractmethod
     def restore(self, snapshot: Snapshot, *, partial: bool) -> list[str]:
-        """Put a snapshot of a run into them, and return notes. If this raises, nothing has changed."""
+        """Put a run's snapshot into the variables, and return notes. If this raises, nothing has changed."""
 
     @abstractmethod
     def export(self, snapshot: Snapshot, path: Path) -> list[str]:
@@ -107,7 +107,7 @@ class Variables(ABC):
 
     @abstractmethod
     def recover(self, checkpoints: Checkpoints, listener: Listener) -> Loaded:
-        """Add those of an earlier kernel's checkpoint."""
+        """Add the variables of an earlier kernel's checkpoint."""
 
     @abstractmethod
     def reset(self, blocking: bool | None, listener: Listener) -> list[str]:
@@ -115,8 +115,11 @@ class Variables(ABC):
 
     @abstractmethod
     def making_room(self, listener: Listener) -> AbstractContextManager[None]:
-        """Around a replay, whose child needs the GPU memory that they take."""
+        """Return a context that frees the variables' GPU memory for the child of a replay."""
 
     @abstractmethod
     def tidy(self, keep: Inputs | None, listener: Listener) -> None:
-        """After each cell, however it ended. Files that no later cell needs go, except those of `keep`."""
+        """Clean up after each cell, however it ended.
+
+        Files that no later cell needs are deleted, except those of `keep`.
+        """

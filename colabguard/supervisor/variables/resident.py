@@ -69,7 +69,7 @@ class ResidentVariables(Variables):
         sources: Sources,
         history: Any,
     ) -> None:
-        """`history` is the shell's history manager."""
+        """Set up the variables without starting a child. `history` is the shell's history manager."""
         self._children = children
         self.store = store
         self._secrets = secrets
@@ -87,7 +87,8 @@ class ResidentVariables(Variables):
         self._cell = 0
         self._unsaved: int | None = None  # the first cell whose work is in no checkpoint
         self._unsaved_in: Child | None = None  # the child that has that work
-        self._wants_checkpoint = self.has_told_losses = False
+        self._wants_checkpoint = False
+        self.has_told_losses = False
         self._told: list[Lost] = []  # of the checkpoint that is loaded next. Loading may cost more.
         self.last_loaded = Loaded([], [])
         self._notes: list[str] = []
@@ -105,7 +106,7 @@ class ResidentVariables(Variables):
         )
 
     def take_notes(self) -> list[str]:
-        """What has happened between cells."""
+        """Return the notes on what has happened between cells, and forget them."""
         notes = [*self.host.deaths, *self._notes, *self.store.take_notes()]
         self._notes = []
         self.host.deaths.clear()
@@ -146,7 +147,10 @@ class ResidentVariables(Variables):
         return _InChild(Inputs(resident), self, task.cell)
 
     def ready(self, listener: Listener) -> Child:
-        """Tells the user what has happened since the last cell. Raises if that has cost a cell's work."""
+        """Return a loaded, idle child, and tell the user what has happened since the last cell.
+
+        Raises GuardError if that has cost a cell's work.
+        """
         self.host.save_if_outdated()
         child = self.host.ready(listener)
         notes = self.take_notes()
@@ -163,7 +167,7 @@ class ResidentVariables(Variables):
         return child
 
     def roll_back(self) -> list[str]:
-        """The next child loads the last checkpoint. Returns what that lacks."""
+        """End the child, so that the next one loads the last checkpoint. Returns notes on what that lacks."""
         self._children.discard()
         manifest = self.store.local.newest()
         notes = []
@@ -262,7 +266,10 @@ class ResidentVariables(Variables):
         self._take_checkpoint()
 
     def _take_checkpoint(self) -> None:
-        """It is written while the user reads the cell's output. The next cell waits for it."""
+        """Have the child take a checkpoint, if one is wanted.
+
+        It is written while the user reads the cell's output. The next cell waits for it.
+        """
         if self._wants_checkpoint and self.host.child is self._children.current:
             self.host.send(SaveCheckpoint(self.checkpointing()))
         self._wants_checkpoint = False
@@ -283,7 +290,8 @@ class ResidentVariables(Variables):
                     del self.host.skip[name]
                 self._wants_checkpoint = needs_checkpoint
                 if needs_checkpoint and self._unsaved is None:
-                    self._unsaved, self._unsaved_in = self._cell, self.host.child
+                    self._unsaved = self._cell
+                    self._unsaved_in = self.host.child
             case Checkpointed(None, notes):
                 self._notes += notes if not self._last_problem else []
                 self._last_problem = notes
@@ -329,7 +337,10 @@ class _InChild(Checkout):
 
 
 def _follow(child: Relocated) -> None:
-    """Relative paths in our own commands, and the secrets of the environment, are then the user's."""
+    """Adopt the child's working folder and environment.
+
+    Relative paths in our own commands, and the secrets of the environment, are then the user's.
+    """
     with contextlib.suppress(OSError):
         os.chdir(child.folder or ".")
     ours = {"CUDA_LAUNCH_BLOCKING", "PYTHONFAULTHANDLER", *(service.address for service in services())}

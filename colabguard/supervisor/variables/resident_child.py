@@ -68,7 +68,10 @@ class ResidentChild:
         on_event: Callable[[Event], None],
         report: Callable[[Evidence], Report],
     ) -> None:
-        """`report` stores the report of a crash between cells, and returns it."""
+        """Set up without starting a child.
+
+        `report` stores the report of a crash between cells, and returns it.
+        """
         self._report = report
         self._scene = Scene()
         self._idle = IdleCheckpoints(time.monotonic)
@@ -83,7 +86,8 @@ class ResidentChild:
         self.deaths: list[str] = []  # between cells, that the user has yet to hear of
         self.child: Child | None = None
         self._handling: list[str] = []
-        self._is_loading = self._is_new = False
+        self._is_loading = False
+        self._is_new = False
         self._events: list[Event] = []  # since the last `call`
         self._reported: Report | None = None
         self._transcript = self._new_transcript()
@@ -93,7 +97,7 @@ class ResidentChild:
         return Transcript(lambda stream, text: self._listener.text(stream, text))
 
     def start(self) -> Child:
-        """The child. If it is a new one, it has been told to load the last checkpoint. This does not wait."""
+        """Return the child, without waiting for it. A new one is told to load the last checkpoint."""
         if self.child and self.child is self._children.current and self.child.has_died:
             self._bury(self.child)
         child = self._children.get(self.blocking)
@@ -126,7 +130,10 @@ class ResidentChild:
             self.send(SaveCheckpoint(self._settings(), if_outdated=True))
 
     def ready(self, listener: Listener) -> Child:
-        """A loaded, idle child. It gives up when two in a row die with nothing for the next one to skip."""
+        """Return a loaded, idle child.
+
+        Raises GuardError when two in a row die with nothing for the next one to skip.
+        """
         fruitless = 0
         while fruitless < 2:
             child = self.start()
@@ -159,7 +166,7 @@ class ResidentChild:
         return self._events
 
     def forward(self, request: Message, message_id: str, listener: Listener) -> Message | None:
-        """A front end's request, such as a completion or a widget's message. Returns the reply, if any."""
+        """Pass on a front end's request, such as a completion or a widget's message. Returns any reply."""
         runs_code = request.type in _RUN_CODE
         if runs_code and self._idle.is_cheap:
             self.save_if_outdated()
@@ -240,7 +247,9 @@ class ResidentChild:
         return not child.has_died
 
     def _read(self, child: Child, listener: Listener, timeout: float) -> list[News]:
-        self._listener, was_loading, all_news = listener, self._is_loading, child.read(timeout)
+        was_loading = self._is_loading  # reading may end the load
+        all_news = child.read(timeout)
+        self._listener = listener
         for news in all_news:
             match news:
                 case Output() if not was_loading:  # imports have made their noise once already
@@ -300,7 +309,7 @@ class ResidentChild:
 
 
 class ChildFault(Exception):
-    """colabguard's own code has raised in the child."""
+    """An error that colabguard's own code has raised in the child."""
 
 
 def _is_idle_after(news: News, message_id: str) -> bool:

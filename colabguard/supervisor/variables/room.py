@@ -50,9 +50,9 @@ class RoomForChild:
         self.unsent: set[int] = set()  # the ids of the emptied storages that the child knows nothing of
 
     def make_for_cell(self, sent: Sent, replaced: Iterable[str], options: Options, meter: Meter) -> None:
-        """`replaced` are variables that a plain cell would free.
+        """Free device memory for the child's copy of what was sent.
 
-        Raises CannotCross if the copy cannot fit.
+        `replaced` are variables that a plain cell would free. Raises CannotCross if the copy cannot fit.
         """
         self._backing = FileBacking([(region, self._store.folder / name) for region, name in sent.files])
         self._childs_least = math.inf
@@ -84,7 +84,10 @@ class RoomForChild:
         return self._offload.obstacle
 
     def _is_short_of_room(self, copied: list[Region], options: Options) -> bool:
-        """An allocator hands back only whole segments, so one small tensor can pin gigabytes of cache."""
+        """Return whether the copy does not fit, or much of the allocator's cache cannot be released.
+
+        An allocator hands back only whole segments, so one small tensor can hold gigabytes of cache.
+        """
         return bool(self._shortfalls(copied, options)) or is_much_cache_pinned()
 
     def _shortfalls(self, copied: list[Region], options: Options) -> list[tuple[str, int, int]]:
@@ -97,16 +100,16 @@ class RoomForChild:
         ]
 
     def make_for_all(self, meter: Meter) -> None:
-        """For a child that may load any of the variables."""
+        """Free device memory for a child that may load any of the variables."""
         release_device_memory()
         regions = device_regions(self._namespace, self._namespace.variables())
         if is_worth_offloading(regions) or is_much_cache_pinned():
             self._offload.empty(regions, self._store, meter)
 
     def with_own_share(self, full: FullDevice) -> FullDevice:
-        """To the child, the variables that it was not sent are another process.
+        """Return the account of a full device, with the notebook's own variables listed by name.
 
-        Call it before `take_back`.
+        To the child, the variables that it was not sent are another process. Call this before `take_back`.
         """
         seen = set[int]()
         own = []
@@ -122,14 +125,20 @@ class RoomForChild:
         return dataclasses.replace(full, variables=variables, others=others)
 
     def note_child_memory(self, used: int) -> None:
-        """A cell that only reads large buffers costs no RAM, and is spared the cost of `FileBacking`."""
+        """Back the large host buffers by their files once the child's memory has grown.
+
+        A cell that only reads large buffers costs no RAM, and so avoids the cost of `FileBacking`.
+        """
         self._childs_least = min(self._childs_least, used)
         has_grown = used - self._childs_least > max(_LEAST_GROWTH, _GROWTH_SHARE * self._backing.size)
         if has_grown and self._backing.size and not busy_thread(self._namespace):
             self._backing.begin()
 
     def take_back(self, *, but: Collection[int] = ()) -> list[str]:
-        """Once the child has let go of its copy. Returns what to tell the user. It may be called again."""
+        """Take back the memory that was given up, once the child has let go of its copy.
+
+        Returns what to tell the user. It may be called again.
+        """
         with Interrupts().held():
             refilled = self._offload.refill(but=but, make_room=self._end_child)
             self._backing.end()

@@ -63,7 +63,10 @@ class VariablesSwitch:
         return self.resident or self._copied
 
     def move_to_child(self, options: Options, history: Sequence[str], listener: Listener) -> list[str]:
-        """Returns what to tell the user. If it raises, the variables are still here."""
+        """Move the variables to a resident child, and return what to tell the user.
+
+        If this raises, the variables are still here.
+        """
         refuse_failed_device()
         offload = Offload(self._namespace)
         try:
@@ -141,9 +144,10 @@ class VariablesSwitch:
             return checkpointer.save(settings, len(history) - 1, cells[-1:], meter, moving=True)
 
     def move_to_notebook(self, listener: Listener, *, force: bool) -> list[str]:
-        """Returns what to tell the user. If it raises, the variables are still in the child.
+        """Move the variables back to this process, and return what to tell the user.
 
-        Without `force`, it refuses if the child has anything that cannot come along.
+        If this raises, the variables are still in the child. Without `force`, it refuses if the child has
+        anything that cannot come along.
         """
         resident = self.resident
         notes = []
@@ -176,7 +180,7 @@ def _hash_secret_for(namespace: Namespace) -> str:
 
 
 def _let_go(namespace: Namespace, moved: list[GroupPickle]) -> None:
-    """Of the notebook's variables, without their cleaning up what the child's copies now use."""
+    """Delete the notebook's variables, without letting them clean up what the child's copies now use."""
     objects = [obj for group in moved for obj in group.objects() if id(obj) not in group.writer.blocked]
     disarm(obj for obj in objects if has_finalizer(type(obj)))
     for finalizer in (obj for obj in objects if type(obj) is weakref.finalize):
