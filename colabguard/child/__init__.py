@@ -1,1 +1,1 @@
-"""Child process: run the cell, record ops and steps, write snapshots."""
+"""Child process: run each cell in a kernel of its own, follow its loops, take snapshots and resume them."""

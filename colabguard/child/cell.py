@@ -41,7 +41,10 @@ _DEATHS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE, signal.
 
 
 class _Freeing(StepObserver):
-    """Frees the gradients from before the cell, say, before their successors need the room."""
+    """An observer that frees abandoned tensors before a step computes.
+
+    The gradients from before the cell, say, must go before their successors need the room.
+    """
 
     def __init__(self, variables: Variables) -> None:
         self._variables = variables
@@ -147,7 +150,7 @@ class WatchedCell:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        """Around the cell's code."""
+        """Return the block around the cell's code, within which its hooks are installed."""
         hooks = {
             instrument.GUARD: self._loops,
             instrument.BEGINS: self._statement_begins,
@@ -163,7 +166,7 @@ class WatchedCell:
             data_order.stop_skipping()
 
     def finish(self) -> None:
-        """After the cell's code has ended without an error."""
+        """Count the last step and conclude the checks, once the cell's code has ended without an error."""
         with contextlib.suppress(Halt):
             self._steps.cell_ended()
         if self._check:
@@ -179,7 +182,10 @@ class WatchedCell:
                 self._send(Described(scene))
 
     def _command_ended(self, program: str) -> None:
-        """A shell gives 128 and the signal's number."""
+        """Tell the notebook if a shell command has died of a signal.
+
+        A shell then gives 128 plus the signal's number.
+        """
         code = self._variables.namespace.globals.get("_exit_code")
         if type(code) is int and (number := -code if code < 0 else code - 128) in _DEATHS:
             self._send(CommandDied(program, number))

@@ -39,9 +39,10 @@ _ANOTHER_WAY = (
 
 
 def new_debugger(shell: Any, modules: dict[str, str]) -> Any:
-    """After an exception it opens in the user's innermost frame, with the library's below it.
+    """Return a debugger that, after an exception, opens in the user's innermost frame.
 
-    A child has only the names that its cell uses, so `modules` adds the likes of `torch` and `np`.
+    The library's frames lie below that one. A child has only the names that its cell uses, so `modules` adds
+    the likes of `torch` and `np`.
     """
     for name, module in modules.items():
         if module in sys.modules:
@@ -80,14 +81,15 @@ class HeldFailure:
         self._memory_before = _private_memory()
 
     def hold(self, error: BaseException) -> None:
-        """Unless that takes memory which the notebook may miss."""
+        """Keep the exception and the variables, unless that takes memory which the notebook may miss."""
         is_small = _private_memory() - self._memory_before < _MOST_HELD * psutil.virtual_memory().available
         if (
             error.__traceback__
             and is_small
             and all(each.largest_share() < _MOST_HELD for each in device_support())
         ):
-            self._error, self._variables = error, dict(self._shell.user_ns)
+            self._variables = dict(self._shell.user_ns)
+            self._error = error
 
     def release(self) -> None:
         if self:
@@ -111,7 +113,10 @@ class HeldFailure:
 
 
 def _bodies_on_one_line(code: CodeType) -> set[int]:
-    """Where a loop has bound its item and goes on in the same line, of which Python tells no tracer."""
+    """Return the offsets at which a loop has bound its item and goes on in the same line.
+
+    Python tells no tracer of those.
+    """
     instructions = list(dis.get_instructions(code))
     found = set()
     line_starts = dict(dis.findlinestarts(code))
@@ -129,7 +134,10 @@ def _checksum(frame: FrameType) -> int:
 
 
 class LineStop(Tracer):
-    """Watches the user's failing line, or else the library's: `trainer.train()` begins before its steps."""
+    """A tracer that opens the debugger at the failing visit to a line.
+
+    It watches the user's failing line, or else the library's: `trainer.train()` begins before its steps.
+    """
 
     def __init__(
         self, replay: Replay, steps: StepCounter, board: Scoreboard, send: Callable[[Event], None]
@@ -170,7 +178,10 @@ class LineStop(Tracer):
         return self._on_line
 
     def _is_too_deep(self, frame: FrameType) -> bool:
-        """In a recursion, the calls below the one that failed had returned by then."""
+        """Return whether the frame is deeper in a recursion than the call that failed.
+
+        The calls below that one had returned by then.
+        """
         depth = sum(each.f_code is frame.f_code for each in frames.outward(frame))
         return depth > sum(frames.line_in(frame.f_code, place) is not None for place in self._replay.at)
 
@@ -192,7 +203,8 @@ class LineStop(Tracer):
         return self._open(frame)
 
     def _open(self, frame: FrameType) -> Any:
-        self._is_open, debugger = True, new_debugger(get_ipython(), self._replay.modules)
+        debugger = new_debugger(get_ipython(), self._replay.modules)
+        self._is_open = True
         frame.f_trace_opcodes = False
         dispatch = debugger.trace_dispatch
 

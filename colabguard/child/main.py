@@ -57,13 +57,14 @@ class ChildApp(IPKernelApp):
         )
         sys.stdout = Stream("stdout", STDOUT, self.sender)
         sys.stderr = Stream("stderr", STDERR, self.sender)
-        self.displayhook = sys.displayhook = ZMQDisplayHook(self.session, self.iopub_socket)
+        self.displayhook = ZMQDisplayHook(self.session, self.iopub_socket)
+        sys.displayhook = self.displayhook
 
     def init_poller(self) -> None:
-        """The keeper watches the notebook, and needs no GIL to do it."""
+        """Start no poller: the keeper watches the notebook, and needs no GIL to do it."""
 
     def init_code(self) -> None:
-        """Start-up files are the user's code, and have run in the notebook."""
+        """Run no start-up files: they are the user's code, and have run in the notebook."""
 
 
 def register_stand_ins(shell: Any, send: Callable[[Event], None]) -> None:

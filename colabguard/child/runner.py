@@ -131,7 +131,7 @@ class Runner:
         self._send(Done())
 
     def serve(self, command: CommandT, work: Callable[[CommandT], None]) -> None:
-        """For a command between cells. An interrupt gives up on the variable that is being saved."""
+        """Carry out a command between cells. An interrupt gives up on the variable that is being saved."""
         self._begin(command)
         with self._answering_errors(), self._signals.interruptible():
             work(command)
@@ -234,13 +234,14 @@ class Runner:
         )
 
     def _describe(self, with_survey: bool) -> None:
-        """The process is about to end."""
+        """Send the scene, and perhaps a survey of memory, as the process is about to end."""
         gc.disable()
         places = present_places()
         is_in_users_code = self._board.phase == "run" or self._is_between_cells
         scenes = describe_scene(places if is_in_users_code else [], on_devices=False)
         with BestEffort("describing the failing line"):
-            self._send(Described(first := next(scenes)))
+            first = next(scenes)
+            self._send(Described(first))
         if with_survey:
             self._send(
                 Surveyed(survey([frame for frame, _ in places], self._variables.buffers_from_before()))

@@ -27,7 +27,10 @@ class CallSite(NamedTuple):
 
 
 def find_calls(scope: Scope) -> Iterator[CallSite]:
-    """Those whose statement can run again around their result: it has decided and called nothing before."""
+    """Yield the calls whose statement can run again around their result.
+
+    Such a statement has decided and called nothing before the call.
+    """
     counts: dict[str, itertools.count[int]] = {}
     for statement in statements_in(scope):
         if isinstance(statement, _SIMPLE):
@@ -38,7 +41,7 @@ def find_calls(scope: Scope) -> Iterator[CallSite]:
 
 
 def _first_calls(node: ast.AST) -> Iterator[ast.Call]:
-    """The one that is made first, and those around it, whose arguments are then not evaluated again."""
+    """Yield the first call to be made, and those around it, whose arguments are then not evaluated again."""
     if isinstance(node, ast.Call):
         yield node
     parts = list(ast.iter_child_nodes(node))
@@ -51,7 +54,7 @@ def _first_calls(node: ast.AST) -> Iterator[ast.Call]:
 
 
 def operand_before(site: CallSite) -> str | None:
-    """An attribute or an item that the statement has read before the call, and holds on to."""
+    """Return an attribute or an item that the statement has read before the call, and holds on to."""
     start = site.node.lineno, site.node.col_offset
     callees = {
         inner
@@ -74,7 +77,7 @@ def _evaluated_by(statement: ast.stmt) -> ast.expr | None:
 
 
 def calls_at(frame: types.FrameType, scope: Scope) -> list[CallSite]:
-    """The one that the frame is in. Python 3.10 knows only the line, which may have several."""
+    """Return the call that the frame is in. Python 3.10 knows only the line, which may have several."""
     sites = find_calls(scope)
     if positions := getattr(frame.f_code, "co_positions", None):
         _, line, _, column = next(itertools.islice(positions(), frame.f_lasti // 2, None))
@@ -91,16 +94,17 @@ def loops_around(site: CallSite, scope: Scope) -> int:
 
 
 def leads_to_library_loop(code: types.CodeType) -> bool:
-    """Whether this is our hook on a library's loop, or a library's wrapper that may pass its arguments to it.
+    """Return whether this is our hook on a library's loop, or a library's wrapper that may lead to it.
 
-    Such a wrapper can be called again without knowing what it was given. Unsloth puts one around `train`.
+    Such a wrapper passes its arguments on, so it can be called again without knowing what it was given.
+    Unsloth puts one around `train`.
     """
     takes_anything = code.co_flags & _ANY_ARGUMENTS == _ANY_ARGUMENTS
     return takes_anything and not frames.is_users_code(code)
 
 
 def callee_of(call: ast.Call, scope: dict[str, Any], variables: Mapping[str, Any], receiver: object) -> Any:
-    """The plain function behind a call, found without calling anything. It may raise any error.
+    """Return the plain function behind a call, found without calling anything. This may raise any error.
 
     `receiver` is the first argument that the function got, which stands in for `Trainer(...)` or `super()`.
     """

@@ -45,7 +45,7 @@ class CellCode:
 
     @functools.cached_property
     def temporaries(self) -> frozenset[str]:
-        """Those of `assigns` that each pass of its loops binds before it reads them."""
+        """The variables among `assigns` that each pass of its loops binds before it reads them."""
         return frozenset(loop_temporaries(self.tree))
 
     @functools.cached_property

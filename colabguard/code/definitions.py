@@ -17,7 +17,10 @@ from colabguard.compat.bytecode import nested_in
 
 
 def compile_like(statements: list[ast.stmt], file: str, like: CodeType) -> CodeType:
-    """With the `__future__` that `like` had. Any warning has been shown once."""
+    """Compile statements with the `__future__` that `like` had.
+
+    Warnings are hidden, as each has been shown once.
+    """
     flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT | like.co_flags & __future__.annotations.compiler_flag
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -38,7 +41,10 @@ class Definition:
     is_alone: bool  # IPython compiles each statement of a cell by itself, which gives other bytecode
 
     def parse(self) -> tuple[list[ast.stmt], ast.FunctionDef]:
-        """New statements to change and compile, and the `def` within them. Raises LookupError."""
+        """Return new statements to change and compile, and the `def` within them.
+
+        Raise LookupError if the text has no such `def`.
+        """
         body = parse(self.text).body
         wanted = (self.code.co_name, self.code.co_firstlineno)
         for statement in body:
@@ -48,14 +54,17 @@ class Definition:
         raise LookupError(self.code.co_name)
 
     def compile(self, statements: list[ast.stmt], name: str = "") -> CodeType:
-        """The function's code, from those statements. `name` is its new one, if it was renamed."""
+        """Compile those statements, and return the function's code. `name` is its new name, if it has one."""
         wanted = name or self.code.co_name, self.code.co_firstlineno
         found = nested_in(compile_like(statements, self.code.co_filename, self.code))
         return next(code for code in found if (code.co_name, code.co_firstlineno) == wanted)
 
 
 def definition_of(code: CodeType) -> Definition | None:
-    """None unless a text is at hand that gives exactly this code: a file may have been edited since."""
+    """Return the definition of this code, or None unless a text at hand gives exactly this code.
+
+    A file may have been edited since.
+    """
     code = original_of(code)
     name = os.path.basename(code.co_filename)  # for a cell, a hash of its text, which outlasts the kernel
     texts = (source.text for file, source in frames.sources.items() if os.path.basename(file) == name)
@@ -64,7 +73,10 @@ def definition_of(code: CodeType) -> Definition | None:
 
 @functools.lru_cache(maxsize=128)
 def _matching(code: CodeType, file: str, text: str) -> Definition | None:
-    """`file` is for the cache, as code from two files can be equal."""
+    """Return the definition in `text` that compiles to this code, if there is one.
+
+    `file` is for the cache, as code from two files can be equal.
+    """
     for is_alone in (True, False):
         definition = Definition(code, text, is_alone)
         try:

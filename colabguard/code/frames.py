@@ -27,13 +27,13 @@ def is_users_code(code: CodeType) -> bool:
 
 
 def runs_users_code(thread: threading.Thread) -> bool:
-    """Is this a background thread with one of the user's frames on its stack?"""
+    """Return whether this is a background thread with one of the user's frames on its stack."""
     frame = sys._current_frames().get(thread.ident or 0)
     return thread is not threading.main_thread() and frame is not None and any(map(is_users, outward(frame)))
 
 
 def outward(frame: FrameType | None = None) -> Iterator[FrameType]:
-    """From the caller up to the cell's own frame."""
+    """Yield the frames from this one, or else the caller's, up to the cell's own."""
     frame = frame or sys._getframe(1)
     while frame is not None and frame.f_code.co_name != "run_code":
         yield frame
@@ -49,7 +49,10 @@ def as_frame(frame: FrameType, line: int | None = None) -> Frame:
 
 
 def line_in(code: CodeType, place: Frame) -> int | None:
-    """The line of this code that a frame of a report stands for, with its short name for the file."""
+    """Return the line of this code that a frame of a report stands for, if any.
+
+    Such a frame has only a short name for the file.
+    """
     if function_name(code.co_name) != place.function:
         return None
     if source := sources.get(code.co_filename):
@@ -66,13 +69,13 @@ def source_of(file: str) -> str:
 
 
 def users_locals() -> dict[str, Any]:
-    """The variables of the user's functions that are running. An inner one hides an outer one's."""
+    """Return the variables of the user's functions that are running. An inner one hides an outer one's."""
     functions = [frame for frame in users_frames() if is_function(frame)]
     return {name: value for frame in reversed(functions) for name, value in variables_of(frame).items()}
 
 
 def name_of(value: object, frames: list[FrameType]) -> str | None:
-    """The variable that holds this very object, in the innermost frame that has one."""
+    """Return the variable that holds this very object, in the innermost frame that has one."""
     for frame in frames:
         for name, held in variables_of(frame).items():
             if held is value and not name.startswith("_"):

@@ -50,7 +50,7 @@ class LoopSite:
 
 
 def blocks(node: ast.AST) -> Iterator[list[ast.stmt]]:
-    """The statement lists directly inside a statement that run in its scope."""
+    """Yield the statement lists directly inside a statement that run in its scope."""
     if not isinstance(node, DEFINITIONS):
         for holder in (node, *getattr(node, "handlers", ()), *getattr(node, "cases", ())):
             for name in ("body", "orelse", "finalbody"):
@@ -59,7 +59,7 @@ def blocks(node: ast.AST) -> Iterator[list[ast.stmt]]:
 
 
 def statements_in(scope: ast.AST) -> Iterator[ast.stmt]:
-    """At any depth, without those of the functions and classes in it."""
+    """Yield a scope's statements at any depth, without those of the functions and classes in it."""
     for block in [scope.body] if isinstance(scope, ast.FunctionDef) else blocks(scope):
         for node in block:
             yield node
@@ -116,7 +116,7 @@ def _wrapping(loop: ast.For, earlier: list[ast.stmt], parent: ast.AST) -> Wrappi
 
 
 def steps_optimizers(node: ast.AST) -> bool:
-    """Is this `for opt in optimizers: opt.step()`, whose passes together make one step?"""
+    """Return whether this is `for opt in optimizers: opt.step()`, whose passes together make one step."""
     if not isinstance(node, ast.For):
         return False
     inner = [each for statement in node.body for each in ast.walk(statement)]
@@ -132,7 +132,7 @@ def steps_optimizers(node: ast.AST) -> bool:
 def find_loops(
     scope: Scope, first: int = 0, is_wanted: Callable[[LoopSite], bool] = lambda site: True
 ) -> list[LoopSite]:
-    """Those that may hold steps, numbered from `first`."""
+    """Return the loops of a scope that may hold steps, numbered from `first`."""
     sites: list[LoopSite] = []
     seen: dict[str, int] = {}
     root = scope.name if isinstance(scope, ast.FunctionDef) else ""
@@ -167,7 +167,7 @@ def _read_header(site: LoopSite, loop: ast.For, wrapping: Wrapping | None) -> No
 
 
 def _may_hold_steps(loop: ast.For | ast.While) -> bool:
-    """An inner loop that cannot is left alone, at full speed."""
+    """Return whether a loop may hold steps. An inner loop that cannot is left alone, at full speed."""
     return is_risky(*loop.body) and not steps_optimizers(loop)
 
 

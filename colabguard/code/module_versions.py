@@ -26,11 +26,14 @@ class ModuleVersions:
         self._seen: dict[str, tuple[object, int]] = {}
 
     def any_edited(self) -> bool:
-        """Since this process loaded it."""
+        """Return whether any of the files has been edited since this process loaded it."""
         return any(stamp != on_disk(path) for path, stamp in self.update().items())
 
     def update(self) -> dict[str, int]:
-        """Call after any code that may import. A reload shows as a new `__spec__`."""
+        """Note the modules that have been loaded, and return the stamp of each by its path.
+
+        Call it after any code that may import. A reload shows as a new `__spec__`.
+        """
         seen = {}
         for module in local_modules():
             path = vars(module)["__file__"]  # not the name: torch generates modules, a file for each process
@@ -42,17 +45,22 @@ class ModuleVersions:
 
 
 class ImportFreshness:
-    """Compares the modules that this child has loaded with their files, and with the notebook's."""
+    """A comparison of the modules that this child has loaded with their files, and with the notebook's."""
 
     def __init__(self) -> None:
-        self._started = self._checked = time.time_ns()
+        self._started = time.time_ns()
+        self._checked = self._started
         self._stamps = ModuleVersions()
 
     def note_imports(self) -> None:
         self._stamps.update()
 
     def is_stale(self, notebook: dict[str, int], *, any_install: bool) -> bool:
-        """An edit that the notebook has not reloaded does not count: it runs the old code too."""
+        """Return whether a loaded module has been edited or reinstalled since.
+
+        An edit that the notebook has not reloaded does not count: it runs the old code too. With
+        `any_install`, any change to a folder of packages counts.
+        """
         for path, stamp in self._stamps.update().items():
             if stamp != on_disk(path) and stamp != notebook.get(path):
                 return True

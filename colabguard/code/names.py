@@ -1,4 +1,4 @@
-"""Which of the notebook's names a cell or a function needs."""
+"""Which of the notebook's names a cell or a function needs, and which it binds, changes and imports."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ _SCOPES = (
 
 
 def names_in_annotations(annotation: object) -> set[str]:
-    """Those inside strings, as in `list["Node"]`, which `get_type_hints` looks up."""
+    """Return the names inside an annotation's strings, as in `list["Node"]`.
+
+    `get_type_hints` looks those up.
+    """
     if isinstance(annotation, typing.ForwardRef):
         annotation = annotation.__forward_arg__
     if type(annotation) is str:
@@ -30,7 +33,10 @@ def names_in_annotations(annotation: object) -> set[str]:
 
 
 def _quoted_in_annotations(tree: ast.AST) -> set[str]:
-    """The same for the annotations in a cell's text. Under `from __future__` all of each is a string."""
+    """Return every word in the annotations of a cell's text.
+
+    Under `from __future__ import annotations`, all of each is a string.
+    """
     found = (getattr(node, name, None) for node in ast.walk(tree) for name in ("annotation", "returns"))
     return {word for annotation in found if annotation for word in WORD.findall(ast.unparse(annotation))}
 
@@ -45,7 +51,7 @@ class Needs:
 
 
 def parse(source: str) -> ast.Module:
-    """The tree, or an empty one: the child reports a syntax error as a plain cell does."""
+    """Return the source's tree, or an empty one: the child reports a syntax error as a plain cell does."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -72,14 +78,14 @@ def needs_of(source: str) -> Needs:
 
 
 def read_before_bound(statement: ast.stmt) -> set[str]:
-    """The names whose earlier values it may use."""
+    """Return the names whose earlier values a statement may use."""
     order = _Order()
     order.block([statement], set())
     return order.read_first | order.maybe_read_first
 
 
 class _Order:
-    """Finds the names that the cell may read before it has bound them."""
+    """A walk that finds the names which the cell may read before it has bound them."""
 
     def __init__(self) -> None:
         self.read_first: set[str] = set()
@@ -87,7 +93,7 @@ class _Order:
         self._stored: set[str] = set()
 
     def block(self, body: Iterable[ast.stmt], bound: set[str]) -> set[str]:
-        """Returns the names that are certainly bound afterwards."""
+        """Walk a block, and return the names that are certainly bound afterwards."""
         bound = set(bound)
         for node in body:
             if isinstance(node, ast.For | ast.AsyncFor):
@@ -141,12 +147,12 @@ def _names(root: ast.AST, nested: bool) -> Iterator[tuple[ast.Name, bool]]:
 
 
 def bound_by(alias: ast.alias) -> str:
-    """`import a.b` binds only `a`."""
+    """Return the name that an import binds: `import a.b` binds only `a`."""
     return (alias.asname or alias.name).partition(".")[0]
 
 
 def imports_in(tree: ast.AST) -> list[str]:
-    """Every module that an import statement may name. Some are attributes, not modules."""
+    """Return every module that an import statement may name. Some are attributes, not modules."""
     found = []
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
@@ -157,7 +163,7 @@ def imports_in(tree: ast.AST) -> list[str]:
 
 
 def assigned_attributes(tree: ast.AST) -> set[tuple[str, ...]]:
-    """The targets of `a.b.c = ...`, as ("a", "b", "c")."""
+    """Return the targets of `a.b.c = ...`, as ("a", "b", "c")."""
     found = set()
     for node in ast.walk(tree):
         if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
@@ -172,7 +178,7 @@ def assigned_attributes(tree: ast.AST) -> set[tuple[str, ...]]:
 
 
 def changed_by(tree: ast.AST) -> set[str]:
-    """The variables that code binds or assigns into at its top level, other than by importing."""
+    """Return the variables that code binds or assigns into at its top level, other than by importing."""
     found = set[str]()
     pending = [tree]
     while pending:
@@ -190,7 +196,7 @@ def changed_by(tree: ast.AST) -> set[str]:
 
 
 def loop_temporaries(tree: ast.Module) -> set[str]:
-    """The names that each pass of the top-level loops binds before it reads them."""
+    """Return the names that each pass of the top-level loops binds before it reads them."""
     loops = [node for node in tree.body if isinstance(node, ast.For | ast.While | ast.With)]
     others = ast.Module([node for node in tree.body if node not in loops], [])
     within = ast.Module(list(loops), [])
@@ -203,5 +209,5 @@ def loop_temporaries(tree: ast.Module) -> set[str]:
 
 
 def has_code(text: str) -> bool:
-    """As opposed to blank lines and comments."""
+    """Return whether the text has more than blank lines and comments."""
     return any(line.strip() and not line.lstrip().startswith("#") for line in text.split("\n"))

@@ -1,4 +1,4 @@
-"""Whose code something is: the user's own, an installed package's, or ours."""
+"""Whose code something is (the user's, a package's or ours), how it is imported, and its original form."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _originals: weakref.WeakKeyDictionary[CodeType, CodeType] = weakref.WeakKeyDicti
 
 
 def is_local(module: object) -> bool:
-    """Is this the user's own file, which may be edited, as opposed to an installed package?"""
+    """Return whether a module is the user's own file, which may be edited, and not an installed package."""
     if not isinstance(module, types.ModuleType) or not _has_local_file(module):
         return False
     # A library may generate modules outside its own folder, as Inductor does for compiled kernels.
@@ -47,12 +47,12 @@ def is_local_file(path: str) -> bool:
 
 
 def is_installed(path: object) -> bool:
-    """Of a file or a folder: is it Python's, a package's, or ours?"""
+    """Return whether a file or a folder is Python's, a package's, or ours."""
     return f"{path}/".startswith(_INSTALLED) or "-packages/" in f"{path}/"
 
 
 def is_interpreters_folder(folder: object) -> bool:
-    """Whether Python itself puts this folder on `sys.path`, unlike a `site-packages` that the user keeps."""
+    """Return whether Python itself puts this folder on `sys.path`, unlike a user's own `site-packages`."""
     return f"{folder}/".startswith((*_INSTALLED, os.path.join(site.getusersitepackages(), "")))
 
 
@@ -61,7 +61,7 @@ def is_native(cls: type) -> bool:
 
 
 def resolve(owner: object, name: str) -> Any:
-    """`getattr` for a dotted name."""
+    """Return an attribute as `getattr` does, but by a dotted name."""
     return functools.reduce(getattr, name.split("."), owner)
 
 
@@ -78,7 +78,10 @@ _local: list[types.ModuleType] = []
 
 
 def local_modules() -> list[types.ModuleType]:
-    """The user's own. Each cell asks several times, and torch alone brings thousands to look through."""
+    """Return the user's own modules.
+
+    The list is cached: each cell asks several times, and torch alone brings thousands to look through.
+    """
     global _imported, _local
     if sys.modules != _imported:
         _imported = sys.modules.copy()
@@ -104,5 +107,5 @@ def note_rewritten(rewritten: CodeType, original: CodeType) -> None:
 
 
 def original_of(code: CodeType) -> CodeType:
-    """Only this is ever stored, compared or sent."""
+    """Return the code as it was before we rewrote it. Only that is ever stored, compared or sent."""
     return _originals.get(code, code) if _originals else code

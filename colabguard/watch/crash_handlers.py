@@ -91,7 +91,7 @@ def _start_dumping(path: Path) -> None:
 
 
 def rearm() -> None:
-    """Off and on again: faulthandler does not notice when its handlers have been replaced."""
+    """Turn faulthandler off and on again, as it does not notice when its handlers have been replaced."""
     faulthandler.disable()
     for number in (DUMP_SIGNAL, FREEZE_SIGNAL):
         faulthandler.unregister(number)
@@ -103,7 +103,10 @@ def rearm() -> None:
 
 
 def before_dying(describe: Callable[[bool], None]) -> None:
-    """Have it called, perhaps in a copy of this process. It gets whether the survey signal was the reason."""
+    """Have `describe` called as the process dies, perhaps in a copy of the process.
+
+    Its argument says whether the survey signal was the reason.
+    """
     global _describe
     _describe = ctypes.CFUNCTYPE(None, ctypes.c_int)(describe)
     if _native:
@@ -112,7 +115,10 @@ def before_dying(describe: Callable[[bool], None]) -> None:
 
 
 def _enable_elsewhere(file: Any = None, *args: Any, **kwargs: Any) -> None:
-    """It is on already. A cell that enables it again would take the stack away from the report."""
+    """Stand in for `faulthandler.enable`, and ignore a call that asks for stderr.
+
+    It is on already. A cell that enables it again would take the stack away from the report.
+    """
     if file not in (None, 2, sys.stderr, sys.__stderr__):
         _enable(file, *args, **kwargs)
 
@@ -131,7 +137,10 @@ def label(role: Role, name: str) -> None:
 
 
 def note_loading(indices: Sequence[int], sample: int | None = None) -> None:
-    """In a loader's worker: the batch and the sample that it is at. No indices: it has got past."""
+    """Record, in a loader's worker, the batch and the sample that it is at.
+
+    Empty `indices` say that it has got past the batch.
+    """
     if not indices and os.fstat(_dump).st_size > 1 << 14:  # only the end of a long file is read
         os.ftruncate(_dump, _header_size)  # the label stays, as the worker may be frozen at any moment
     _write(
@@ -167,7 +176,10 @@ def dump_stacks() -> None:
 
 
 def _patch_getsignal() -> None:
-    """Lightning saves every handler and puts it back. For ours, Python would give it the default."""
+    """Have `signal.getsignal` return None for our native handlers.
+
+    Lightning saves every handler and puts it back. For ours, Python would give it the default.
+    """
     real = signal.getsignal
     ours = {
         signal.SIGSEGV,
@@ -206,7 +218,7 @@ def _patch_exit() -> None:
 
 
 def _patch_threads() -> None:
-    """faulthandler knows threads only by number."""
+    """Record each new thread's name, as faulthandler knows threads only by number."""
     real = threading.Thread.start
 
     @functools.wraps(real)
@@ -220,7 +232,7 @@ def _patch_threads() -> None:
 
 
 class _StartDumping:
-    """Unpickled by a spawned process, before it runs its target."""
+    """An object that a spawned process unpickles before it runs its target, which starts its dump."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -246,7 +258,7 @@ def _patch_subprocesses(folder: ProcessDir) -> None:
 
 
 def _introduce(process: Any) -> None:
-    """In a new process, before its target runs."""
+    """Label a new process and let the libraries prepare it, before its target runs."""
     label("other", process.name)
     for prepare in _worker_support():
         with BestEffort("preparing a worker"):

@@ -33,7 +33,7 @@ class Hit(NamedTuple):
 
 
 class Tracer(ABC):
-    """Looks closely at the one step of a replay that failed the first time."""
+    """A close observer of the one step of a replay that failed the first time."""
 
     @abstractmethod
     def start(self) -> None: ...
@@ -43,11 +43,11 @@ class Tracer(ABC):
 
     @abstractmethod
     def at_cell(self, program: str) -> None:
-        """Before the cell begins, while its variables are as they were sent."""
+        """Note the cell before it begins, while its variables are as they were sent."""
 
     @abstractmethod
     def at_pass(self, loop: ast.For | ast.While, item: object) -> None:
-        """A pass of the training loop begins. `loop` is as the user wrote it."""
+        """Note that a pass of the training loop begins. `loop` is as the user wrote it."""
 
     @abstractmethod
     def explain(self, hit: Hit) -> None:
@@ -58,22 +58,23 @@ class Training:
     """One cell's training, as a framework sees it. This class itself sees none."""
 
     def watching(self, steps: StepCounter) -> AbstractContextManager[None]:
-        """Around the cell's code, while the framework tells `steps` of optimizers and backward passes."""
+        """Return a block for the cell's code, in which `steps` hears of optimizers and backward passes."""
         return contextlib.nullcontext()
 
     def unrecorded(self) -> AbstractContextManager[None]:
-        """Around our own work in the middle of a cell, which neither the ring nor the user's code may see."""
+        """Return a block for our own work in mid-cell, which neither the ring nor the user's code may see."""
         return contextlib.nullcontext()
 
     def end_step(self, batch: Iterable[Any] | None) -> tuple[float | None, Hit | None]:
-        """The loss of the step that is ending, and the first weight that it has ruined.
+        """Return the loss of the step that is ending, and the first weight that it has ruined.
 
-        `batch` has the loop's own variables, which are looked at only after a hit. None: check no weight.
+        `batch` has the loop's own variables, which are looked at only after a hit. If it is None, no weight
+        is checked.
         """
         return None, None
 
     def loss_as_hit(self) -> Hit | None:
-        """Of the step that has just ended, whose loss is not finite."""
+        """Return a hit for the step that has just ended, whose loss is not finite."""
         return None
 
     def weights_are_finite(self) -> bool:
@@ -97,21 +98,21 @@ class Framework:
     """The hooks of a library that computes, such as torch, in one process."""
 
     def describe(self, runtime: Runtime) -> Runtime:
-        """The runtime, with the framework's versions and its recorder."""
+        """Return the runtime with the framework's versions and its recorder added."""
         return runtime
 
     def training(self, namespace: Namespace) -> Training:
-        """For one cell."""
+        """Return a new `Training` for one cell."""
         return Training()
 
     def failing_ops(self, error: BaseException) -> list[Op]:
-        """The ops that an exception came out of, outermost first."""
+        """Return the ops that an exception came out of, outermost first."""
         return []
 
     def survey_full_device(self, error: BaseException, free_ours: Callable[[], None]) -> FullDevice | None:
-        """If that is what the exception is about. It then frees what the failed step still holds.
+        """Return what fills the device, if a full device is what the exception is about.
 
-        `free_ours` frees what only colabguard keeps alive.
+        It then frees what the failed step still holds. `free_ours` frees what only colabguard keeps alive.
         """
         return None
 

@@ -30,7 +30,8 @@ from colabguard.watch.scene.describe import describe_scene, present_places
 from colabguard.watch.scene.variables import name_of
 
 _BETWEEN_LOOKS = 0.5  # seconds, at the memory of the GPU
-_NOTICE_AFTER, _STOP_AFTER = 5, 20  # steps in a row whose loss is not finite
+_NOTICE_AFTER = 5  # steps in a row whose loss is not finite
+_STOP_AFTER = 20  # such steps
 _BLOWN_UP = 1000  # times the least loss
 _PAST_THE_LOSS = ("gradient", "update")
 _LOOKS = 32  # that are kept. As many steps at the start get one each.
@@ -40,7 +41,7 @@ LibraryStep = tuple[float | None, Callable[[], Hit | None]]  # its loss, and how
 
 
 class _Ruin(NamedTuple):
-    """What is kept of a `Hit` while training goes on. It keeps no tensor alive."""
+    """The part of a `Hit` that is kept while training goes on. It keeps no tensor alive."""
 
     tensor: weakref.ref[Any] | None  # None if only the loss is not finite
     lasts: Callable[[], bool]
@@ -48,7 +49,7 @@ class _Ruin(NamedTuple):
 
 
 class Health:
-    """Checks the weights and the loss as each step ends."""
+    """The check of the weights and the loss as each step ends."""
 
     def __init__(
         self,
@@ -62,7 +63,8 @@ class Health:
         self._replayed_step = replayed_step
         self._last_good = last_good
         self._bad_losses = 0  # in a row
-        self._least_loss, self._last_loss = math.inf, 0.0  # in magnitude, of the finite ones
+        self._least_loss = math.inf  # in magnitude, of the finite ones
+        self._last_loss = 0.0  # likewise
         self._training = training
         self._policy = policy
         self._board = board
@@ -89,7 +91,7 @@ class Health:
         stack: list[FrameType],
         ended: LibraryStep | None = None,
     ) -> float | None:
-        """Returns the loss of the step that is ending. Raises `Halt` if the cell must stop.
+        """Check the step that is ending, and return its loss. Raise `Halt` if the cell must stop.
 
         `ended` is given by a library whose steps the framework does not see.
         """
@@ -139,7 +141,10 @@ class Health:
             self._send(FiniteAgain())
 
     def _note_bad_loss(self, good_steps: int) -> Hit | None:
-        """No weight is ruined, but nothing is learnt either."""
+        """Count a step whose loss is not finite, and return a hit if one is due.
+
+        No weight is ruined, but nothing is learnt either.
+        """
         self._bad_losses += 1
         if self._bad_losses == _NOTICE_AFTER and self._replayed_step is None:
             then = f" The cell stops if that lasts for {_STOP_AFTER}." if self._policy == "stop" else ""
@@ -171,16 +176,21 @@ class Health:
         )
 
     def _look_at_devices(self, good_steps: int) -> None:
-        self._next_look, looks = time.monotonic() + _BETWEEN_LOOKS, self._device_memory
+        self._next_look = time.monotonic() + _BETWEEN_LOOKS
+        looks = self._device_memory
         used = [devices.memory_in_use() for devices in device_support()]
         self._board.words[DEVICE_MEMORY] = sum(reserved for _, reserved in used)
         if looks and good_steps <= looks[-1][0]:  # the count has started again, or a second optimizer steps
             earlier = [look for look in looks if look[0] < good_steps]
-            self._device_memory = looks = deque(earlier, maxlen=_LOOKS)
+            looks = deque(earlier, maxlen=_LOOKS)
+            self._device_memory = looks
         looks.append((good_steps, sum(allocated for allocated, _ in used)))
 
     def device_growth(self) -> float | None:
-        """In bytes per step, lately. The first step is left out, as it makes the optimizer's state."""
+        """Return the recent growth of device memory, in bytes per step.
+
+        The first step is left out, as it makes the optimizer's state.
+        """
         looks = [look for look in self._device_memory if look[0]]
         if len(looks) < 2:
             return None
@@ -196,7 +206,7 @@ class Health:
             self._diverged_trial = trial
             return
         self._send(WentNonFinite(dataclasses.replace(found, scene=_scene_of(hit, stack))))
-        # On its way to the failing step, a replay passes those that the first run got over.
+        # Before the failing step, a replay passes those that the first run got over.
         if self._policy == "stop" and good_steps >= (self._replayed_step or 0):
             self.hit = hit
         else:
@@ -204,7 +214,10 @@ class Health:
             self._ruin = _Ruin(tensor, hit.lasts, self._training.optimizers_seen())
 
     def is_worth_a_snapshot(self) -> bool:
-        """Raises instead if the user has not yet heard what is wrong."""
+        """Return whether the training is healthy enough for a snapshot.
+
+        Raise GuardError instead if the user has not yet heard what is wrong.
+        """
         if (
             self.hit
             or self._ruin

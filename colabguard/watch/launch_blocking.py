@@ -17,7 +17,7 @@ _VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
 def _count_gpus(visible: str | None) -> int:
-    """Count without any library, and without starting the driver."""
+    """Count the visible GPUs without any library, and without starting the driver."""
     present = len(glob.glob("/dev/nvidia[0-9]*"))
     if visible is None:
         return present
@@ -28,7 +28,7 @@ def _count_gpus(visible: str | None) -> int:
 
 
 class LaunchBlocking:
-    """Follows CUDA_VISIBLE_DEVICES, unless the user has chosen."""
+    """The setting of CUDA_LAUNCH_BLOCKING, which follows CUDA_VISIBLE_DEVICES unless the user has chosen."""
 
     def __init__(self) -> None:
         self.is_on = os.environ.get(_BLOCKING) == "1"  # for this process's own driver

@@ -46,23 +46,23 @@ class LibraryLoop(ABC):
     caller: FrameType  # set while it runs
 
     def __init__(self, name: str, owner: Any) -> None:
-        """`name` is that of its `LoopSupport`, and `owner` the object whose method the user has called."""
+        """Take the `name` of its `LoopSupport`, and the `owner` whose method the user has called."""
         self.name = name
         self.owner = owner
         self.obstacle = ""  # why it cannot be resumed
 
     @abstractmethod
     def counters(self) -> dict[str, float]:
-        """What the library itself calls the step that is ending."""
+        """Return the library's own counters for the step that is ending."""
 
     @abstractmethod
     def saved(self) -> dict[str, Any]:
-        """Between two steps: what resuming needs beside the state of `owner`."""
+        """Return what resuming needs beside the state of `owner`. It is called between two steps."""
 
 
 @functools.lru_cache(maxsize=1024)
 def _loop_names(file: str, line: int) -> tuple[str, ...]:
-    """The counters of the loops around a line, within its function, outermost first."""
+    """Return the counters of the loops around a line, within its function, outermost first."""
     names: list[str] = []
     node: ast.AST | None = parse(frames.source_of(file))
     while node is not None:
@@ -85,7 +85,7 @@ def _spans(node: ast.AST, line: int) -> bool:
 
 
 def named_loop_items(stack: list[FrameType]) -> Iterator[tuple[str, Any]]:
-    """What the user's loops last drew, taken apart by one level."""
+    """Yield what the user's loops last drew, with its names, taken apart by one level."""
     for frame in filter(frames.is_users, stack):
         scope = variables_of(frame)
         for name in _loop_names(frame.f_code.co_filename, frame.f_lineno):
@@ -103,12 +103,12 @@ def loop_items(stack: list[FrameType]) -> Iterator[Any]:
 
 
 def forget_sources() -> None:
-    """Before each cell: a file name may have another text by now."""
+    """Clear the cached loop counters before each cell: a file name may have another text by now."""
     _loop_names.cache_clear()
 
 
 def loop_variables(stack: list[FrameType]) -> dict[str, float]:
-    """Numbers only: a string may be a secret."""
+    """Return the counters of the running loops. Only numbers are taken: a string may be a secret."""
     found: dict[str, float] = {}
     for frame in reversed(stack):
         if frame.f_code.co_filename not in _without_counters:
@@ -141,7 +141,10 @@ def _library_counters(code: types.CodeType) -> tuple[str, ...]:
 
 
 def planned_steps(loops: list[Loop], steps: int, *, is_in_pass: bool) -> int:
-    """0 unless every length is known, and each step so far has taken the same number of passes."""
+    """Return how many steps the loops will make in all.
+
+    That is 0 unless every length is known, and each step so far has taken the same number of passes.
+    """
     lengths = list(map(_length_of, loops))
     passes = 0
     if not (loops and all(lengths)):
@@ -155,7 +158,7 @@ def planned_steps(loops: list[Loop], steps: int, *, is_in_pass: bool) -> int:
 
 
 def _length_of(loop: Loop) -> int:
-    """The shortest of its sources, as in `zip`. 0 if that is not known."""
+    """Return the length of a loop's shortest source, as in `zip`, or 0 if that is not known."""
     known = [length for source in loop.sources if (length := _length(source))]
     zipped = max((len(source.__reduce__()[1]) for source in loop.sources if type(source) is zip), default=1)
     return 0 if loop.site.is_sliced or len(known) < max(zipped, 1) else min(known)

@@ -27,20 +27,23 @@ class StepObserver:
     """Something that follows a cell's steps. Each method runs inside the cell, on the thread that steps."""
 
     def before_computing(self) -> None:
-        """A forward or a backward pass of the first steps is about to begin."""
+        """React as a forward or a backward pass of the first steps is about to begin."""
 
     def after_step(self) -> None:
-        """A step has ended healthy."""
+        """React to a step that has ended healthy."""
 
     def after_pass(self) -> None:
-        """A pass of a loop that holds steps has ended. Only here can the cell be resumed."""
+        """React to the end of a pass of a loop that holds steps. Only here can the cell be resumed."""
 
     def after_resuming(self) -> None:
-        """The cell has got back to where its snapshot was taken."""
+        """React once the cell has got back to where its snapshot was taken."""
 
 
 class Examine(Protocol):
-    """Gets the number of good steps, the loop's counters and the stack. Returns the loss, or raises."""
+    """The check of a step, which returns the loss or raises.
+
+    It gets the number of good steps, the loop's counters and the stack.
+    """
 
     def __call__(
         self, good_steps: int, counters: dict[str, float], stack: list[FrameType], ended: Any = None, /
@@ -48,11 +51,12 @@ class Examine(Protocol):
 
 
 _PLAN_EVERY = 64  # steps
-_ALWAYS_POSTED, _POST_EVERY = 2000, 2e-4  # beyond so many passes, a post at most every so many seconds
+_ALWAYS_POSTED = 2000  # passes
+_POST_EVERY = 2e-4  # seconds, at least, between the posts of later passes
 
 
 class StepCounter:
-    """Counts the steps of one cell, posts each on the scoreboard, and tells its observers."""
+    """The count of one cell's steps. It posts each on the scoreboard, and tells its observers."""
 
     def __init__(self, board: Scoreboard, examine: Examine) -> None:
         self._board = board
@@ -84,7 +88,7 @@ class StepCounter:
 
     @property
     def own_count(self) -> int:
-        """Without the steps that a snapshot stands for."""
+        """The number of steps, without those that a snapshot stands for."""
         return self.count - self._resumed_at[0].count
 
     def add_observer(self, observer: StepObserver) -> None:
@@ -100,7 +104,7 @@ class StepCounter:
         self._board.post(dataclasses.replace(step, seconds=self._seconds()))
 
     def resumed(self) -> None:
-        """The cell is back in its loop. Nothing that happened on the way there counts."""
+        """Note that the cell is back in its loop. Nothing that happened while it got there counts."""
         self.start_from(*self._resumed_at)
         for observer in self._observers:
             observer.after_resuming()
@@ -119,7 +123,7 @@ class StepCounter:
             self.count = 0
 
     def optimizer_stepped(self, optimizer: int, stack: list[FrameType]) -> None:
-        """`optimizer` is its id."""
+        """Count an optimizer's step. `optimizer` is its id."""
         self._upgrade(OPTIMIZER)
         batches.in_use.has_stepped = True
         if self.library:
@@ -140,13 +144,13 @@ class StepCounter:
             self._finish(variables, {} if loss is None else {"loss": loss})
 
     def expect_optimizers(self, optimizers: set[int]) -> None:
-        """By their ids, before the first pass has shown which of them step in it."""
+        """Expect the optimizers with these ids, before the first pass has shown which of them step in it."""
         if self.loops and not (self._expected or self._group):
             self._expected = optimizers
             self.loops[-1].watched = True
 
     def library_stepped(self, counters: dict[str, float], ended: object) -> None:
-        """A step of a library that has its own optimizers. `ended` is for `Examine`."""
+        """Count a step of a library that has its own optimizers. `ended` is passed to `Examine`."""
         self._upgrade(OPTIMIZER)
         stack = list(frames.outward())
         variables = loop_variables([frame for frame in stack if frames.is_users(frame)]) | counters
@@ -166,7 +170,7 @@ class StepCounter:
             self._finish(self._group_variables, {} if self._loss is None else {"loss": self._loss})
 
     def mark(self, metrics: dict[str, object]) -> None:
-        """For `colabguard.step`."""
+        """Count a call of `colabguard.step`, or add its metrics to the last optimizer step."""
         if os.getpid() != self._pid:
             return
         values = {name: _number(value) for name, value in metrics.items()}
@@ -183,10 +187,11 @@ class StepCounter:
             observer.before_computing()
 
     def note_backward(self) -> None:
-        """Without an optimizer, the loop that calls backward is the one to count."""
+        """Note a backward pass. Without an optimizer, the loop that calls backward is the one to count."""
         if self.kind == PASS and self.loops and self._counted_loop is not self.loops[-1]:
             if not self._trains:
-                self.count = self._words[GOOD_STEPS] = 0
+                self.count = 0
+                self._words[GOOD_STEPS] = 0
             self._counted_loop = self.loops[-1]
             self._trains = True
             self._counted_loop.watched = True
@@ -196,10 +201,14 @@ class StepCounter:
             self._counted_loop = loop
             loop.watched = True
             if not loop.done:
-                self.count = self._words[GOOD_STEPS] = 0
+                self.count = 0
+                self._words[GOOD_STEPS] = 0
 
     def expect(self, done: int, total: int | None) -> None:
-        """A library's loop has made `done` of its steps. If nothing else has trained, its count is ours."""
+        """Note that a library's loop has made `done` of its `total` steps.
+
+        If nothing else has trained, its count becomes ours.
+        """
         if done and not (self.has_optimizer and self.count):
             self.start_from(Step(done), OPTIMIZER)
             self.resumed()
@@ -208,7 +217,7 @@ class StepCounter:
         )
 
     def pass_ended(self, loop: Loop | None) -> None:
-        """None stands for the library's."""
+        """Note the end of a pass of a loop. None stands for the library's loop."""
         if self.kind != PASS:
             self._close_group()
         elif loop and loop is self._counted_loop:
@@ -217,7 +226,8 @@ class StepCounter:
                 self._examine_and_finish(list(frames.outward()), {})
                 self._next_post = time.perf_counter() + _POST_EVERY
             else:
-                self.count = self._words[GOOD_STEPS] = self.count + 1
+                self.count += 1
+                self._words[GOOD_STEPS] = self.count
         for observer in self._observers:
             observer.after_pass()
 
@@ -237,7 +247,8 @@ class StepCounter:
         if self.kind != PASS or self._trains:
             self._words[TRAINS] = 1
             for loop in self.loops:
-                loop.watched = loop.site.trains = True
+                loop.watched = True
+                loop.site.trains = True
         for observer in self._observers:
             observer.after_step()
 
@@ -252,7 +263,10 @@ def _finite(metrics: dict[str, float]) -> dict[str, float | None]:
 
 
 def _number(value: Any) -> float:
-    """A metric that is no number is left out of its curve: `step` must be as harmless here as outside."""
+    """Return a metric as a float, or NaN if it is no number, which leaves it out of its curve.
+
+    `step` must be as harmless here as outside.
+    """
     try:
         return float(value.item() if hasattr(value, "item") else value)
     except (TypeError, ValueError, RuntimeError, OverflowError):

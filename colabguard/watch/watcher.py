@@ -146,7 +146,7 @@ class Watcher:
 
 
 class StepWatch:
-    """Counts the steps of one cell or script, and checks the health of each."""
+    """The step counter and the health check of one cell or script."""
 
     def __init__(
         self,

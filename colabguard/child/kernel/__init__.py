@@ -1,1 +1,1 @@
-"""Child process: ipykernel, its shell and its output, and what is said when a cell fails."""
+"""Child process: the kernel's shell, streams and signals, and its watch on secrets and outside effects."""

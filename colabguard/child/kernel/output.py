@@ -37,17 +37,17 @@ class Stream(io.TextIOBase):
         return 1 if self._kind == STDOUT else 2
 
     def close(self) -> None:
-        """The child serves later cells too."""
+        """Stay open, as the child serves later cells too."""
 
     def set_parent(self, parent: object) -> None:
-        """The notebook decides which cell the output belongs to."""
+        """Do nothing, as the notebook decides which cell the output belongs to."""
 
 
 @contextlib.contextmanager
 def muted() -> Iterator[None]:
-    """Around our own work: what a module prints on import has been seen once.
+    """Drop this thread's output during our own work. Other threads go on printing.
 
-    Other threads go on printing.
+    What a module prints on import has been seen once.
     """
     before = Stream.muted
     Stream.muted = threading.get_ident()

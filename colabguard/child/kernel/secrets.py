@@ -23,7 +23,10 @@ _MOST_LOOKS = 8  # at one variable in one cell. A name that a loop binds more of
 
 
 class SecretSpotter:
-    """Looks at the cell's variables as they are bound, at the user's answers, and at the environment."""
+    """A collector of the secrets in a cell's variables, the user's answers and the environment.
+
+    It looks at the variables as they are bound.
+    """
 
     def __init__(self, kernel: Any, namespace: Namespace, send: Callable[[Event], None]) -> None:
         self._scope = namespace.globals
@@ -54,7 +57,7 @@ class SecretSpotter:
         )
 
     def look_at_variables(self, command: RunCell) -> None:
-        """Look at those that the cell names, and at its files, before they are stored."""
+        """Look at the variables that the cell names, and at its files, before they are stored."""
         uses = analyse(command.cell.program).needs.uses
         self._secrets.look_at((name, self._scope.get(name)) for name in sorted(uses.read | uses.written))
         self._secrets.add(in_files(mentions_in(command.cell.program), self._scope))

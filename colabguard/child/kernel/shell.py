@@ -43,7 +43,7 @@ def register(new: dict[str, Source], shell: Any) -> None:
 
 @dataclass
 class Execution:
-    """What running a cell's code gave."""
+    """The outcome of running a cell's code."""
 
     error: BaseException | None = None
     traceback: list[str] = field(default_factory=list)
@@ -52,7 +52,10 @@ class Execution:
 
 
 def _warn(message: Any, *args: Any, **kwargs: Any) -> None:
-    """The notebook warns of a SystemExit itself, when it raises it again."""
+    """Pass on IPython's warnings, except the one about a SystemExit.
+
+    The notebook gives that one itself, when it raises the exception again.
+    """
     if not str(message).startswith("To exit"):
         warnings.warn(message, *args, **kwargs)
 
@@ -61,7 +64,7 @@ class Shell:
     """The child's IPython shell, changed to run a cell as the notebook's would have."""
 
     def __init__(self, kernel: Any, on_traceback: Callable[[], None], *, is_resident: bool) -> None:
-        """A resident shell keeps `Out`, `In` and the last traceback from cell to cell."""
+        """Patch the kernel's shell. A resident one keeps `Out`, `In` and the last traceback across cells."""
         self._on_traceback = on_traceback
         self._is_resident = is_resident
         self._is_executing = False
@@ -73,7 +76,8 @@ class Shell:
         self._program = ""
         shell = kernel.shell
         self._streams = sys.stdout, sys.stderr
-        self._show, shell.showtraceback = shell.showtraceback, self._show_traceback
+        self._show = shell.showtraceback
+        shell.showtraceback = self._show_traceback
         self._send = replace_traceback_sender(shell, self._send_traceback)
         self._code_name = shell.compile.get_code_name
         shell.compile.get_code_name = self._get_code_name
@@ -86,7 +90,10 @@ class Shell:
         shell.ast_transformers.append(self)
 
     def visit(self, tree: ast.Module) -> ast.Module:
-        """Called by IPython for all code, `%timeit`'s included. Only the cell's program is rewritten."""
+        """Return the rewritten tree for the cell's program, and any other tree as it is.
+
+        IPython calls this for all code, `%timeit`'s included.
+        """
         if self._rewrite and ast.dump(tree) == self._program:
             rewrite = self._rewrite
             self._rewrite = None
@@ -121,7 +128,7 @@ class Shell:
         return execution
 
     async def call_with_stdin(self, function: Callable[[], None]) -> None:
-        """`input` reaches the front end only while the kernel executes code."""
+        """Call a function as executed code, since only then does `input` reach the front end."""
         vars(builtins)[_CALLED] = function
         try:
             await self._kernel.do_execute(f"{_CALLED}()", True, False, {}, True)
@@ -141,7 +148,9 @@ class Shell:
         if self._is_resident:
             return
         shell = self._shell
-        shell.last_execution_result = shell.InteractiveTB.tb = shell.SyntaxTB.last_syntax_error = None
+        shell.last_execution_result = None
+        shell.InteractiveTB.tb = None
+        shell.SyntaxTB.last_syntax_error = None
         for name in ("last_type", "last_value", "last_traceback", "last_exc"):
             vars(sys).pop(name, None)
 
@@ -169,7 +178,7 @@ class Shell:
                 self._send_traceback(type(error), error, "".join(format_exception(error)).splitlines())
 
     def _is_at_last_statement(self) -> bool:
-        """Whether the cell would do nothing more once the running magic has returned."""
+        """Return whether the cell would do nothing more once the running magic has returned."""
         caller = next(iter(frames.users_frames()), None)
         last = analyse(self._cell.python).tree.body[-1:]
         if caller is None or caller.f_code.co_filename != self._cell.filename or not last:
@@ -177,7 +186,7 @@ class Shell:
         return isinstance(last[0], ast.Expr | ast.Assign) and caller.f_lineno >= last[0].lineno
 
     def _send_traceback(self, cls: type, error: BaseException, lines: Any) -> None:
-        """The traceback that ends the cell is shown by the notebook, after the report."""
+        """Send a traceback, unless it ends the cell: the notebook shows that one, after the report."""
         frame: Any = sys._getframe()
         while frame is not None and frame.f_code.co_filename != self._cell.filename:
             frame = frame.f_back
@@ -191,6 +200,9 @@ class Shell:
 
 
 def add_to_history(shell: Any, start: int, cells: list[list[str]]) -> None:
-    """For `In`, `_i` and `%history`. `cells` has the Python and the text of each, from number `start` on."""
+    """Add cells to `In`, `_i` and `%history`.
+
+    `cells` has the Python and the text of each, from number `start` on.
+    """
     for number, (python, text) in enumerate(cells, start):
         shell.history_manager.store_inputs(number, python, text)

@@ -20,7 +20,10 @@ class Signals:
         signal.signal(SURVEY_SIGNAL, self._survey_and_wait)
 
     def ignore_interrupts(self) -> None:
-        """For each command: the kernel installs its own handler around every message."""
+        """Ignore SIGINT from now on.
+
+        Call it for each command: the kernel installs its own handler around every message.
+        """
         signal.signal(signal.SIGINT, lambda *_: None)  # not SIG_IGN, which subprocesses would inherit
 
     @contextlib.contextmanager
@@ -35,7 +38,7 @@ class Signals:
         raise KeyboardInterrupt
 
     def _survey_and_wait(self, number: int, frame: FrameType | None) -> None:
-        """The supervisor is about to kill this process."""
+        """Survey the memory, and then wait: the supervisor is about to kill this process."""
         with BestEffort("the survey of memory"):
             self._survey()
         wait_to_be_killed()

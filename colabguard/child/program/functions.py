@@ -33,7 +33,7 @@ SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERA
 
 
 class Functions:
-    """Finds and instruments the training functions that one cell can reach. It is a block around the cell."""
+    """A block around a cell that finds and instruments the training functions which the cell can reach."""
 
     def __init__(
         self,
@@ -42,7 +42,10 @@ class Functions:
         sites: list[LoopSite],
         may_follow: Callable[[], bool],
     ) -> None:
-        """`sites` gains their loops. `may_follow` decides, at each call, which body runs."""
+        """Prepare to instrument the functions behind the program's names.
+
+        `sites` gains their loops. `may_follow` decides, at each call, which body runs.
+        """
         self._names = names_in(program)
         self._namespace = namespace
         self._sites = sites
@@ -65,7 +68,7 @@ class Functions:
                 function.__code__ = original
 
     def _look_again(self) -> None:
-        """After a `def`, a `class` or an import."""
+        """Look for new training functions, after a `def`, a `class` or an import."""
         frame = sys._getframe(1)
         if is_function(frame):
             self._look([*variables_of(frame).items(), *named(words_of(frame.f_code), frame.f_globals)])
@@ -73,16 +76,15 @@ class Functions:
             self._look(named(self._names, self._namespace))
 
     def _look(self, roots: Iterable[Named]) -> None:
-        with BestEffort(
-            "finding the training functions"
-        ):  # their loops then cannot be resumed, and that is said
+        # If this fails, their loops cannot be resumed, and that is said.
+        with BestEffort("finding the training functions"):
             for function in self.learn_from(roots):
                 if function not in self._swapped and (rewritten := self._rewrite(function.__code__)):
                     self._swapped[function] = (function.__code__, rewritten)
                     function.__code__ = rewritten
 
     def learn_from(self, roots: Iterable[Named]) -> list[Any]:
-        """Note which of the functions behind these objects train. Returns all of them."""
+        """Note which of the user's functions behind these objects train, and return all of them."""
         functions = [obj for _, obj in reach(roots) if is_users_function(obj)]
         codes = (original_of(function.__code__) for function in functions)
         words = [(inner.co_name, _all_names(inner)) for code in codes for inner in nested_in(code)]
@@ -94,7 +96,7 @@ class Functions:
         return not (names.isdisjoint(_TRAINING) and names.isdisjoint(self._trainers))
 
     def trains(self, site: LoopSite) -> bool:
-        """Of a loop in a function."""
+        """Return whether this loop, which is in a function, may train a model."""
         nodes = [inner for statement in site.node.body for inner in ast.walk(statement)]
         bare_calls = (
             node.func.id for node in nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)
@@ -127,20 +129,26 @@ class Functions:
         choice = code_at(
             f"if __import__('builtins').__dict__.get({self._switch!r}, ().__len__)(): pass", node.body[0]
         )
-        choice.body, choice.orelse, node.body = node.body, as_written, [*declarations, choice]
-        rewritten = self._rewritten[definition.code] = definition.compile(statements)
+        choice.body = node.body
+        choice.orelse = as_written
+        node.body = [*declarations, choice]
+        rewritten = definition.compile(statements)
+        self._rewritten[definition.code] = rewritten
         note_rewritten(rewritten, code)
         return rewritten
 
 
 def _all_names(code: types.CodeType) -> set[str]:
-    """With the functions that it defines, and those of its closure."""
+    """Return the names that code uses, with the functions that it defines and the names of its closure."""
     inner = {each.co_name for each in nested_in(code) if each is not code and each.co_name.isidentifier()}
     return words_of(code) | inner | set(code.co_freevars)
 
 
 def take_declarations(function: ast.FunctionDef) -> list[ast.stmt]:
-    """Remove its `global` and `nonlocal` statements, which must come before every use of their names."""
+    """Remove and return a function's `global` and `nonlocal` statements.
+
+    They must come before every use of their names.
+    """
     found: list[ast.stmt] = []
     for block in [function.body, *(inner for node in statements_in(function) for inner in blocks(node))]:
         for index, node in enumerate(block):

@@ -32,7 +32,7 @@ _EVALUATED_AGAIN = (ast.Constant, ast.Starred, ast.Lambda, ast.GeneratorExp)
 
 
 def code_at(source: str, where: ast.AST) -> Any:
-    """A statement that has the position of `where`."""
+    """Parse a statement, and give it the position of `where`."""
     statement = ast.parse(source).body[0]
     for node in ast.walk(statement):
         ast.copy_location(node, where)
@@ -40,7 +40,7 @@ def code_at(source: str, where: ast.AST) -> Any:
 
 
 class _HeaderValues:
-    """Has each part of a loop's header keep the value that it had on entering.
+    """A rewriter that has each part of a loop's header keep the value that it had on entering.
 
     The header may read progress, as `folds[len(done):]` does, so it must not be evaluated again.
     """
@@ -51,7 +51,10 @@ class _HeaderValues:
         self.wrapping_is_source = False
 
     def around(self, node: ast.expr, *, is_source: bool) -> ast.expr:
-        """`is_source`: nothing between this part and the loop looks at its items."""
+        """Return a part of the header, wrapped so that its value is kept where that is possible.
+
+        `is_source` says that nothing between this part and the loop looks at its items.
+        """
         if isinstance(node, ast.Name) and self._site.wrapping and node.id == self._site.wrapping.name:
             self.wrapping_is_source = is_source
             return node
@@ -82,7 +85,7 @@ class _HeaderValues:
 
 
 def _follow(site: LoopSite) -> ast.stmt:
-    """Returns the statement that takes the loop's place."""
+    """Instrument a loop's header, and return the statement that takes the loop's place."""
     loop = site.node
     if isinstance(loop, ast.For):
         header = _HeaderValues(site)
@@ -93,21 +96,28 @@ def _follow(site: LoopSite) -> ast.stmt:
         loop.iter = call
         return loop
     test = code_at(f"{GUARD}.again({site.number}) and ({SEEKING} or 0)", loop.test).value
-    test.values[1].values[1], loop.test = loop.test, test
+    test.values[1].values[1] = loop.test
+    loop.test = test
     around: ast.With = code_at(f"with {GUARD}.repeating({site.number}): pass", loop)
     around.body = [loop]
     return around
 
 
 def _may_hold_secrets(node: ast.stmt, in_loop: bool) -> list[str]:
-    """The variables that an assignment may load a secret into. In a loop, only a name is worth a look."""
+    """Return the variables that an assignment may load a secret into.
+
+    In a loop, only one that is named like a secret is worth a look.
+    """
     if not isinstance(node, ast.Assign | ast.AnnAssign) or not is_risky(node):
         return []
     return sorted(name for name in changed_by(node) if not in_loop or is_secret_name(name))
 
 
 def _shell_command(node: ast.stmt) -> str | None:
-    """Of a `!command`: what to call it. Its other words may hold a secret."""
+    """Return what to call a `!command`, or None for another statement.
+
+    Only a script's name is used, as the other words may hold a secret.
+    """
     match node:
         case ast.Expr(
             ast.Call(ast.Attribute(ast.Call(ast.Name("get_ipython")), "system"), [ast.Constant(str(line))])
@@ -118,7 +128,7 @@ def _shell_command(node: ast.stmt) -> str | None:
 
 
 def instrument(scope: Scope, sites: list[LoopSite], keep: set[ast.stmt]) -> None:
-    """Adds to `keep` the statements that go with those in it."""
+    """Rewrite a scope in place. `keep` gains the new statements that go with those in it."""
     in_cell = isinstance(scope, ast.Module)
     by_loop: dict[ast.stmt, LoopSite] = {site.node: site for site in sites}
     by_opener = {site.opener: site for site in sites}
@@ -134,7 +144,8 @@ def instrument(scope: Scope, sites: list[LoopSite], keep: set[ast.stmt]) -> None
                 has_new_code = not in_loop
             elif has_new_code and is_risky(node):
                 has_new_code = False
-                keep.add(defined := code_at(f"{DEFINED}()", node))
+                defined = code_at(f"{DEFINED}()", node)
+                keep.add(defined)
                 added.append(defined)
             future = isinstance(node, ast.ImportFrom) and node.module == "__future__"
             if in_cell and not isinstance(node, DEFINITIONS) and not future and is_risky(node):

@@ -41,7 +41,7 @@ def _loss(steps: StepCounter) -> float | None:
 
 
 class NextStepsRecorder(StepObserver):
-    """Adds to the latest snapshot the first batches and losses that follow it."""
+    """An observer that adds to the latest snapshot the first batches and losses that follow it."""
 
     def __init__(self, steps: StepCounter, watch_items: WatchItems, training: Training) -> None:
         self._steps = steps
@@ -77,7 +77,10 @@ class NextStepsRecorder(StepObserver):
 
 
 class AgreementCheck(StepObserver):
-    """Compares a resumed run with what the failed one did next, and says once whether they agree."""
+    """An observer that compares a resumed run with what the failed one did next.
+
+    It says once whether they agree.
+    """
 
     def __init__(
         self,
@@ -94,7 +97,8 @@ class AgreementCheck(StepObserver):
         self._start = info.step.count
         self._batches = list(info.next_steps.batches)
         self._losses = dict(info.next_steps.losses)
-        self._same_batches = self._same_losses = 0
+        self._same_batches = 0
+        self._same_losses = 0
         self._is_open = False
 
     def after_resuming(self) -> None:
@@ -135,7 +139,7 @@ class AgreementCheck(StepObserver):
             self.conclude()
 
     def conclude(self) -> None:
-        """With what has been compared so far. The cell may have ended before the rest."""
+        """Give the verdict on what has been compared so far. The cell may have ended before the rest."""
         if not self._is_open:
             return
         self._is_open = False
@@ -167,7 +171,10 @@ def _attributes_of(obj: object) -> Iterable[Any]:
 
 
 class PatchCheck(StepObserver):
-    """Looks once the cell is back in its loop, since a library may patch only while that runs."""
+    """An observer that refuses to resume without the patches that the failed run had.
+
+    It looks once the cell is back in its loop, since a library may patch only while that runs.
+    """
 
     def __init__(self, patches: dict[str, str]) -> None:
         self._patches = patches

@@ -47,7 +47,7 @@ def roots_of(entry: LoopEntry) -> list[Any]:
 
 
 def skip_loading(source: object, count: int, namespace: dict[str, Any]) -> None:
-    """If it is a loader, spare it the first batches, which are about to be dropped."""
+    """Keep `source`, if it is a loader, from loading its first batches, which are about to be dropped."""
     for support in resume_support() if count else ():
         if support.is_loader(source):
             data = behind([getattr(source, name, None) for name in ("dataset", "collate_fn")], namespace)
@@ -72,7 +72,7 @@ def ran_out(count: int) -> GuardError:
 
 
 def behind(roots: Iterable[object], namespace: dict[str, Any]) -> list[Any]:
-    """The nearest objects behind a loop's iterable: its loader, dataset, transforms, and their globals."""
+    """Return the nearest objects behind a loop's iterable: loader, dataset, transforms and their globals."""
     found = {id(root): root for root in roots}
     pending = list(found.values())
     for obj in pending:
@@ -112,7 +112,7 @@ def globals_written_by(objects: Iterable[Any], namespace: dict[str, Any]) -> set
 
 
 def random_state(namespace: dict[str, Any], roots: Iterable[object]) -> RandomState:
-    """Of every generator that drawing from these roots is likely to use."""
+    """Return the state of every generator that drawing from these roots is likely to use."""
     state = RandomState(process_settings.capture(process_settings.GENERATORS), [], [])
     supports = resume_support()
     variables = [value for value in namespace.values() if not is_leaf(value)]
@@ -127,7 +127,7 @@ def random_state(namespace: dict[str, Any], roots: Iterable[object]) -> RandomSt
 
 
 def read_again(state: RandomState) -> RandomState:
-    """The present state of the same generators."""
+    """Return the present state of the same generators."""
     states = (
         (generator, support.generator_state(generator))
         for generator, _ in state.own
@@ -138,7 +138,7 @@ def read_again(state: RandomState) -> RandomState:
 
 
 def set_random_state(state: RandomState, *, workers: bool = False) -> None:
-    """With `workers`, a loader that had none then has none again."""
+    """Put the generators back in a state. With `workers`, a loader that had none then has none again."""
     for problem in process_settings.apply(state.shared, process_settings.GENERATORS):
         say(problem)
     for support in resume_support():
@@ -154,7 +154,7 @@ def _shuffling_generator() -> tuple[Callable[[], bytes], Callable[[bytes], None]
 
 
 def may_shuffle_between_steps(roots: Iterable[object]) -> bool:
-    """Is one of them a generator function, or does it iterate by one? See `DrawStates`."""
+    """Return whether a root is a generator function, or iterates by one. See `DrawStates`."""
     functions = (each for root in roots for each in (root, getattr(type(root), "__iter__", None)))
     return any(
         type(function) is types.FunctionType and inspect.isgeneratorfunction(function)
@@ -163,7 +163,10 @@ def may_shuffle_between_steps(roots: Iterable[object]) -> bool:
 
 
 def with_draw_states(iterator: Iterator[Any], draws: DrawStates, done: int) -> Iterator[Any]:
-    """The same items. The first `done` are drawn under their recorded states; the others record theirs."""
+    """Return an iterator over the same items that tracks the random state of each draw.
+
+    The first `done` are drawn under their recorded states; the others record theirs.
+    """
     generator = _shuffling_generator()
     return _recording(iterator, draws.states, done, *generator) if generator else iterator
 
@@ -191,7 +194,10 @@ def _recording(
 
 
 def keep_as_they_are(objects: Iterable[Any]) -> Callable[[], None]:
-    """Returns what puts them back: drawing may shuffle a list in place, or count the epochs."""
+    """Save the contents of these objects, and return a function that puts them back.
+
+    Drawing may shuffle a list in place, or count the epochs.
+    """
     undo: list[Callable[[], object]] = []
     room = _MOST_COPIED
     for obj in objects:
@@ -231,7 +237,7 @@ def _is_users(cls: type) -> bool:
 
 
 def fingerprint(item: object) -> str:
-    """Of the numbers and the text in a batch."""
+    """Return a hash of the numbers and the text in a batch."""
     state = xxhash.xxh3_64()
     pending = [item]
     for part in itertools.islice(pending, 1000):

@@ -26,7 +26,8 @@ def refresh(functions: Iterable[FunctionType], outer: Iterable[CodeType], prefix
     for function in functions:
         old = function.__code__
         found = by_name.get(qualified_name(function), [])
-        if len(fitting := [new for new in found if _form(new) == _form(old)]) == 1:
+        fitting = [new for new in found if _form(new) == _form(old)]
+        if len(fitting) == 1:
             function.__code__ = fitting[0]
         elif all(_body(new) != _body(old) for new in found) and any(
             old.co_freevars or _parameters(new) == _parameters(old)  # else its `def` runs again
@@ -50,7 +51,7 @@ def _parameters(code: CodeType) -> tuple[str, ...]:
 
 
 def _form(code: CodeType) -> object:
-    """What a function's defaults and closure must agree with."""
+    """Return the parts of a code object that a function's defaults and closure must agree with."""
     return code.co_name, _parameters(code), code.co_freevars
 
 
@@ -59,13 +60,16 @@ def _body(code: CodeType) -> object:
 
 
 def same_named_digests(key: str, statements: dict[str, ast.stmt]) -> list[str]:
-    """`statements` has the loops or the calls of one scope by their keys, which end in `#` and a number."""
+    """Return the digests of the statements whose keys differ from `key` at most in their number.
+
+    `statements` has the loops or the calls of one scope by their keys, which end in `#` and a number.
+    """
     name = key.rpartition("#")[0]
     return [digest(node) for other, node in statements.items() if other.rpartition("#")[0] == name]
 
 
 def has_kept_its_number(key: str, then: list[str] | None, now: list[str]) -> bool:
-    """Does the key still mean the same statement? One like it may have been added or removed."""
+    """Return whether the key still means the same statement. One like it may have been added or removed."""
     index = int(key.rpartition("#")[2]) - 1
     if then is None or now[index] == then[index]:
         return True
@@ -73,7 +77,10 @@ def has_kept_its_number(key: str, then: list[str] | None, now: list[str]) -> boo
 
 
 def places_in(node: ast.AST, context: type = ast.Load) -> set[str]:
-    """Its names, and `.epochs` for an attribute or `['epochs']` for an item, whatever holds them."""
+    """Return the names, attributes and items that a node reads, or uses in another `context`.
+
+    An attribute is given as `.epochs` and an item as `['epochs']`, whatever holds them.
+    """
     places = names_in(node, context)
     for inner in ast.walk(node):
         if isinstance(inner, ast.Attribute) and isinstance(inner.ctx, context):

@@ -28,10 +28,10 @@ _INNER = "__guard_inner__"
 
 
 class ResumedFunction:
-    """One function on the way to the loop. `node` is to be rewritten before `as_callable`."""
+    """One of the functions whose calls lead to the loop. Rewrite `node` before calling `as_callable`."""
 
     def __init__(self, function: FunctionType, variables: dict[str, Any], loaded: list[FunctionType]) -> None:
-        """`loaded` has the functions that came out of the snapshot."""
+        """Parse the function's present text. `loaded` has the functions that came out of the snapshot."""
         if (definition := definition_of(function.__code__)) is None:
             raise refusal(f"the text of `{function.__name__}` is gone, or was edited after it was loaded")
         self._function = function
@@ -81,10 +81,15 @@ class ResumedFunction:
         look_for_functions = code_at(f"{DEFINED}()", node.body[0])  # those among its variables
         inner.body += [*take_declarations(node), look_for_functions, *node.body]
         _drop_annotations(inner)
-        node.name, node.args, node.body = _OUTER, code_at(f"def _({shared}): pass", node).args, [inner]
+        node.name = _OUTER
+        node.args = code_at(f"def _({shared}): pass", node).args
+        node.body = [inner]
 
     def _cell_of(self, name: str) -> CellType:
-        """The one that the saved inner functions have. Those of an earlier call have other values."""
+        """Return the closure cell that the saved inner functions have for a variable, or else a new one.
+
+        The inner functions of an earlier call have other values in theirs.
+        """
         held = set(map(id, self.variables.values()))
         for function in sorted(self._inner, key=lambda each: id(each) not in held):
             cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
@@ -101,10 +106,14 @@ class ResumedFunction:
 
 
 def _drop_annotations(function: ast.FunctionDef) -> None:
-    """A `nonlocal` name may have none, and those of local variables are never evaluated."""
+    """Blank the annotations of a function's variables.
+
+    A `nonlocal` name may have none, and those of local variables are never evaluated.
+    """
     for node in statements_in(function):
         if isinstance(node, ast.AnnAssign):
-            node.simple, node.annotation = 0, ast.copy_location(ast.Constant(None), node)
+            node.simple = 0
+            node.annotation = ast.copy_location(ast.Constant(None), node)
 
 
 def _renamed(code: CodeType, name: str) -> CodeType:

@@ -40,7 +40,10 @@ from colabguard.watch.steps import StepCounter
 
 
 def first_unheld(used: list[Named], namespace: Namespace) -> str | None:
-    """The path of such an iterator or model. Going on with a new one, or with this one, would be wrong."""
+    """Return the path of the first iterator or model in use that a snapshot cannot hold.
+
+    Going on with a new one, or with this one, would be wrong.
+    """
     for path, obj in reach(used):
         has_position = issubclass(type(obj), Iterator) and not issubclass(type(obj), io.IOBase)
         changes = has_position or any(support.is_trained(obj) for support in resume_support())
@@ -50,7 +53,7 @@ def first_unheld(used: list[Named], namespace: Namespace) -> str | None:
 
 
 class Obstacle(Exception):
-    """Why the cell cannot be resumed from here. It completes "Cannot resume: "."""
+    """The reason why the cell cannot be resumed from here. It completes "Cannot resume: "."""
 
 
 @dataclass
@@ -62,7 +65,7 @@ class Position:
 
 
 class Locator:
-    """Finds the position of one cell."""
+    """The finder of one cell's position."""
 
     def __init__(self, cell: Cell, namespace: Namespace, steps: StepCounter) -> None:
         self._cell = cell
@@ -70,7 +73,7 @@ class Locator:
         self._steps = steps
 
     def position(self) -> Position:
-        """Call it at the end of a pass. Raises `Obstacle`."""
+        """Return the cell's position, or raise `Obstacle`. Call it at the end of a pass."""
         position = Position()
         library = self._steps.library
         stack = self._stack()
@@ -112,7 +115,7 @@ class Locator:
         return position
 
     def _stack(self) -> list[FrameType]:
-        """From the cell's own frame to that of the innermost loop, or to the caller of the library's."""
+        """Return the frames from the cell's to the innermost loop's, or to the caller of a library's loop."""
         library = self._steps.library
         stack: list[FrameType] = []
         for frame in frames.outward(library.caller if library else None):
@@ -127,7 +130,7 @@ class Locator:
 
 
 def _wraps_loop_of(owner: object, frame: FrameType) -> bool:
-    """Whether the frame is that of a library's wrapper around a method of this object."""
+    """Return whether the frame is that of a library's wrapper around a method of this object."""
     if not leads_to_library_loop(frame.f_code):
         return False
     names = inspect.getargs(frame.f_code)
@@ -178,7 +181,7 @@ def _site(
     receiver: object,
     callee: FrameType | None,
 ) -> CallSite:
-    """Of the frame's present call. `callee` is None for a library's loop."""
+    """Return the site of the frame's present call. `callee` is None for a library's loop."""
     for site in calls_at(frame, scope):
         # Native code between two frames, as in `list(map(train, folds))`, shows only as another callee.
         with BestEffort("finding what a call calls"):

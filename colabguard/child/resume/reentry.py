@@ -1,6 +1,6 @@
 """Child process: rewrite the cell, or one function, so that it goes straight to where it was.
 
-The statements on the way have had their effect, which is in the snapshot, so they are skipped, except
+The statements before that place have had their effect, which is in the snapshot, so they are skipped, except
 for assignments that the user has edited since.
 """
 
@@ -133,7 +133,10 @@ class Reentry:
                 say(f"line {node.lineno} uses the edited `{min(stale)}`, but --resume does not run it again.")
 
     def _take_edit(self, node: ast.stmt) -> None:
-        """`EPOCHS = 6` takes effect. `model = Net(64)` or `total = 0.0` would throw work away."""
+        """Have an edited statement above the loop run, if that is safe, or else say that it does not.
+
+        `EPOCHS = 6` takes effect. `model = Net(64)` or `total = 0.0` would throw work away.
+        """
         names = names_in(node, ast.Store)
         is_new = names.isdisjoint({*self._saved.variables, *self._saved.lost})
         updated = (
@@ -171,7 +174,8 @@ class Reentry:
         index, holder = next((index, node) for index, node in enumerate(block) if holds(node, self._target))
         for earlier, node in enumerate(block[:index]):
             if node not in self._keep:
-                block[earlier] = skipped = code_at(f"if not {SEEKING}: pass", node)
+                skipped = code_at(f"if not {SEEKING}: pass", node)
+                block[earlier] = skipped
                 skipped.body = [node]
         if holder is self._target:
             return
@@ -191,14 +195,20 @@ class Reentry:
             self._keep_targets(holder)
 
     def _keep_targets(self, loop: ast.For) -> None:
-        """An outer loop draws its item again, but its body may have assigned to those names since."""
+        """Have an outer loop's targets get their saved values back.
+
+        The loop draws its item again, but its body may have assigned to those names since.
+        """
         entry = self._saved.entries[[site.node for site in self.loops].index(loop)]
         names = sorted(names_in(loop.target, ast.Store) & self._saved.variables.keys() - self._saved.lost)
         self.targets[id(entry)] = [self._saved.variables[name] for name in names]
         loop.body.insert(0, code_at(f"if {SEEKING}: [{', '.join(names)}] = {SEEKER}.targets()", loop))
 
     def _enter_again(self, item: ast.withitem) -> None:
-        """Opening a file again would truncate it, and a new progress bar would start at 0."""
+        """Rewrite an item of a `with` around the loop, to reuse its saved value if that survives resuming.
+
+        Opening a file again would truncate it, and a new progress bar would start at 0.
+        """
         name = getattr(item.optional_vars, "id", "")
         manager = item.context_expr
         value = self._saved.variables.get(name)
@@ -235,7 +245,10 @@ def _defined_by(node: ast.stmt) -> set[str]:
 
 
 def _reworked(block: list[ast.stmt]) -> set[str]:
-    """What running a `def` or an import again would undo: `f = partial(f, 1)`, or `f.calls = 0`."""
+    """Return the names for which running a `def` or an import again would undo something.
+
+    Examples are `f = partial(f, 1)` and `f.calls = 0`.
+    """
     functions = {node.name for node in block if isinstance(node, ast.FunctionDef)}
     assigned = (names_in(node, ast.Store) for node in block if not _defined_by(node))
     chains = assigned_attributes(ast.Module(block, []))

@@ -45,7 +45,10 @@ _STAGES = (Stage.EARLY, Stage.LATE)
 
 
 class CellSettings:
-    """Made before the cell, and before a snapshot is applied."""
+    """The process settings that a cell has changed, as its snapshots store them.
+
+    Make it before the cell runs, and before a snapshot is applied.
+    """
 
     def __init__(self, vault: Vault) -> None:
         self._vault = vault
@@ -53,7 +56,10 @@ class CellSettings:
         self._resumed: process_settings.Values = {}
 
     def saved(self) -> dict[str, Any]:
-        """Without the trackers' runs, which end with their process, and with None for a secret."""
+        """Return the changed settings, each pickled.
+
+        The trackers' runs are left out, as they end with their process, and None stands for a secret.
+        """
         now = process_settings.capture(_STAGES)
         made = process_settings.difference(self._before, now)
         saved = {}
@@ -73,7 +79,7 @@ class CellSettings:
         return saved
 
     def resume(self, saved: dict[str, Any]) -> list[str]:
-        """Put back the environment and the paths. Returns what to tell the user."""
+        """Put back the environment and the paths, and return what to tell the user."""
         for name, setting in process_settings.in_use(_STAGES).items():
             if name in saved:
                 with OptionalFeature(f"{setting.title}, as the cell had set it, could not be put back"):
@@ -88,7 +94,10 @@ class CellSettings:
         return notes
 
     def apply_the_rest(self) -> list[str]:
-        """Within any `with` around the loop, which would take one of these for the value to go back to."""
+        """Put back the other settings, and return what to tell the user.
+
+        Call it within any `with` around the loop, which would take one of these for the value to go back to.
+        """
         return process_settings.apply(self._resumed, (Stage.LATE,))
 
 
@@ -117,7 +126,7 @@ def _models(variables: dict[str, Any]) -> dict[str, list[Any]]:
 
 
 class Resumption:
-    """Rewrites a cell, and the functions that it was in, so that they continue from a snapshot."""
+    """The rewriting of a cell, and of the functions that it was in, to continue from a snapshot."""
 
     def __init__(self, snapshot: LoadedSnapshot, namespace: Namespace, settings: CellSettings) -> None:
         """Begin with a snapshot that has been applied, and that has a resume point."""
@@ -180,7 +189,7 @@ class Resumption:
         )
 
     def _drop_broken_header_values(self, entry: LoopEntry) -> None:
-        """A part of a header that the snapshot could not hold whole is evaluated again."""
+        """Drop the parts of a header that the snapshot could not hold whole, to have them evaluated again."""
         for part, value in list((entry.header_values or {}).items()):
             is_variable = any(value is held for held in entry.names.values())
             if not is_variable and (writer := trial(self._namespace, value)) and writer.placeholders:
@@ -233,7 +242,10 @@ class Resumption:
         return Seeker(list(self._route), calls, is_in_library, before_innermost, arrive, targets)
 
     def _restore_modes(self) -> None:
-        """The `model.train()` above the loop is skipped, and the user may have evaluated since."""
+        """Put each layer back in the training or evaluation mode that it had.
+
+        The `model.train()` above the loop is skipped, and the user may have evaluated since.
+        """
         for name, parts in _models(self._namespace.globals).items():
             if len(modes := self._point.modes.get(name, ())) == len(parts):
                 for part, training in zip(parts, modes, strict=True):

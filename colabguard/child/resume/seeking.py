@@ -21,10 +21,13 @@ from colabguard.plugins.training import resume_support
 
 @dataclass
 class Seeker:
-    """What lies between the start of the cell and the snapshot's place. An empty one is not active."""
+    """The loops and calls between the start of the cell and the snapshot's place.
+
+    An empty one is not active.
+    """
 
     route: Route = field(default_factory=list)  # the loops that are still to be entered
-    calls: list[Callable[[], Any]] = field(default_factory=list)  # each goes on with one that was under way
+    calls: list[Callable[[], Any]] = field(default_factory=list)  # each continues a call in progress
     is_in_library: bool = False  # the last of those calls runs the innermost loop
     before_innermost: Callable[[], None] = lambda: None
     on_arrival: Callable[[], None] = lambda: None
@@ -40,7 +43,7 @@ class Seeker:
         return self.is_active and not (self.route or self.calls)
 
     def enter_loop(self, site: LoopSite, namespace: dict[str, Any]) -> tuple[LoopEntry, int]:
-        """Put back what the next loop's header had read. Returns its entry, and the passes that were done."""
+        """Put back what the next loop's header had read. Return its entry, and the passes that were done."""
         entry, done = self.route.pop(0)
         self._targets = self.saved_targets.get(id(entry), [])
         if self.is_at_innermost:
@@ -64,7 +67,7 @@ class Seeker:
     # The rest is called by rewritten code.
 
     def reenter(self) -> Callable[[], Any]:
-        """Return what to call in the place of a call that was under way."""
+        """Return what to call in the place of a call that was in progress."""
         call = self.calls.pop(0)
         if self.is_in_library and not self.calls:
             self.before_innermost()

@@ -1,1 +1,1 @@
-"""Child process: follow a cell's loops, count and check its steps, and take snapshots."""
+"""Child process: follow a cell's loops, take its snapshots, and trace a replay's failing step."""

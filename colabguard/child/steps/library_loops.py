@@ -25,13 +25,13 @@ def _cells_loops() -> Loops | None:
 
 
 def cells_steps() -> StepCounter | None:
-    """None outside a cell's own thread."""
+    """Return the running cell's step counter, or None outside a cell's own thread."""
     loops = _cells_loops()
     return loops.steps if loops else None
 
 
 def running(cls: type[LoopT]) -> LoopT | None:
-    """The library's loop that the cell is in, if it is of this class."""
+    """Return the library's loop that the cell is in, if it is of this class."""
     loops = _cells_loops()
     return loops.steps.library if loops and isinstance(loops.steps.library, cls) else None
 
@@ -45,7 +45,7 @@ class EpochLoop(LibraryLoop):
     _loops: Loops  # set while it runs
 
     def __init__(self, name: str, owner: Any, resumed: Epoch | None = None) -> None:
-        """It is to go on from `resumed`."""
+        """Describe the loop. If it is being resumed, it goes on from the epoch `resumed`."""
         super().__init__(name, owner)
         self.epoch = resumed
         self.is_resuming = resumed is not None
@@ -53,7 +53,9 @@ class EpochLoop(LibraryLoop):
 
     def __enter__(self) -> None:
         if (loops := _cells_loops()) and loops.steps.library is None:
-            self._loops, self.caller, loops.steps.library = loops, sys._getframe(1), self
+            self._loops = loops
+            self.caller = sys._getframe(1)
+            loops.steps.library = self
 
     def __exit__(self, *_: object) -> None:
         if running(type(self)) is self:
@@ -62,7 +64,10 @@ class EpochLoop(LibraryLoop):
             del self.caller
 
     def begin_epoch(self, loaders: list[Any]) -> None:
-        """Just before their iterators are made."""
+        """Note the random state for an epoch, or put it back when resuming.
+
+        Call it just before the loaders' iterators are made.
+        """
         if self.is_resuming and (epoch := self.epoch):
             data_order.set_random_state(epoch.at_start, workers=True)
             if len(loaders) == 1:
@@ -72,7 +77,7 @@ class EpochLoop(LibraryLoop):
             self.epoch = Epoch(loaders, data_order.random_state(self._loops.namespace, loaders))
 
     def skip_done_batches(self, iterator: Any) -> None:
-        """When resuming, after `begin_epoch`: draw and drop the batches that were done."""
+        """Draw and drop the batches that were done. Call it when resuming, after `begin_epoch`."""
         epoch = self.epoch
         assert epoch is not None
         for state, count in ((epoch.at_first, epoch.drawn - epoch.last), (epoch.before_last, epoch.last)):
@@ -81,12 +86,15 @@ class EpochLoop(LibraryLoop):
             data_order.drop(iterator, count)
 
     def arrive(self) -> None:
-        """All is as it was at the snapshot, but for the random state."""
+        """Finish resuming, once all but the random state is as it was at the snapshot."""
         self.is_resuming = False
         self._loops.arrive()
 
     def before_draw(self, done: int, total: Callable[[], int | None]) -> None:
-        """Between two steps, where a snapshot may be taken. `done` and `total` count the library's steps."""
+        """Mark the point between two steps, where a snapshot may be taken.
+
+        `done` and `total` count the library's steps.
+        """
         if not self.has_drawn:
             self.has_drawn = True
             self._loops.steps.expect(done, total())
@@ -97,7 +105,7 @@ class EpochLoop(LibraryLoop):
             epoch.at_first = epoch.at_first or epoch.before_last
 
     def after_draw(self, drawn: list[Any]) -> None:
-        """With the batches of one step."""
+        """Note the batches that have been drawn for one step."""
         if epoch := self.epoch:
             epoch.drawn = epoch.drawn + len(drawn)
             epoch.last = len(drawn)
@@ -105,7 +113,7 @@ class EpochLoop(LibraryLoop):
         self._loops.show_item(None, drawn)
 
     def next_batch(self) -> None:
-        """The library goes on to the next of those."""
+        """Note that the library goes on to the next of the step's batches."""
         batches.in_use.unused = max(0, batches.in_use.unused - 1)
 
 

@@ -26,7 +26,10 @@ _END = object()
 
 @dataclass(slots=True)
 class _Active:
-    """A class: `contextmanager` sets an attribute of the cell's exception, which may be frozen."""
+    """A block within which a loop counts as running.
+
+    It is a class because `contextmanager` sets an attribute of the cell's exception, which may be frozen.
+    """
 
     steps: StepCounter
     loop: Loop
@@ -40,7 +43,7 @@ class _Active:
 
 
 class Loops:
-    """Runs the instrumented loops: tells the counter of their passes, and notes how each was entered."""
+    """The driver of the instrumented loops, which reports their passes and notes how each was entered."""
 
     def __init__(
         self,
@@ -51,7 +54,11 @@ class Loops:
         *,
         remember: bool,
     ) -> None:
-        """`line` is the scoreboard's word for it. `remember` keeps what it takes to re-enter each loop."""
+        """Prepare to run these loops on the present thread.
+
+        `line` is the scoreboard's word for the current line. `remember` keeps what it takes to re-enter each
+        loop.
+        """
         self._sites = sites
         self.namespace = namespace
         self.steps = steps
@@ -63,15 +70,15 @@ class Loops:
         self._item_watchers: list[ItemWatcher] = []
 
     def is_at_home(self) -> bool:
-        """On the cell's own thread, and not in a fork?"""
+        """Return whether this is the cell's own thread, and not a fork."""
         return (os.getpid(), threading.get_ident()) == self._home
 
     def may_follow(self) -> bool:
-        """The loops of a function that is being called?"""
+        """Return whether to follow the loops of a function that is being called."""
         return not (self.seeker.is_active or self.steps.library) and self.is_at_home()
 
     def watch_items(self, watcher: ItemWatcher) -> None:
-        """Call it as each pass begins, until it returns True."""
+        """Call `watcher` as each pass begins, until it returns True."""
         if watcher not in self._item_watchers:
             self._item_watchers.append(watcher)
 
@@ -143,7 +150,7 @@ class Loops:
         return value
 
     def iterate(self, number: int, iterable: Any) -> Iterator[Any]:
-        """In the place of a `for` loop's iterable."""
+        """Return the iterator that takes the place of a `for` loop's iterable."""
         loop = self._entered.pop(self._key(number))
         if entry := loop.entry:
             if self.seeker.is_active and entry.range is not None and entry.header == loop.site.header:
@@ -199,11 +206,11 @@ class Loops:
                 raise data_order.ran_out(loop.done + 1)
 
     def repeating(self, number: int) -> _Active:
-        """Around a `while` loop."""
+        """Return the block that goes around a `while` loop."""
         return _Active(self.steps, self._entered.pop(self._key(number)))
 
     def again(self, number: int) -> bool:
-        """Before each test of a `while` loop's condition."""
+        """Count a pass of a `while` loop, before each test of its condition. Always return True."""
         loop = self.steps.loops[-1]
         if loop.site.number != number:
             loop = next(each for each in reversed(self.steps.loops) if each.site.number == number)
@@ -221,5 +228,8 @@ class Loops:
         return True
 
     def _key(self, number: int) -> tuple[int, int]:
-        """Of the caller's caller's loop. Each statement of a cell has a frame of its own."""
+        """Return the key in `_entered` of the caller's caller's loop.
+
+        A loop of the cell is not keyed by frame, as each statement of a cell has a frame of its own.
+        """
         return number, 0 if self._sites[number].in_cell else id(sys._getframe(2))

@@ -13,7 +13,7 @@ from colabguard.watch.steps import StepCounter, StepObserver
 
 
 class Replaying(StepObserver):
-    """Starts a framework's tracer at the step that failed, and ends the cell after it.
+    """An observer that starts a tracer at the step that failed, and ends the cell after it.
 
     It is made before the cell is prepared, while the variables are as they were sent.
     """
@@ -59,7 +59,7 @@ class Replaying(StepObserver):
         self.after_step()
 
     def at_item(self, site: LoopSite | None, item: object) -> bool:
-        """An `ItemWatcher` that watches to the end."""
+        """Tell the tracer of a pass of the training loop. As an `ItemWatcher`, it watches to the end."""
         if site is None or not site.in_cell:  # a script would lack the function's variables
             return False
         trains = site.key == self._stepping.site.key if self._stepping else site.key not in self._loops_seen

@@ -52,7 +52,7 @@ _LONGEST_REST = 3600.0  # a snapshot that was suspended or stalled only seems to
 
 
 class _Schedule:
-    """When the next snapshot of one kind is due."""
+    """The time or the step at which the next snapshot of one kind is due."""
 
     def __init__(self, options: Options, first_cost: float) -> None:
         self._cadence = options.snapshots
@@ -73,7 +73,7 @@ class _Schedule:
 
 
 class Snapshots(StepObserver):
-    """Takes a cell's snapshots when they are due, and keeps the last two."""
+    """An observer that takes a cell's snapshots when they are due, and keeps the last two."""
 
     def __init__(
         self,
@@ -104,14 +104,18 @@ class Snapshots(StepObserver):
         self._taking = threading.Lock()
         self._kept: list[snapshots.Snapshot] = []
         guess = writer.expected_seconds()
-        self._any, self._resumable = _Schedule(self._options, guess), _Schedule(self._options, guess)
+        self._any = _Schedule(self._options, guess)
+        self._resumable = _Schedule(self._options, guess)
         self._steps_in_pass = 0
         self._long_passes = False
         self._is_over_limit = False
 
     @functools.cached_property
     def _folder(self) -> Path:
-        """A cell under `%guard all` gets its run only once it has lasted a while."""
+        """The run's folder of snapshots.
+
+        It is found late, as a cell under `%guard all` gets its run only once it has lasted a while.
+        """
         return Run(self._link.resolve(strict=True)).snapshot_folder
 
     @functools.cached_property
@@ -119,7 +123,10 @@ class Snapshots(StepObserver):
         return Store(self._folder / snapshots.STORE)
 
     def after_step(self) -> None:
-        """Wait for the end of the pass if one is near: only there can the cell be resumed."""
+        """Take a snapshot that is due, unless the end of a pass is near.
+
+        Only there can the cell be resumed.
+        """
         self._steps_in_pass += 1
         self._long_passes |= self._steps_in_pass > 1
         is_far = self._long_passes or not (self._steps.loops or self._steps.library)
@@ -176,7 +183,7 @@ class Snapshots(StepObserver):
             self._resumable.taken(self._steps.count, cost)
 
     def _write_the_best(self, between_passes: bool) -> None:
-        """One that can be resumed, or else one that has the weights."""
+        """Write a snapshot that can be resumed, or else one that has the weights."""
         try:
             position = self._locator.position() if between_passes else None
         except Obstacle as obstacle:
@@ -226,7 +233,10 @@ class Snapshots(StepObserver):
         return namespace.secrets.vault.places_in(variables)
 
     def _check_size(self, size: int) -> None:
-        """It has been written. The limit that nobody has set gives way where the disk has room."""
+        """Raise OSError if the snapshot that has just been written is over the disk limit.
+
+        A limit that nobody has set may be exceeded where the disk has room.
+        """
         options = self._options
         if size <= options.disk_limit:
             return
@@ -242,7 +252,10 @@ class Snapshots(StepObserver):
             )
 
     def _local_models(self) -> dict[str, Any]:
-        """Those that a function made for itself, as in `model = train()`. No variable leads to them."""
+        """Return the models that a function made for itself, as in `model = train()`.
+
+        No variable leads to them.
+        """
         variables = set(map(id, self._namespace.variables().values()))
         found: dict[int, tuple[str, Any]] = {}
         for name, value in frames.users_locals().items():

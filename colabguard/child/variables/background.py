@@ -33,11 +33,15 @@ def at_work(earlier: set[threading.Thread]) -> list[threading.Thread]:
 
 
 def wait_for_threads(earlier: set[threading.Thread], longest: float, send: Callable[[Event], None]) -> None:
-    """Wait until they have ended, or have shown for a while that they may never, or `longest` is up."""
+    """Wait for the user's threads that are not among `earlier`.
+
+    The wait is over once they have ended, or have shown for a while that they may never, or `longest` is up.
+    """
     if not (threads := at_work(earlier) or _after_a_pause(earlier)):
         return
     send(AwaitingThreads())
-    began = last_with_an_end = time.monotonic()
+    began = time.monotonic()
+    last_with_an_end = began
     has_told = False
     while threads:
         now = time.monotonic()
@@ -56,7 +60,7 @@ def wait_for_threads(earlier: set[threading.Thread], longest: float, send: Calla
 
 
 def _after_a_pause(earlier: set[threading.Thread]) -> list[threading.Thread]:
-    """Look again if there is a pool, whose thread may be between two tasks."""
+    """Look again for threads at work if there is a pool, whose thread may be between two tasks."""
     if not any("Pool" in thread.name or "(worker)" in thread.name for thread in threading.enumerate()):
         return []
     time.sleep(_LOOK_EVERY / 5)
@@ -64,7 +68,7 @@ def _after_a_pause(earlier: set[threading.Thread]) -> list[threading.Thread]:
 
 
 def _has_users_target(thread: threading.Thread) -> bool:
-    """Return whether it was given a function of the cell's, or a method such as `results.append`."""
+    """Return whether a thread was given a function of the cell's, or a method such as `results.append`."""
     target = thread.function if isinstance(thread, threading.Timer) else target_of(thread)
     changes_a_container = type(getattr(target, "__self__", None)) in (list, dict, set)
     module = str(getattr(target, "__module__", None))
@@ -72,7 +76,7 @@ def _has_users_target(thread: threading.Thread) -> bool:
 
 
 def _may_never_end(thread: threading.Thread) -> bool:
-    """Return whether it is a daemon or a timer, or is inside a `while` loop or a wait."""
+    """Return whether a thread is a daemon or a timer, or is inside a `while` loop or a wait."""
     frame = sys._current_frames().get(thread.ident or 0)
     inward = list(frames.outward(frame))[::-1] if frame else []
     called_by_user = itertools.dropwhile(lambda each: not frames.is_users(each), inward)
@@ -93,14 +97,20 @@ def _while_loops(source: str) -> list[range]:
 
 
 class BackgroundWork:
-    """Made as the child starts, when only the kernel's own threads exist."""
+    """A check for threads and tasks that work in the background.
+
+    Make it as the child starts, when only the kernel's own threads exist.
+    """
 
     def __init__(self) -> None:
         self._own = set(threading.enumerate())
         self._was_going_on = False
 
     def is_going_on(self) -> bool:
-        """A daemon that runs none of the user's code, such as tqdm's monitor, does not count."""
+        """Return whether a thread or one of the user's tasks is at work.
+
+        A daemon that runs none of the user's code, such as tqdm's monitor, does not count.
+        """
         threads = set(threading.enumerate()) - self._own
         self._was_going_on = any(
             not thread.daemon or frames.runs_users_code(thread) for thread in threads
@@ -108,7 +118,7 @@ class BackgroundWork:
         return self._was_going_on
 
     def may_have_run(self) -> bool:
-        """Since the last look."""
+        """Return whether background work may have run since the last look."""
         return self._was_going_on or self.is_going_on()
 
 

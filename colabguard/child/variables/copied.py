@@ -112,7 +112,10 @@ class CopiedVariables(Variables):
     def _write_changes(
         self, copies: Copies, assignments: set[tuple[str, ...]], extra: Any
     ) -> tuple[Path, int]:
-        """To disk, or else to RAM: the results may have taken hours. Returns where, and their size."""
+        """Write the cell's changes, and return their folder and their size.
+
+        They go to disk, or else to RAM: the results may have taken hours.
+        """
         folder = Path(copies.changes)
         meter = meter_on(self._board)
         try:
@@ -122,7 +125,8 @@ class CopiedVariables(Variables):
         shutil.rmtree(folder, ignore_errors=True)
         if meter.total < psutil.virtual_memory().available // 2:
             with contextlib.suppress(OSError):
-                (folder := Path(copies.overflow)).mkdir(mode=0o700)
+                folder = Path(copies.overflow)
+                folder.mkdir(mode=0o700)
                 return folder, self._received.write_changes(folder, assignments, extra, meter_on(self._board))
         raise GuardError(
             f"The cell ran, but its results could not be sent back ({problem}), and are lost. "
@@ -130,7 +134,7 @@ class CopiedVariables(Variables):
         )
 
     def release(self) -> None:
-        """An idle child holds no copies."""
+        """Drop the copies, so that an idle child holds none."""
         if self._copies:
             received = self._received
             self._copies = None

@@ -34,7 +34,10 @@ class FirstValues:
         cells: list[PastCell],
         targets: set[str],
     ) -> None:
-        """`targets` are the variables that the cells hand on to each other. Raises GuardError."""
+        """Plan the inputs of each cell, and raise GuardError if one is gone.
+
+        `targets` are the variables that the cells hand on to each other.
+        """
         self._namespace = namespace
         self._checkpointer = checkpointer
         self._checkpoints = checkpoints
@@ -82,7 +85,7 @@ class FirstValues:
             )
 
     def bind(self, index: int) -> list[str]:
-        """Bind the inputs of one cell. Returns the names whose values differ from the present ones."""
+        """Bind the inputs of one cell, and return the names whose values differ from the present ones."""
         differing = []
         for each, names, is_unchanged in self._plans[index]:
             if names == [PROCESS]:

@@ -25,24 +25,24 @@ class Variables(ABC):
 
     @abstractmethod
     def catch_up(self, command: RunCell, early: bytes, *, has_failed_imports: bool) -> bool:
-        """With the notebook's process. False if only a new child can run the cell."""
+        """Catch up with the notebook's process. Return False if only a new child can run the cell."""
 
     @abstractmethod
     def prepare(self, command: RunCell, data: bytes) -> list[str]:
-        """Put in place what a cell needs. Returns warnings, and raises GuardError if the cell cannot run."""
+        """Put in place what a cell needs, and return warnings. Raise GuardError if the cell cannot run."""
 
     def begin(self) -> None:  # noqa: B027
-        """Nothing has refused the cell, and its code is about to run."""
+        """Note that nothing has refused the cell, and that its code is about to run."""
 
     def wait_for_background(self, command: RunCell, send: Callable[[Event], None]) -> None:  # noqa: B027
-        """After a cell's last line, wait for work that it has started, and whose results would be lost."""
+        """Wait, after a cell's last line, for work that it has started and whose results would be lost."""
 
     def free_abandoned(self) -> None:  # noqa: B027
-        """While the cell runs: free the device memory that only our own records keep alive."""
+        """Free the device memory that only our own records keep alive, while the cell runs."""
 
     @abstractmethod
     def notes(self, command: RunCell) -> list[str]:
-        """What to tell the user once the cell's code has ended."""
+        """Return what to tell the user once the cell's code has ended."""
 
     @abstractmethod
     def commit(
@@ -52,10 +52,10 @@ class Variables(ABC):
 
     @abstractmethod
     def release(self) -> None:
-        """After each cell, whether or not it was prepared or committed."""
+        """Clean up after each cell, whether or not it was prepared or committed."""
 
     def rest(self) -> None:  # noqa: B027
-        """After `release`: work that the notebook need not wait for."""
+        """Do the work that the notebook need not wait for, after `release`."""
 
     @property
     @abstractmethod
@@ -68,11 +68,11 @@ class Variables(ABC):
 
     @abstractmethod
     def buffers_from_before(self) -> set[int]:
-        """The ids of the variables' tensors and arrays that the cell did not make."""
+        """Return the ids of the variables' tensors and arrays that the cell did not make."""
 
 
 def meter_on(board: Scoreboard) -> Meter:
-    """One that the notebook can see."""
+    """Return a meter whose progress the notebook can see on the scoreboard."""
 
     def show(moved: int, total: int) -> None:
         board.words[MOVED] = moved

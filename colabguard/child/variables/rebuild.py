@@ -46,7 +46,10 @@ class Rebuild:
         order: Rebuilding,
         send: Callable[[Event], None],
     ) -> None:
-        """Raises GuardError if a cell cannot have the values that it first read, or a thread is at work."""
+        """Record the present state, and plan the cells' inputs.
+
+        Raise GuardError if a cell cannot have the values that it first read, or a thread is at work.
+        """
         if threads := users_threads():
             raise GuardError(
                 f"A rebuild takes back all that changes while it runs, so also the work of "
@@ -105,7 +108,7 @@ class Rebuild:
             self._send(Warned(note))
 
     def _take_back_variables(self, succeeded: bool) -> list[str]:
-        """Returns what to tell the user."""
+        """Put back the variables and the settings, and return what to tell the user."""
         found = {token: self._follow(links) for token, links in self._routes.items()} if succeeded else {}
         made = {token: value for token, value in found.items() if value is not None}
         tied = self._tied if succeeded else set()
@@ -140,7 +143,7 @@ class Rebuild:
         return notes
 
     def _pass_on_makers(self, made: dict[str, object], tied: set[str]) -> None:
-        """After another death, the same cells make these things again."""
+        """Record which cells made the rebuilt objects, so that they make them again after another death."""
         checkpointer = self._checkpointer
         for token, obj in made.items():
             lost = dataclasses.replace(self._missing[token], token=token_of(obj), is_missing=False)
@@ -160,7 +163,7 @@ class Rebuild:
             self._namespace.kept = {}
 
     def _follow(self, links: list[Link | None]) -> Any:
-        """Follow the links to where a placeholder was. None unless something real is there now."""
+        """Follow the links to where a placeholder was. Return the real object that is there now, or None."""
         with BestEffort("finding a rebuilt object"):
             (_, name), *rest = filter(None, links)
             found = functools.reduce(paths.follow, rest, self._namespace.globals[name])

@@ -58,7 +58,7 @@ _MOST_UNDOS = 2
 
 @dataclass
 class _CurrentCell:
-    """What is kept from the start of a cell to the checkpoint after it."""
+    """The state that is kept from the start of a cell to the checkpoint after it."""
 
     number: int
     cells: list[PastCell] = field(default_factory=list)  # itself, or those that it runs again
@@ -101,7 +101,8 @@ class ResidentVariables(Variables):
         tracker = self._tracker
         assert isinstance(resident, Resident)
         os.environ.update(resident.environment)
-        self._checkpoints = checkpoints = Checkpoints(Path(resident.checkpointing.folder))
+        checkpoints = Checkpoints(Path(resident.checkpointing.folder))
+        self._checkpoints = checkpoints
         if command.replay:
             with output.muted():
                 load_checkpoint(
@@ -181,21 +182,24 @@ class ResidentVariables(Variables):
     # Between cells.
 
     def note_other_code(self, python: str | None) -> None:
-        """Code is about to run outside any cell. None stands for a callback, which may do anything."""
+        """Note that code is about to run outside any cell.
+
+        None stands for a callback, which may do anything.
+        """
         if python is None:
             self._tracker.suspect_all()
-        elif (
-            read := analyse(python).needs.uses.read & self._tracker.groups.keys()
-        ):  # a viewer reads all, and changes none
-            self._tracker.suspect(read)
+        elif read := analyse(python).needs.uses.read & self._tracker.groups.keys():
+            self._tracker.suspect(read)  # a viewer reads all, and changes none
         elif analyse(python).assigns:
             self._tracker.suspect(())
 
     def offload(self, command: OffloadDevices) -> None:
-        """For a replay, whose child loads the variables once more."""
+        """Empty the devices' memory for a replay, whose child loads the variables once more, or refill it."""
         if not command.empty:
             self.refill()
-        elif is_worth_offloading(regions := device_regions(self.namespace, self.namespace.variables())):
+            return
+        regions = device_regions(self.namespace, self.namespace.variables())
+        if is_worth_offloading(regions):
             self._offload.empty(
                 regions, Store(Checkpoints(Path(command.checkpoints)).store), meter_on(self._board)
             )

@@ -35,7 +35,10 @@ class Draws:
     finders: deque[RowFinder | None] = field(default_factory=lambda: deque(maxlen=_MOST_AHEAD))
 
     def in_use(self, unused: int) -> tuple[Any, Any]:
-        """The indices of the batch, and of the one before. `unused` more have been drawn since."""
+        """Return the indices of the batch in use, and of the one before.
+
+        `unused` more batches have been drawn since.
+        """
         back = 0 if self.is_loading else self.lag + unused
         batches = [None, None, *self.given, *([self.asked[0]] if self.is_loading and self.asked else [])]
         return (batches[-1 - back], batches[-2 - back]) if back < len(batches) - 1 else (None, None)
@@ -52,7 +55,7 @@ in_use = _InUse()
 
 
 def note_draw(draws: Draws) -> None:
-    """Those that a step draws from are shown together."""
+    """Note a draw from a loader. The loaders that one step draws from are shown together."""
     if in_use.has_stepped:
         in_use.passes = [draws]
         in_use.has_stepped = False
@@ -113,7 +116,7 @@ def present_batches(stack: list[FrameType]) -> list[Batch]:
 
 
 def sample_at(row: int, rows: int, stack: list[FrameType]) -> BadSample | None:
-    """Among those that are being collated."""
+    """Return the sample in one row of the batch that is being collated."""
     match _present(stack):
         case [(source, indices, _)] if rows == len(indices):
             return BadSample(indices[row], source)
@@ -121,7 +124,10 @@ def sample_at(row: int, rows: int, stack: list[FrameType]) -> BadSample | None:
 
 
 def sample_holding(value: float, tensor: Any, stack: list[FrameType]) -> BadSample | None:
-    """The value is sought in the batch as the loader gave it: the failing tensor may have another order."""
+    """Return the sample of the present batch that holds a value.
+
+    The value is sought in the batch as the loader gave it: the failing tensor may have another order.
+    """
     match _present(stack), in_use.passes:
         case [(source, indices, _)], [draws] if not draws.is_loading:
             back = draws.lag + in_use.unused

@@ -34,7 +34,7 @@ def places_of(error: BaseException) -> list[Place]:
 
 
 def present_places() -> list[Place]:
-    """Of this thread if it runs the user's code, else of the cell's."""
+    """Return the frames and lines of this thread if it runs the user's code, or else of the cell's."""
     for ident in (threading.get_ident(), threading.main_thread().ident or 0):
         if innermost := sys._current_frames().get(ident):
             stack = list(itertools.islice(frames.outward(innermost), _DEEPEST))[::-1]
@@ -46,9 +46,10 @@ def present_places() -> list[Place]:
 def describe_scene(
     places: list[Place], *, on_devices: bool, also: Iterable[tuple[str, Any]] = ()
 ) -> Iterator[Scene]:
-    """First without reading any elements, which may crash or hang in a dying process, then with them.
+    """Yield the scene without reading any elements, and then again if they show a value that is not finite.
 
-    `on_devices` allows reading from a GPU. `also` are values beside those of the line.
+    Reading them may crash or hang in a dying process. `on_devices` allows reading from a GPU. `also` has
+    values to describe beside those of the line.
     """
     stack = [frame for frame, _ in places]
     own = [place for place in places if frames.is_users(place[0])]
@@ -80,7 +81,10 @@ def describe_scene(
 
 
 def describe_early(frame: FrameType) -> Scene | None:
-    """As a statement begins, since SIGKILL leaves no chance later. None if it uses no array."""
+    """Describe a statement as it begins, since SIGKILL leaves no chance later.
+
+    Return None if it uses no array.
+    """
     variables = [variable for variable, _ in describe_all(used_on(frame, frame.f_lineno))]
     has_array = any(variable.shape is not None for variable in variables)
     return Scene(frames.as_frame(frame), variables, is_early=True) if has_array else None
@@ -96,7 +100,10 @@ def _sample_being_loaded(stack: list[FrameType]) -> BadSample | None:
 
 
 def _files_in(frame: FrameType) -> Iterator[str]:
-    """Those that its variables name or have open. Of the user's, only those on its present line count."""
+    """Yield the files that a frame's variables name or have open.
+
+    In a frame of the user's, only the variables on its present line count.
+    """
     is_users = frames.is_users(frame)
     for _, value in used_on(frame, frame.f_lineno) if is_users else variables_of(frame).items():
         cls = type(value)
@@ -118,7 +125,10 @@ def _shortened(path: str) -> str:
 def summarise(
     error: BaseException, traceback: list[str], running: list[Op], *, can_read_values: bool
 ) -> tuple[Raised, Scene]:
-    """`can_read_values` is False once the GPU's context is dead."""
+    """Return the summary of an exception, and its scene.
+
+    `can_read_values` is False once the GPU's context is dead.
+    """
     earlier = _chain_of(error)
     chain = [f"{type(each).__name__}: {_text(each)}" for each in earlier]
     # Where a loop answers Stop with `sys.exit`, the place of interest is the one that Stop found.

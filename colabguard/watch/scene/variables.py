@@ -34,7 +34,7 @@ _MISSING = object()
 
 
 def names_around(stack: Iterable[FrameType]) -> Iterator[tuple[str, Any]]:
-    """The variables of the user's frames, outermost first, and then what lies directly in those."""
+    """Yield the variables of the user's frames, outermost first, and then what lies directly in those."""
     scopes = [variables_of(frame) for frame in stack if frames.is_users(frame)]
     variables = [
         item for scope in scopes for item in scope.items() if item[0][0] != "_" and item[0] not in SHELL_NAMES
@@ -57,7 +57,7 @@ def name_of(obj: object, stack: Iterable[FrameType]) -> str | None:
 
 
 def used_on(frame: FrameType, line: int) -> list[tuple[str, Any]]:
-    """The values that the statement there reads, each under its expression."""
+    """Return the values that the statement on a line reads, each under its expression."""
     scope = frame.f_globals | variables_of(frame)
     found = {}
     for node in _expressions(frames.source_of(frame.f_code.co_filename), line):
@@ -108,7 +108,7 @@ def _look_up(node: ast.expr, scope: Mapping[str, Any]) -> Any:
 
 
 def describe_all(named: list[tuple[str, Any]]) -> list[tuple[Variable, Any]]:
-    """Those worth a description, each with its value."""
+    """Describe the variables that are worth it, and return each description with its value."""
     found: dict[str, tuple[Variable, Any]] = {}
     for name, value in named:
         with BestEffort("describing a variable"):
@@ -158,7 +158,8 @@ def first_nonfinite(value: Any, *, on_devices: bool) -> tuple[list[int], float] 
 
 _SAMPLE = 16
 _DEEPEST = 3
-_WORTH_NAMING, _LONG_GRAPH = 20 * MIB, 200  # bytes, nodes
+_WORTH_NAMING = 20 * MIB
+_LONG_GRAPH = 200  # nodes
 _CONTAINERS = (list, tuple, set, deque, dict)
 
 
@@ -198,7 +199,10 @@ def _as_holder(name: str, value: Any) -> Holder | None:
 
 
 def survey(stack: list[FrameType], unchanged: set[int]) -> list[Holder]:
-    """The likeliest holders, largest first. `unchanged` has the ids of the buffers that were sent."""
+    """Return the likeliest holders of memory, largest first.
+
+    `unchanged` has the ids of the buffers that were sent.
+    """
     found: dict[int, Holder | None] = dict.fromkeys(unchanged)
     for scope in filter(frames.is_users, reversed(stack)):
         for variable, held in variables_of(scope).items():
