@@ -59,7 +59,10 @@ class Colab(FrontEnd):
     """Colab's front end."""
 
     def hosts(self, shell: Any) -> bool:
-        """Kaggle can import google.colab too, so it is the shell that tells."""
+        """Return whether the shell is Colab's.
+
+        Kaggle can import google.colab too, so it is the shell that tells.
+        """
         return any(cls.__module__.startswith("google.colab") for cls in type(shell).__mro__)
 
     def requests(self, kernel: Any, note_secret: Callable[[str], None]) -> Requests:

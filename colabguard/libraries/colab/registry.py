@@ -20,7 +20,7 @@ def disable_table_hints() -> None:
 
 
 class Callbacks(Registry):
-    """What a cell gives to `output.register_callback`."""
+    """The callbacks that a cell gives to `output.register_callback`."""
 
     kind = "callback"
 
@@ -30,7 +30,8 @@ class Callbacks(Registry):
     def start_cell(self) -> None:
         self.entries.clear()
         for name in CALLBACK_MODULES:
-            if hasattr(module := sys.modules.get(name), "register_callback"):
+            module = sys.modules.get(name)
+            if hasattr(module, "register_callback"):
                 vars(module)["register_callback"] = register_callback
         # Their button asks the notebook for a frame by a key that only this process would know.
         disable_table_hints()

@@ -12,13 +12,16 @@ from colabguard.compat.frames import set_variable, variables_of
 
 
 def shared_state(state_class: Any) -> dict[str, Any]:
-    """Of one of accelerate's state classes. It is the `__dict__` of each instance."""
+    """Return the state of one of accelerate's state classes. It is the `__dict__` of each instance."""
     state: dict[str, Any] = state_class._shared_state
     return state
 
 
 def register_model_class(cls: Any) -> None:
-    """`PreTrainedModel.__init__` enters its class in a table, without which `hidden_states` is None."""
+    """Enter a model's class in transformers' table, as `PreTrainedModel.__init__` does.
+
+    Without that entry, `hidden_states` is None.
+    """
     table = getattr(sys.modules["transformers.modeling_utils"], "_CAN_RECORD_REGISTRY", None)
     if table is not None:
         dict.__setitem__(table, str(cls), cls._can_record_outputs)
@@ -61,6 +64,9 @@ class Progress:
 
 
 def progress_in(frame: FrameType, trainer: Any) -> Progress | None:
-    """Return None unless this is the frame of a Trainer's loop, or of a copy such as Unsloth compiles."""
+    """Return the progress in a frame of a Trainer's loop, or None for any other frame.
+
+    A copy of the loop, such as Unsloth compiles, counts too.
+    """
     is_loop = {"epoch", "num_update_steps_per_epoch", "step"} <= set(frame.f_code.co_varnames)
     return Progress(frame, trainer) if is_loop else None

@@ -2,11 +2,11 @@
 
 A snapshot has the trainer itself, with its model, optimizer, scheduler and callbacks. To resume, `train` is
 given a checkpoint that holds only the step at which the epoch began, and is kept from loading or making anew
-what the snapshot has. The draws that were done then give no batches. At the next one the loader is wound
-forward, and the trainer gets its attributes back.
+what the snapshot has. The draws that were done then give no batches. At the next one the loader skips
+the batches that were done, and the trainer gets its attributes back.
 
-The Trainer's own way into the middle of an epoch is not used: it differs between versions, and on 4.56 it
-loses the epoch's last step.
+The Trainer's own resuming in the middle of an epoch is not used: it differs between versions, and on 4.56
+it loses the epoch's last step.
 """
 
 from __future__ import annotations
@@ -54,7 +54,8 @@ class TrainerLoop(EpochLoop):
         loop = cls(trainer, saved["arguments"], saved["epoch"])
         loop._generators = saved["generators"]
         loop._first_step = saved["step"] - saved["draws"]
-        loop._draws = loop._empty_draws = saved["draws"]
+        loop._draws = saved["draws"]
+        loop._empty_draws = saved["draws"]
         return loop
 
     def counters(self) -> dict[str, float]:
@@ -100,7 +101,10 @@ class TrainerLoop(EpochLoop):
         return drawn
 
     def _step_at_start_of_epoch(self, progress: compat.Progress) -> int:
-        """`train` works out its place from a step, as if no epoch had been cut short."""
+        """Return the step from which `train` would begin this epoch as it did.
+
+        `train` works out its place from a step, as if no epoch had been cut short.
+        """
         step = progress.epoch * progress.steps_per_epoch
         if not (self.has_drawn or self.owner.args.ignore_data_skip):
             # The user may have given it a checkpoint from the middle of this epoch.
@@ -115,7 +119,7 @@ class TrainerLoop(EpochLoop):
         self.arrive()
 
     def prepare_resuming(self) -> str:
-        """Keep `train` from replacing what the snapshot has. Returns the checkpoint to give to it."""
+        """Keep `train` from replacing what the snapshot has, and return the checkpoint to give to it."""
         trainer = self.owner
         module = sys.modules["transformers.trainer"]
         while_seeking = self.while_seeking
@@ -143,7 +147,10 @@ class TrainerLoop(EpochLoop):
 
 
 def _put_back(trainer: Any, attributes: dict[str, Any]) -> None:
-    """Its state and its running totals. The user may have asked for more steps since."""
+    """Restore the trainer's attributes, with its state and its running totals.
+
+    The current numbers of steps and epochs stay, as the user may have asked for more since.
+    """
     for name in ("max_steps", "num_train_epochs"):
         setattr(attributes["state"], name, getattr(trainer.state, name))
     vars(trainer).update(attributes)

@@ -1,4 +1,4 @@
-"""Keras' layers, models, metrics and optimizers.
+"""How Keras' layers, models, metrics, optimizers and settings cross.
 
 Keras' own pickling saves and loads each model by itself. That splits the layers that two models share, and
 drops the history and the user's attributes. So these cross by their raw attributes, like any other object.
@@ -23,7 +23,10 @@ _TRACED = ("SymbolicTensor", "Tracer")
 
 
 class KerasAttributes(Attributes):
-    """All but what has been compiled, and the tables of ids, which the components below make again."""
+    """The attributes of a Keras object, without compiled functions and tables of ids.
+
+    The components below make those tables again.
+    """
 
     def local(self, obj: Any) -> dict[str, Any]:
         return {name: None for name in (*compat.COMPILED, *compat.BY_ID) if name in own_dict(obj)}
@@ -76,7 +79,7 @@ class GraphNodes(StateComponent):
 
 
 class VariableIndices(StateComponent):
-    """Where an optimizer keeps the state of each variable."""
+    """The table of where an optimizer keeps the state of each variable."""
 
     order = 4  # a key may be read from the variable
 
@@ -89,7 +92,10 @@ class VariableIndices(StateComponent):
 
 
 class UndecayedVariables(StateComponent):
-    """Those of `exclude_from_weight_decay`. The optimizer has only their keys, so they are searched for."""
+    """The variables that were given to `exclude_from_weight_decay`.
+
+    The optimizer has only their keys, so they are searched for.
+    """
 
     order = 4
 
@@ -119,7 +125,10 @@ def load_layer(load: Any, arguments: tuple[Any, ...], classes: list[type], seeds
 
 
 class SavedLayer(State):
-    """The patch for such a layer. It is updated by taking over the attributes of a loaded copy."""
+    """The patch for a layer that is stored as Keras saves it.
+
+    The layer is updated by taking over the attributes of a loaded copy.
+    """
 
     def parts(self, obj: Any) -> tuple[Any, Any]:
         classes = list({type(part) for part in compat.all_layers(obj) if type(part).__module__ == "__main__"})
@@ -144,7 +153,10 @@ ADAPTERS = TypeSupport(
 
 
 def _read_counters(state: Any) -> dict[str, Any]:
-    """Layers are named by counters (`dense_2`), and a model refuses two layers of one name."""
+    """Return Keras' counters for names, its global seed and the state of its seed generator.
+
+    Layers are named by counters (`dense_2`), and a model refuses two layers of one name.
+    """
     generator = state.get_global_attribute("global_seed_generator")
     return {
         "names": dict(state.get_global_attribute("object_name_uids") or {}),

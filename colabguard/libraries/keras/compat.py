@@ -15,10 +15,14 @@ TRACKER_CLASS = "keras.src.utils.tracking.Tracker"
 # Attributes that belong to one process, and that Keras makes again when they are None.
 COMPILED = ("train_function", "test_function", "predict_function", "_eval_epoch_iterator")
 # Attributes that file objects under their ids.
-GRAPH_NODES, VARIABLE_INDICES, TRACKED_IDS, LOSS_IDS, UNDECAYED, IS_DECAYED = BY_ID = (
-    "_nodes", "_trainable_variables_indices", "stored_ids", "_loss_ids",
-    "_exclude_from_weight_decay", "_exclude_from_weight_decay_cache",
-)  # fmt: skip
+GRAPH_NODES = "_nodes"
+VARIABLE_INDICES = "_trainable_variables_indices"
+TRACKED_IDS = "stored_ids"
+LOSS_IDS = "_loss_ids"
+UNDECAYED = "_exclude_from_weight_decay"
+IS_DECAYED = "_exclude_from_weight_decay_cache"
+BY_ID = (GRAPH_NODES, VARIABLE_INDICES, TRACKED_IDS, LOSS_IDS, UNDECAYED, IS_DECAYED)
+
 LOSSES = "_losses"  # that a layer has added in its last call
 
 
@@ -58,12 +62,12 @@ def variable_key(optimizer: Any, variable: Any) -> Any:
 
 
 def all_layers(layer: Any) -> list[Any]:
-    """A layer and all that are nested in it."""
+    """Return a layer and all that are nested in it."""
     return list(layer._flatten_layers())
 
 
 def seed_states(layer: Any) -> list[Any]:
-    """The variables that hold where each dropout's seeds have got to."""
+    """Return the variables that hold where each dropout's seeds have got to."""
     return [generator.state for part in all_layers(layer) for generator in part._seed_generators]
 
 

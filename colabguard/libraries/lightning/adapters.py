@@ -11,7 +11,10 @@ from colabguard.transfer.pickling.type_adapter import TypeSupport
 
 
 class LightningAttributes(Attributes):
-    """A `fit` that ends early leaves a table of the metrics by their ids. It is made again on need."""
+    """The attributes of a `LightningModule`, without its table of metrics by their ids.
+
+    A `fit` that ends early leaves that table behind. It is made again when needed.
+    """
 
     def local(self, obj: Any) -> dict[str, Any]:
         return {compat.METRICS_BY_ID: None}

@@ -14,7 +14,7 @@ STARTS_OF_EPOCH_LOOP = ("reset", "on_run_start")
 
 
 def fetcher_class(package: ModuleType) -> Any:
-    """The iterator from which the loops draw their batches."""
+    """Return the class of the iterator from which the loops draw their batches."""
     return sys.modules[f"{package.__name__}.loops.fetchers"]._PrefetchDataFetcher
 
 
@@ -23,13 +23,16 @@ def training_fetcher(trainer: Any) -> Any:
 
 
 def batches_that_stepped(trainer: Any) -> int:
-    """Unlike `global_step`, this counts the steps of several optimizers as one."""
+    """Return the number of batches after which the optimizers stepped.
+
+    Unlike `global_step`, this counts the steps of several optimizers as one.
+    """
     count: int = trainer.fit_loop.epoch_loop._batches_that_stepped
     return count
 
 
 def run_fit_loop(trainer: Any, package: ModuleType) -> None:
-    """What `fit` does after its set-up, with what in that belongs to the process."""
+    """Do what `fit` does after its set-up, and redo the part of the set-up that belongs to the process."""
     hooks = sys.modules[f"{package.__name__}.trainer.call"]
     trainer.strategy.setup_environment()
     trainer._signal_connector.register_signal_handlers()

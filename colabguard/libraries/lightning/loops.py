@@ -1,7 +1,7 @@
 """Child process: follow and resume the loop of `Trainer.fit`.
 
 Lightning's own checkpoints lack the loader's position. A snapshot has the trainer itself, with the progress
-of all its loops, so resuming runs those loops again without their set-up, and winds the loader forward.
+of all its loops, so resuming runs those loops again without their set-up, and fast-forwards the loader.
 """
 
 from __future__ import annotations
@@ -56,7 +56,10 @@ def _total(trainer: Any) -> int | None:
 
 
 def _show_progress_again(trainer: Any) -> None:
-    """A bar belongs to its process, and only the start of training and of an epoch makes one."""
+    """Make the progress bar anew.
+
+    A bar belongs to its process, and only the start of training and of an epoch makes one.
+    """
     if bar := trainer.progress_bar_callback:
         bar.on_train_start(trainer, trainer.lightning_module)
         bar.on_train_epoch_start(trainer, trainer.lightning_module)
@@ -122,7 +125,10 @@ LOOPS = Fits()
 
 
 class Epochs(StepSupport):
-    """Lightning's loop counts batches, and keeps the epoch on its trainer."""
+    """Adds the epoch to the counters of Lightning's loop, which counts only batches.
+
+    Lightning keeps the epoch on its trainer.
+    """
 
     def outer_counters(self, counters: dict[str, Any], scope: Mapping[str, Any]) -> dict[str, Any]:
         if "batch_idx" in counters and hasattr(trainer := scope.get("trainer"), "current_epoch"):

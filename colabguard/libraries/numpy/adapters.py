@@ -35,7 +35,7 @@ def _address(array: Array) -> int:
 
 
 def _extent(array: Array) -> tuple[int, int]:
-    """The offset of the array's lowest byte from its first element, and the bytes that it spans."""
+    """Return the offset of the array's lowest byte from its first element, and the bytes that it spans."""
     if array.flags.forc or not array.size:
         return 0, array.nbytes
     reach = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
@@ -74,7 +74,7 @@ class ArrayMemory(memory.MemoryComponent):
 
 
 class Form(StateComponent):
-    """How an array reads its bytes."""
+    """The shape, dtype and writeable flag with which an array reads its bytes."""
 
     by_value = True
 
@@ -134,14 +134,14 @@ class MemmapAttributes(Attributes):
 
 
 class MappedAgain:
-    """In place of a memmap's `mmap` object, which numpy only tests for None."""
+    """A stand-in for a memmap's `mmap` object, which numpy only tests for None."""
 
     def close(self) -> None:
         pass
 
 
 def _holds_a_secret(array: Array, vault: Vault) -> bool:
-    """Look into a small array of text or bytes, whose memory is stored as it is."""
+    """Return whether a small array of text or bytes holds a secret. Its memory is stored as it is."""
     if not vault or array.nbytes > MIB or not (array.dtype.kind in "SU" or array.dtype == np.uint8):
         return False
     text = array.tobytes().decode("utf-32-le" if array.dtype.kind == "U" else "utf-8", errors="replace")
@@ -175,7 +175,10 @@ def _reduce(writer: Writer, array: Array) -> Any:
 
 
 def _in_bulk(writer: Writer, items: list[Any]) -> Any:
-    """A long column of text as a few pickles of its own. Numbering each string would triple its memory."""
+    """Return a long column of text or numbers as a few pickles of its own, and other items unchanged.
+
+    Numbering each string would triple its memory.
+    """
     if len(items) < _BULK or not set(map(type, items)) <= {str, int, float, bool, type(None), type}:
         return items
     if any(type(item) is type and item is not Nan for item in items):

@@ -53,7 +53,10 @@ def new_type_alias(name: str, value: Any, parameters: tuple[Any, ...]) -> Any:
 
 
 def _call_from_notebook(cls: type, *args: Any, **kwargs: Any) -> Any:
-    """These types take their `__module__` from the code that makes them."""
+    """Call a class of `typing` as if from the notebook's `__main__`.
+
+    These types take their `__module__` from the code that makes them.
+    """
     scope = {"__name__": "__main__", "cls": cls, "args": args, "kwargs": kwargs}
     return eval("cls(*args, **kwargs)", scope)
 
@@ -153,7 +156,10 @@ class Count(Summary):
 
 
 def _reduce_finalizer(writer: Writer, finalizer: Any) -> Any:
-    """The notebook's copy does the cleaning up: a temporary folder must outlive the child's."""
+    """Reduce a finalizer, so that it is live only in the notebook or in a checkpoint.
+
+    The notebook's copy does the cleaning up: a temporary folder must outlive the child's.
+    """
     if writer.direction == "back" and (duty := finalizer.detach()):
         return new_finalizer, duty
     if writer.direction == "checkpoint" and (duty := finalizer.peek()):
@@ -166,7 +172,10 @@ def new_finalizer(target: object, function: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _exception(cls: type) -> TypeAdapter:
-    """Pickle would call the class with `args`, which fails for most that define `__init__`."""
+    """Return the adapter for an exception class, which rebuilds it without calling the class.
+
+    Pickle would call the class with `args`, which fails for most that define `__init__`.
+    """
     base: Any = native_base(cls)
 
     def reduce(writer: Writer, error: BaseException) -> Any:
@@ -198,14 +207,20 @@ class _FreshLock:
 
 
 class HandlerAttributes(Attributes):
-    """Also for `cached_property`, which has a lock before Python 3.12."""
+    """The attributes of a logging handler, with a fresh lock in place of its own.
+
+    This also serves `cached_property`, which has a lock before Python 3.12.
+    """
 
     def local(self, obj: Any) -> dict[str, Any]:
         return {"lock": _FreshLock()} if "lock" in vars(obj) else {}
 
 
 class ParserAttributes(Attributes):
-    """argparse compares one of its strings by identity."""
+    """The attributes of argparse's objects, with this process's own `SUPPRESS`.
+
+    argparse compares that string by identity.
+    """
 
     def apply(self, obj: Any, content: Any) -> None:
         suppress = sys.modules["argparse"].SUPPRESS

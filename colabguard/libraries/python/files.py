@@ -26,7 +26,7 @@ _COMPRESSORS = ("gzip", "bz2", "lzma", "zipfile", "compression")
 
 
 class Position(Summary):
-    """None once the file is closed."""
+    """The position in a file, or None once the file is closed."""
 
     def read(self, obj: Any) -> Any:
         if obj.closed:
@@ -72,7 +72,10 @@ def _reduce_file(writer: Writer, file: Any) -> Any:
 
 
 def _keeps_newlines(file: io.TextIOWrapper) -> bool:
-    """Was it opened with newline=""? The argument is kept only as one of the strings that it holds."""
+    """Return whether the file was opened with `newline=""`.
+
+    The argument is kept only as one of the strings that the file holds.
+    """
     return "" in [held for held in gc.get_referents(file) if type(held) is str]
 
 

@@ -34,7 +34,7 @@ _REBUILDERS = ("__reduce__", "__reduce_ex__", "__getnewargs__", "__getnewargs_ex
 
 
 def _adapter(cls: type) -> TypeAdapter | None:
-    """None unless the class is of this kind."""
+    """Return the adapter for a user's class with `__getstate__` or `__setstate__`, or else None."""
     rebuilds = any(name in vars(base) for base in cls.__mro__[:-1] for name in _REBUILDERS)
     if not has_users_protocol(cls) or rebuilds or native_base(cls) is not object:
         return None
@@ -54,7 +54,10 @@ def _set_attributes(obj: object, attributes: dict[str, Any]) -> None:
 
 
 def _declared_state(obj: Any) -> Any:
-    """What the class gives to pickle. None if it fails, as `del state["x"]` does in a copy that lacks `x`."""
+    """Return the state that the object's class gives to pickle, or None if that fails.
+
+    For example, `del state["x"]` fails in a copy that lacks `x`.
+    """
     attributes = _attributes(obj)
     try:
         state = obj.__reduce_ex__(4)[2]
@@ -73,7 +76,7 @@ def _can_cross(value: object) -> bool:
 
 
 class Content(NamedTuple):
-    """What crosses of one object."""
+    """The part of one object that crosses."""
 
     attributes: dict[str, Any]
     left: list[str]  # the names of those that do not
@@ -82,7 +85,10 @@ class Content(NamedTuple):
 
 @dataclass
 class _Pending:
-    """Pickled as a `Content`. Only the writer can tell what crosses."""
+    """An object's attributes and declared state, to be pickled as a `Content`.
+
+    Only the writer can tell what crosses.
+    """
 
     cls: type
     attributes: dict[str, Any]
@@ -106,7 +112,7 @@ def _owns_a_resource(cls: type) -> bool:
 
 
 def _must_stay(writer: Writer, cls: type, value: object) -> bool:
-    """Of an attribute that the class does not pass on as it is."""
+    """Return whether an attribute that the class does not pass on as it is must stay behind."""
     remakes = hasattr(cls, "__setstate__")
     if type(value) is int:  # in a class that owns a resource, it may be a descriptor or an address
         return _owns_a_resource(cls)
@@ -120,7 +126,7 @@ def _must_stay(writer: Writer, cls: type, value: object) -> bool:
 
 
 def _remainder(state: Any, attributes: dict[str, Any]) -> list[Any]:
-    """What a declared state holds beyond attributes and blanks, such as the contents of a connection."""
+    """Return what a declared state holds beyond attributes and blanks, such as a connection's contents."""
     held = [value for value in attributes.values() if not is_blank(value)]
     if type(state) is dict:
         entries = list(state.items())
@@ -162,7 +168,8 @@ class OwnState(State):
         return Content(_attributes(obj), [], None)
 
     def apply(self, obj: Any, content: Any) -> None:
-        (attributes, left, state), before = content, _attributes(obj)
+        before = _attributes(obj)
+        attributes, left, state = content
         if state is not None and hasattr(type(obj), "__setstate__"):
             obj.__setstate__(state)
         now = _attributes(obj)

@@ -39,7 +39,7 @@ class Standard(ResumeSupport):
         return type(value).__module__.startswith(_WORKERS_AND_LOCKS) and not isinstance(value, Iterator)
 
     def survives_resuming(self, value: Any) -> bool:
-        """Opening a file again would truncate it."""
+        """Return whether the value is a file. Opening it again would truncate it."""
         return isinstance(value, io.IOBase)
 
     def may_enter_again(self, maker: str) -> bool:

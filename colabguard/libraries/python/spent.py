@@ -1,4 +1,7 @@
-"""Pools, threads, generators and connections that have ended. A checkpoint holds a like one of each."""
+"""Pools, threads, futures, generators and connections that have ended.
+
+A checkpoint holds an equivalent of each.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,7 @@ def is_shut_down(executor: Any) -> bool:
 
 
 def is_closed(pool: Any) -> bool:
-    """Of a pool of `multiprocessing`."""
+    """Return whether a pool of `multiprocessing` is closed."""
     return bool(pool._state != "RUN")
 
 

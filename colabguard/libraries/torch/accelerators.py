@@ -15,19 +15,22 @@ from colabguard.log import BestEffort
 
 
 def modules() -> dict[str, Any]:
-    """By the type of device."""
+    """Return torch's module for each type of accelerator, keyed by that type."""
     kinds = ("cuda", "xpu", compat.added_device_type())
     return {kind: module for kind in kinds if (module := vars(torch).get(kind)) is not None}
 
 
 def ask(device: str | torch.device, function: str, *arguments: Any) -> Any:
-    """Call a function of the device's module. None if that lacks it."""
+    """Call a function of the device's module, or return None if the module lacks it."""
     found = getattr(vars(torch).get(str(device).partition(":")[0]), function, None)
     return found(*arguments) if found else None
 
 
 def started() -> list[str]:
-    """The types of device. `is_available()` would itself start the driver."""
+    """Return the types of device that this process has started.
+
+    `is_available()` would itself start the driver.
+    """
     return [kind for kind in modules() if ask(kind, "is_initialized")]
 
 
@@ -36,7 +39,10 @@ def all_of(kind: str) -> list[torch.device]:
 
 
 def in_use() -> list[torch.device]:
-    """The current ones, and those that hold memory. Probing any other would make a context on it."""
+    """Return the current devices, and those that hold memory.
+
+    Probing any other would make a context on it.
+    """
     return [
         device
         for kind in started()
@@ -51,14 +57,14 @@ def synchronize() -> None:
 
 
 def provider() -> str | None:
-    """The package that has added a type of device, as `torch_npu` does."""
+    """Return the package that has added a type of device, as `torch_npu` does, or None."""
     function = getattr(modules().get(compat.added_device_type()), "is_available", None)
     package = str(getattr(function, "__module__", None) or "__main__").partition(".")[0]
     return None if package == "__main__" else package
 
 
 def is_capturing() -> bool:
-    """Reading a value while a CUDA graph is being captured would ruin the capture."""
+    """Return whether a CUDA graph is being captured. Reading a value then would ruin the capture."""
     try:
         return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
     except RuntimeError:

@@ -41,7 +41,7 @@ WORKER_LOOP = "_worker_loop"
 
 
 def without_function_modes() -> AbstractContextManager[Any]:
-    """A block that neither subclasses nor function modes see."""
+    """Return a context manager for a block that neither subclasses nor function modes see."""
     guard: AbstractContextManager[Any] = _torch._C.DisableTorchFunction()
     return guard
 
@@ -52,7 +52,7 @@ def without_dispatch_modes() -> AbstractContextManager[Any]:
 
 
 def address_of(tensor_or_storage: Any) -> int:
-    """Of its C++ object."""
+    """Return the address of the C++ object behind a tensor or a storage."""
     address: int = tensor_or_storage._cdata
     return address
 
@@ -62,22 +62,22 @@ def has_storage(tensor: Any) -> bool:
 
 
 def base_of(tensor: Any) -> Any:
-    """Of a view, else None."""
+    """Return the base of a view, or None for any other tensor."""
     return tensor._base
 
 
 def is_held_natively(tensor: Any) -> bool:
-    """By C++, beside its Python object."""
+    """Return whether C++ code holds the tensor, besides its Python object."""
     return bool(tensor._use_count() > 1)
 
 
 def tensor_count(storage: Any) -> int:
-    """Of those that lie over it, whether or not Python can see them."""
+    """Return how many tensors use the storage, whether or not Python can see them."""
     return int(_torch._C._storage_Use_Count(storage._cdata)) - 1
 
 
 def stored_values(tensor: Any) -> Any:
-    """Of a sparse tensor, coalesced or not. A dense one is its own."""
+    """Return the values of a sparse COO tensor, coalesced or not. Any other is returned as it is."""
     return tensor._values() if tensor.is_sparse else tensor
 
 
@@ -99,12 +99,15 @@ def shared_storage(size: int) -> Any:
 
 
 def untyped(storage: Any) -> Any:
-    """Of a `TypedStorage`, whose public method warns."""
+    """Return the untyped storage of a `TypedStorage`, whose public method warns."""
     return storage._untyped_storage
 
 
 def norms(tensors: list[Any]) -> Any:
-    """With one kernel launch, if they have one dtype. A norm would soon overflow 16 bits."""
+    """Return the norm of each tensor, with one kernel launch if they have one dtype.
+
+    Those of 16-bit tensors are computed in float32, as a norm would soon overflow 16 bits.
+    """
     return _torch._foreach_norm(tensors, 2, dtype=torch.float32 if tensors[0].element_size() == 2 else None)
 
 
@@ -120,13 +123,14 @@ def tree_map(function: Callable[..., Any], tree: Any) -> Any:
 
 
 def saved_tensors(node: Any) -> Iterator[tuple[Any, Any]]:
-    """Each slot in which a node still keeps a tensor for backward, with the tensor.
+    """Yield each slot in which a node still keeps a tensor for backward, with the tensor.
 
     One behind hooks, as under activation checkpointing, is left out: reading it would run them.
     """
     for name in (name for name in dir(node) if name.startswith("_raw_saved_")):
         with contextlib.suppress(RuntimeError, AttributeError):  # backward has freed it
-            slots = found if isinstance(found := getattr(node, name), tuple) else (found,)
+            found = getattr(node, name)
+            slots = found if isinstance(found, tuple) else (found,)
             if not any(getattr(slot, "unpack_hook", None) for slot in slots):
                 own = name == "_raw_saved_tensors" and hasattr(node, "saved_tensors")
                 saved = node.saved_tensors if own else getattr(node, name.removeprefix("_raw"))
@@ -159,12 +163,12 @@ def name_backward_node(function: Any, name: str) -> None:
 
 
 def is_wrapped(tensor: Any) -> bool:
-    """By `vmap` or another transform."""
+    """Return whether `vmap` or another transform has wrapped the tensor."""
     return bool(_torch._C._functorch.is_functorch_wrapped_tensor(tensor))
 
 
 def is_transforming() -> bool:
-    """Inside `vmap`, `torch.export` or the like, where the values of tensors cannot be read."""
+    """Return whether this is inside `vmap`, `torch.export` or the like, where values cannot be read."""
     return (
         _torch._C._functorch.peek_interpreter_stack() is not None
         or _torch._guards.detect_fake_mode() is not None
@@ -179,12 +183,12 @@ def dispatch_mode_class() -> Any:
 
 
 def function_modes() -> list[Any]:
-    """Those that are active, the innermost last."""
+    """Return the active function modes, the innermost last."""
     return list(_torch.overrides._get_current_function_mode_stack())
 
 
 def schema_of(op: Any) -> Any:
-    """None for a higher-order op."""
+    """Return an op's schema, or None for a higher-order op."""
     return getattr(op, "_schema", None)
 
 
@@ -204,7 +208,7 @@ def global_hooks() -> list[Any]:
 
 
 def is_replica(module: Any) -> bool:
-    """Return whether DataParallel has made it, for one forward pass."""
+    """Return whether DataParallel has made the module, for one forward pass."""
     return bool(vars(module).get("_is_replica"))
 
 
@@ -227,12 +231,18 @@ def has_step_hooks(optimizer: Any) -> bool:
 
 
 def enable_step_hooks(optimizer: Any) -> None:
-    """`Optimizer.__init__` wraps its class's `step` on first use, to run the step hooks."""
+    """Make the optimizer's `step` run the step hooks.
+
+    `Optimizer.__init__` does so by wrapping its class's `step` on first use.
+    """
     _torch.optim.Optimizer._patch_step_function(optimizer)
 
 
 def on_new_process_group(tell: Callable[[Any], None]) -> None:
-    """Does nothing in a torch that was built without `distributed`."""
+    """Have `tell` called with each new default process group.
+
+    This does nothing in a torch that was built without `distributed`.
+    """
     if torch.distributed.is_available():
         c10d = _torch.distributed.distributed_c10d
         real = c10d._update_default_pg
@@ -251,26 +261,26 @@ def wrap_worker_signal_handlers(wrap: Callable[[Callable[[], None]], Callable[[]
 
 
 def wrap_next_index(wrap: Callable[[Any], Any]) -> None:
-    """Of the method by which a loader's iterator takes a batch's indices from the sampler."""
+    """Wrap the method by which a loader's iterator takes a batch's indices from the sampler."""
     iterator = _torch.utils.data.dataloader._BaseDataLoaderIter
     iterator._next_index = wrap(iterator._next_index)
 
 
 def wrap_fetch(wrap: Callable[[Any], Any]) -> None:
-    """Of the method that loads the batch for some indices, in a worker or not."""
+    """Wrap the method that loads the batch for some indices, in a worker or not."""
     fetcher = _torch.utils.data._utils.fetch._MapDatasetFetcher
     fetcher.fetch = wrap(fetcher.fetch)
 
 
 def wrap_draws(wrap_start: Callable[[Any], Any], wrap_next: Callable[[Any], Any]) -> None:
-    """Of the methods by which a loader's iterator begins each pass, and gives each batch."""
+    """Wrap the methods by which a loader's iterator begins each pass, and gives each batch."""
     iterator = _torch.utils.data.dataloader._BaseDataLoaderIter
     iterator.__init__, iterator._reset = wrap_start(iterator.__init__), wrap_start(iterator._reset)
     iterator.__next__ = wrap_next(iterator.__next__)
 
 
 def exception_wrapper_class() -> Any:
-    """In which a worker sends its exception."""
+    """Return the class in which a worker sends its exception."""
     return _torch._utils.ExceptionWrapper
 
 
@@ -280,7 +290,7 @@ def own_modules(module: Any) -> dict[str, Any]:
 
 
 def version_of(tensor: Any) -> int:
-    """It counts the changes in place."""
+    """Return the tensor's version, which counts its changes in place."""
     return int(tensor._version)
 
 
@@ -289,7 +299,7 @@ def batch_sampler_of(iterator: Any) -> Any:
 
 
 class IdleWorkers:
-    """In place of the iterator that a loader with `persistent_workers` keeps between epochs.
+    """A stand-in for the iterator that a loader with `persistent_workers` keeps between epochs.
 
     Starting workers draws a seed that reusing them does not, so the generator is put back.
     """
@@ -306,7 +316,10 @@ class IdleWorkers:
 
 
 def frame_evaluator_setter() -> Callable[[Any], Any]:
-    """The function that sets Dynamo's callback, or None for no compiling, and returns the one before."""
+    """Return the function that sets Dynamo's callback.
+
+    It takes a callback, or None for no compiling, and returns the one before.
+    """
     setter: Callable[[Any], Any] = _torch._C._dynamo.eval_frame.set_eval_frame
     return setter
 
@@ -316,7 +329,7 @@ def hide_from_dynamo(function: Any) -> None:
 
 
 def uncompiled(function: Any) -> Any:
-    """The function that `torch.compile` was given, or None for one that it did not make."""
+    """Return the function that `torch.compile` was given, or None for one that it did not make."""
     return vars(function).get("_torchdynamo_orig_callable")
 
 
@@ -325,7 +338,7 @@ def uncompiled_module(module: Any) -> Any:
 
 
 def compile_options(context: Any) -> dict[str, Any] | None:
-    """The arguments of the `torch.compile` call that made a Dynamo context."""
+    """Return the arguments of the `torch.compile` call that made a Dynamo context, or None if unknown."""
     backend = context.callback
     while not hasattr(backend, "compiler_name") or type(backend).__module__ != "torch":
         inner = (
@@ -351,24 +364,27 @@ def compile_options(context: Any) -> dict[str, Any] | None:
 
 
 def added_device_type() -> str:
-    """That of a back end from outside torch, if one has been added."""
+    """Return the device type of a back end from outside torch, if one has been added."""
     return str(_torch._C._get_privateuse1_backend_name())
 
 
 def default_device() -> str | None:
-    """`get_default_device()` would make a tensor on it."""
+    """Return the default device, if one is set. `get_default_device()` would make a tensor on it."""
     context = getattr(_torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
     return None if context is None else str(context.device)
 
 
 def print_options() -> dict[str, Any]:
-    """The live ones."""
+    """Return torch's own dictionary of print options, so that changes to it take effect."""
     found: dict[str, Any] = vars(_torch._tensor_str.PRINT_OPTS)
     return found
 
 
 def queued_cuda_seed() -> int | None:
-    """Until CUDA starts, `manual_seed` only queues a function that holds the seed."""
+    """Return the seed that is waiting for CUDA to start, or None.
+
+    Until CUDA starts, `manual_seed` only queues a function that holds the seed.
+    """
     queued = [call for call in _torch.cuda._lazy_seed_tracker.get_calls() if call]
     return queued[-1][0].__closure__[0].cell_contents if queued else None
 
@@ -378,7 +394,10 @@ def clear_cublas_workspaces() -> None:
 
 
 def cudnn_version() -> str | None:
-    """`backends.cudnn.version()` would load the library."""
+    """Return the version of cuDNN that torch was compiled with, or None.
+
+    `backends.cudnn.version()` would load the library.
+    """
     cudnn = getattr(_torch._C, "_cudnn", None)
     return ".".join(map(str, cudnn.getCompileVersion())) if cudnn else None
 

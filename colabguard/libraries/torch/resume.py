@@ -15,7 +15,7 @@ from colabguard.libraries.torch.settings import get_cpu_state, set_cpu_state
 from colabguard.plugins.training import ResumeSupport
 from colabguard.transfer import process_settings
 
-# By the id of a batch sampler: how many batches to pass over, and how many each iterator has.
+# By the id of a batch sampler: how many batches to skip, and how many each iterator has drawn.
 _wanted: dict[int, tuple[int, Counter[int]]] = {}
 
 _SAMPLERS = (
@@ -29,7 +29,10 @@ class _Unwanted(list[Any]):
 
 
 def skip_loading(loader: Any, count: int) -> Callable[[], object] | None:
-    """Returns what ends it, or None if the loader's own code may look at its batches."""
+    """Keep a loader from loading its first `count` batches, and return the function that ends this.
+
+    Return None, and skip nothing, if the loader's own code may look at its batches.
+    """
     iterate = type(loader).__iter__
     is_known = (
         iterate is torch.utils.data.DataLoader.__iter__ or iterate.__qualname__ == "DataLoaderShard.__iter__"
@@ -37,7 +40,8 @@ def skip_loading(loader: Any, count: int) -> Callable[[], object] | None:
     if not is_known or loader.batch_sampler is None or not getattr(loader, "in_order", True):
         return None
     _install()
-    _wanted[key := id(loader.batch_sampler)] = count, Counter()
+    key = id(loader.batch_sampler)
+    _wanted[key] = count, Counter()
     return functools.partial(_wanted.pop, key, None)
 
 
@@ -77,7 +81,7 @@ def _skipping(real: Any) -> Any:
 
 
 def _is_wrapped_loader(value: Any) -> bool:
-    """By accelerate, whose class only poses as torch's."""
+    """Return whether the value is a loader wrapped by accelerate, whose class only poses as torch's."""
     return type(value).__name__ == "DataLoaderShard"
 
 

@@ -24,7 +24,7 @@ _SUBMODULES = compat.MODULE_TABLES[0]
 
 
 def reduce_compiled(function: Any) -> Any:
-    """None for a function that `torch.compile` did not make."""
+    """Reduce a function that `torch.compile` made, or return None for any other."""
     if (original := compat.uncompiled(function)) is None:
         return None
     context = inspect.getclosurevars(function).nonlocals.get("self")
@@ -77,7 +77,10 @@ def new_optimizer(cls: Any) -> Any:
 
 
 class ScalerAttributes(Attributes):
-    """Between `step` and `update`, a scaler files its optimizers under their ids."""
+    """The attributes of a `GradScaler`, without its state for each optimizer.
+
+    Between `step` and `update`, a scaler files its optimizers under their ids.
+    """
 
     def content(self, obj: Any) -> Any:
         content = super().content(obj)

@@ -26,7 +26,7 @@ _kept: weakref.WeakKeyDictionary[Any, tuple[str, Region] | None] = weakref.WeakK
 
 
 class DeviceRegion(Region):
-    """Part of a storage that is not in host memory. `owner` is the storage."""
+    """A part of a storage that is not in host memory. `owner` is the storage."""
 
     def _as(self, dtype: torch.dtype) -> torch.Tensor:
         start = self.address - self.owner.data_ptr()
@@ -35,11 +35,14 @@ class DeviceRegion(Region):
         return tensor.set_(self.owner, start // width, (self.size // width,), (1,))
 
     def _synchronize(self) -> None:
-        """Another stream may still be writing."""
+        """Wait for the device, as another stream may still be writing."""
         accelerators.ask(self.owner.device, "synchronize", self.owner.device)
 
     def on_host(self) -> Region:
-        """Frozen biases and norms are in every snapshot of a model, and are read for the first only."""
+        """Return a host copy of the bytes. That of a small storage is reused while it is unchanged.
+
+        Frozen biases and norms are in every snapshot of a model, and are read for the first only.
+        """
         storage = self.owner
         if self.size >= LARGE or self.size != storage.nbytes() or _kept.get(storage, ...) is None:
             return self._read()
@@ -64,7 +67,10 @@ class DeviceRegion(Region):
             self._as(torch.uint8).copy_(torch.frombuffer(source.buffer(), dtype=torch.uint8))
 
     def checksum(self) -> str | None:
-        """A tensor's `_version` would not do: it misses fused optimizers and BatchNorm's statistics."""
+        """Return a checksum that is computed on the device, or None if the region is empty or that fails.
+
+        A tensor's `_version` would not do: it misses fused optimizers and BatchNorm's statistics.
+        """
         if not self.size:
             return None
         self._synchronize()
@@ -82,7 +88,7 @@ class _Budget:
 
     @classmethod
     def spend(cls, copy: Region) -> bool:
-        """False if there is not enough left. It comes back when the copy goes."""
+        """Charge a copy to the budget until it is freed. Return False if there is not enough left."""
         if cls.spent + copy.size > _MOST_KEPT:
             return False
         cls.spent += copy.size
@@ -96,15 +102,19 @@ class _Budget:
 
 @functools.cache
 def _weights(level: int) -> torch.Tensor:
-    """Random, and the same in every process: checkpoints and snapshots store these checksums."""
+    """Return the weights for one level of the hash.
+
+    They are random, and the same in every process: checkpoints and snapshots store these checksums.
+    """
     noise = hashlib.shake_128(b"colabguard %d" % level).digest(8 * _ROW)
     return torch.frombuffer(bytearray(noise), dtype=torch.int64)
 
 
 def _weighted_sum(words: torch.Tensor, level: int = 0) -> int:
-    """A multilinear hash: each row of 32-bit words times 64-bit weights, then the same over the sums.
+    """Return a multilinear hash of some 32-bit words.
 
-    A change goes unseen with a chance of about 2^-32 at worst, if it only flips signs, and 2^-60 as a rule.
+    Each row of words is multiplied by 64-bit weights and summed, and then the same is done to the sums. A
+    change goes unseen with a chance of about 2^-32 at worst, if it only flips signs, and 2^-60 as a rule.
     """
     weights = _weights(level)[: len(words)].to(words.device)
     whole = len(words) // len(weights) * len(weights)

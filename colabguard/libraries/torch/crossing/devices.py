@@ -59,7 +59,10 @@ class Accelerators(Devices):
         return storage is not None and bool(storage.nbytes() >= LARGE)
 
     def failure(self) -> str | None:
-        """The cell's exception cannot tell whether the context is dead: cuBLAS errors mask asserts."""
+        """Return why this process can no longer use its devices, or None.
+
+        The cell's exception cannot tell whether the context is dead: cuBLAS errors mask asserts.
+        """
         try:
             accelerators.synchronize()
         except RuntimeError as error:

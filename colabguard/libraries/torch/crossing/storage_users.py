@@ -19,7 +19,7 @@ from colabguard.transfer.buffers.regions import Region
 
 
 def nodes_behind(tensors: Iterable[Any], most: float = math.inf) -> Iterator[Any]:
-    """The nodes of their autograd graphs, each once."""
+    """Yield the nodes of the tensors' autograd graphs, each once."""
     pending = [tensor.grad_fn for tensor in tensors]
     seen = set[Any]()
     while pending and len(seen) < most:
@@ -30,19 +30,19 @@ def nodes_behind(tensors: Iterable[Any], most: float = math.inf) -> Iterator[Any
 
 
 def kept_by(node: Any) -> Iterator[torch.Tensor]:
-    """The tensors that a node keeps alive."""
+    """Yield the tensors that a node keeps alive."""
     yield from (tensor for _, tensor in compat.saved_tensors(node))
     if isinstance(leaf := getattr(node, "variable", None), torch.Tensor):
         yield leaf
 
 
 def instances_of(*classes: type) -> list[Any]:
-    """All in this process. None of their own code runs."""
+    """Return all instances of the classes in this process. None of their own code runs."""
     return [obj for obj in gc.get_objects() if issubclass(type(obj), classes)]
 
 
 def storage_on_device(obj: Any) -> Any:
-    """Of a dense tensor, or a storage itself. None for all else."""
+    """Return the storage of a dense tensor, or a storage itself, if it is on a device. Else return None."""
     if issubclass(type(obj), torch.Tensor):
         with compat.without_function_modes():
             is_wrapper = type(obj).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
@@ -58,7 +58,7 @@ def gradients_of(tensors: Iterable[Any]) -> list[Any]:
 
 
 def tensors_by_storage() -> dict[Any, list[Any]]:
-    """All that Python can see on any device."""
+    """Return all the tensors that Python can see on any device, grouped by storage."""
     tensors = instances_of(torch.Tensor)
     found = defaultdict(list)
     for tensor in {id(tensor): tensor for tensor in (*tensors, *gradients_of(tensors))}.values():
@@ -68,7 +68,7 @@ def tensors_by_storage() -> dict[Any, list[Any]]:
 
 
 def immovable(regions: list[Region]) -> dict[int, str]:
-    """Why each storage whose address must not change has to stay, by its id."""
+    """Return why each storage whose address must not change has to stay, by its id."""
     classes = set(map(type, gc.get_objects()))
     if any(issubclass(cls, torch.cuda.CUDAGraph) for cls in classes):
         return {id(region.owner): "a CUDA graph holds their addresses" for region in regions}
@@ -98,7 +98,7 @@ def immovable(regions: list[Region]) -> dict[int, str]:
 
 
 def _foreign_addresses(classes: set[type]) -> list[int]:
-    """Of the arrays of CuPy, Numba and the like, which may lie over a tensor's memory."""
+    """Return the addresses of arrays of CuPy, Numba and the like, which may share a tensor's memory."""
     foreign = [
         cls
         for cls in classes
@@ -137,7 +137,10 @@ def _become(tensor: Any, other: Any) -> None:
 
 
 def abandoned(objects: list[Any], references: Mapping[int, int]) -> list[list[Any]]:
-    """By counting references, so that a holder which is not understood keeps its storage."""
+    """Return each storage among the objects that only the caller uses, followed by its tensors.
+
+    This counts references, so that a holder which is not understood keeps its storage.
+    """
     # Two that nothing else holds show what this count adds. A storage's tensor may add to its count.
     probes: list[Any] = [torch.empty(1, device="cpu"), torch.UntypedStorage(1, device="cpu")]
     probes.append(probes[0].untyped_storage())

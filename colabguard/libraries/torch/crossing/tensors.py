@@ -48,7 +48,7 @@ class StorageMemory(memory.MemoryComponent):
 
 
 class Sharing(StateComponent):
-    """`share_memory_()` moves a storage in place."""
+    """The flag that a storage is in shared memory, where `share_memory_()` moves it in place."""
 
     by_value = True
 
@@ -111,7 +111,7 @@ def _is_dense(tensor: torch.Tensor) -> bool:
 
 
 def _geometry(tensor: torch.Tensor) -> tuple[Any, ...]:
-    """A function and its arguments that make a tensor over the same storages."""
+    """Return a function and its arguments that make a tensor over the same storages."""
     if _is_dense(tensor):
         shape = tuple(torch.Tensor.size(tensor))  # a lazy parameter refuses `.shape`
         form = tensor.dtype, tensor.storage_offset(), shape, tensor.stride()
@@ -149,7 +149,7 @@ def sparse(parts: Any, layout: str, shape: Any, coalesced: bool) -> Any:
 
 @functools.cache
 def _stump(name: str) -> Any:
-    """An autograd node that prints as the one that it replaces, and refuses to run."""
+    """Return an autograd function whose node prints as the one that it replaces, and refuses to run."""
 
     class Stump(torch.autograd.Function):
         @staticmethod
@@ -181,7 +181,7 @@ def new_tensor(cls: type[torch.Tensor], geometry: tuple[Any, ...]) -> Any:
 
 
 class Geometry(StateComponent):
-    """Which storage a tensor shows, and how. `Module.to` and lazy modules change it in place."""
+    """The storage that a tensor shows, and how. `Module.to` and lazy modules change it in place."""
 
     by_value = True
 
@@ -210,7 +210,7 @@ def _identities(geometry: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 class Autograd(StateComponent):
-    """What autograd keeps on a tensor."""
+    """The state that autograd keeps on a tensor."""
 
     by_value = True
     order = 2
@@ -250,7 +250,10 @@ class Autograd(StateComponent):
 
 
 class Version(StateComponent):
-    """Writing to a storage from outside must still invalidate the graphs that saved its tensors."""
+    """A tensor's version counter, which is raised when its storage has changed.
+
+    Writing to a storage from outside must still invalidate the graphs that saved its tensors.
+    """
 
     by_value = True
 

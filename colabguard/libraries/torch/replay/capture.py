@@ -56,7 +56,8 @@ class Capture(TorchFunctionMode):
         ):
             yield script, body
             script.write(folder, body, what)
-            (kept := self._saved.setdefault(level, [])).append(folder)
+            kept = self._saved.setdefault(level, [])
+            kept.append(folder)
             # In forward, the last call is the one that failed. In backward, any may be.
             if len(kept) > (_KEPT_CALLS if level < STEP else 2):
                 shutil.rmtree(kept.pop(_KEPT_CALLS // 2 if level < STEP else 0))

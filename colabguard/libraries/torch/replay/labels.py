@@ -1,4 +1,4 @@
-"""Child process: note which birth each value that is not finite comes from, in little memory."""
+"""Child process: note which origin each value that is not finite comes from, in little memory."""
 
 from __future__ import annotations
 
@@ -13,14 +13,20 @@ UNKNOWN = 0
 
 
 def is_finite(tensor: torch.Tensor) -> bool:
-    """Unlike `isfinite`, this makes nothing of the tensor's size."""
+    """Return whether every element is finite.
+
+    Unlike `isfinite`, this makes nothing of the tensor's size.
+    """
     if tensor.is_complex() or not tensor.numel():
         return bool(tensor.isfinite().all())
     return all(math.isfinite(end.item()) for end in (tensor.amin(), tensor.amax()))
 
 
 class Labels:
-    """They are kept by storage, so that views share them, and go when it does."""
+    """The number of the `Birth` that each non-finite element comes from.
+
+    Labels are kept by storage, so that views share them, and go when it does.
+    """
 
     def __init__(self) -> None:
         self._by_storage: weakref.WeakKeyDictionary[Any, Labelling] = weakref.WeakKeyDictionary()
@@ -46,7 +52,8 @@ class Labels:
         if isinstance(labels, int) or len(labels) != count:
             common = labels if isinstance(labels, int) else UNKNOWN
             labels = torch.full((count,), common, dtype=_type_for(common), device=tensor.device)
-        labels = self._by_storage[storage] = labels.to(torch.promote_types(labels.dtype, _type_for(birth)))
+        labels = labels.to(torch.promote_types(labels.dtype, _type_for(birth)))
+        self._by_storage[storage] = labels
         if 0 in tensor.stride():  # `masked_fill_` refuses an expanded tensor
             _over(labels, tensor).data[where.nonzero(as_tuple=True)] = birth
         else:

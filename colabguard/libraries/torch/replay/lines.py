@@ -20,7 +20,10 @@ def current_line() -> Frame | None:
 
 
 class Lines:
-    """Nodes are numbered in the order of their making, so each line owns a range of numbers."""
+    """A record of which of the user's lines made each autograd node.
+
+    Nodes are numbered in the order of their making, so each line owns a range of numbers.
+    """
 
     def __init__(self) -> None:
         self._starts: list[int] = []
@@ -55,5 +58,8 @@ class Lines:
         return self._lines[index] if index >= 0 and sequence < _UNNUMBERED else None
 
     def ranges(self) -> list[NodeRange]:
-        """For the notebook, which looks up the node that was running after this process has died."""
+        """Return the range of node numbers that each line owns.
+
+        With these, the notebook looks up the node that was running after this process has died.
+        """
         return [*map(NodeRange, self._starts, self._lines), NodeRange(compat.next_node_number(), None)]

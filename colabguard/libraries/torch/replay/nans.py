@@ -1,7 +1,7 @@
 """Child process: follow each non-finite value from the op that made it to the weight that it ruins.
 
-Every such element carries the number of its birth. An op's result inherits a birth only if, with
-the others' elements made finite, it is still not finite. So a masked-out NaN is never blamed.
+Every such element carries the number of its origin, a `Birth`. An op's result inherits an origin only if,
+with the others' elements made finite, it is still not finite. So a masked-out NaN is never blamed.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ Named = list[tuple[str | None, torch.Tensor]]
 
 @dataclass
 class Birth:
-    """Where a value that is not finite was first made."""
+    """The origin of a value that is not finite: where it was first made."""
 
     what: str
     line: Frame | None
@@ -61,7 +61,7 @@ def _tensors(tree: Any) -> list[torch.Tensor]:
 
 
 def _named(tensors: list[torch.Tensor]) -> Named:
-    """With the names that they have on the user's line."""
+    """Pair each tensor with the name that it has on the user's line, or with None."""
     frame = next(iter(frames.users_frames()), None)
     if frame is None:
         return [(None, tensor) for tensor in tensors]
@@ -85,7 +85,7 @@ class NanTracker(compat.dispatch_mode_class()):  # type: ignore[misc]
         self._lines = lines
         self._births = [Birth("", None)]
         self._labels = Labels()
-        self._escaped = 0  # the birth of the last such value to become a Python number
+        self._escaped = 0  # the origin of the last such value to become a Python number
         # By the number of its node: each op of the forward pass, and its inputs.
         self._forward: dict[int, tuple[str, list[tuple[str | None, Callable[[], torch.Tensor | None]]]]] = {}
         self._kept_alive = 0  # bytes of those inputs
@@ -200,14 +200,17 @@ class NanTracker(compat.dispatch_mode_class()):  # type: ignore[misc]
             self._labels.set(tensor, where, number)
 
     def _returned(self, call: Any) -> int:
-        """LBFGS, or a clipping by hand, takes a NaN out with `item()` and brings it back as a number."""
+        """Return the origin of the last value to leave as a Python number, if the call has a NaN; else 0.
+
+        LBFGS, or a clipping by hand, takes a NaN out with `item()` and brings it back as a number.
+        """
         numbers = (leaf for leaf in compat.tree_leaves(call) if type(leaf) is float)
         return self._escaped if any(map(math.isnan, numbers)) else 0
 
     def _reruns(self, op: Any, call: Any, before: Any, suspects: list[int]) -> Iterator[tuple[int, Any]]:
-        """For no birth (0), then for each: the outputs when only its elements are not finite.
+        """Yield each suspected origin, with the op's outputs when only its elements are not finite.
 
-        None in their place means: all that is left.
+        The first is 0, for no origin. None in place of the outputs means all that is left.
         """
         suspects = sorted(suspects, key=lambda number: self._births[number].is_mask)[:_MOST_SUSPECTS]
         for number in [0, *suspects[:-1]] if suspects else ():

@@ -37,7 +37,10 @@ def _to_cpu(value: Any) -> Any:
 
 
 class CpuFirst(compat.dispatch_mode_class()):  # type: ignore[misc]
-    """A finding is told before the device runs the op, and taken back if the device does not fail."""
+    """A dispatch mode that runs each op that may assert on the CPU before the device.
+
+    A finding is told before the device runs the op, and taken back if the device does not fail.
+    """
 
     supports_higher_order_operators = True
 

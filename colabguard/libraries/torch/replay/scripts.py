@@ -31,7 +31,7 @@ _RESERVED = {"torch", "saved", "out", "faulthandler", "Path"}
 
 
 class Unfit(Exception):
-    """This cannot be put into a script."""
+    """Raised for something that cannot be put into a script."""
 
 
 @contextlib.contextmanager
@@ -44,7 +44,7 @@ def _unfit_if_unpicklable() -> Iterator[None]:
 
 
 class _Survey(pickle.Pickler):
-    """What a pickle of some values would need from the notebook, and how large it would be."""
+    """A pickler that finds what some values would need from the notebook, and how large they are."""
 
     def __init__(self, secrets: list[str]) -> None:
         super().__init__(io.BytesIO())
@@ -69,7 +69,7 @@ class _Survey(pickle.Pickler):
 
 
 def alone(tensor: torch.Tensor) -> torch.Tensor:
-    """A view would take the whole dataset along."""
+    """Return a detached copy of a tensor. A view would take the whole dataset along."""
     return tensor.detach().clone()
 
 
@@ -88,7 +88,7 @@ class Script:
         self.leaves: list[str] = []  # the tensors that get a gradient
 
     def argument(self, value: Any, scopes: list[types.FrameType]) -> str:
-        """An expression for one argument of a call."""
+        """Return an expression for one argument of a call."""
         if isinstance(value, torch.Tensor):
             return self._tensor(self._fresh(frames.name_of(value, scopes) or "x"), value)
         if isinstance(value, list | tuple):
@@ -188,7 +188,7 @@ class Script:
             raise Unfit
 
     def _copy_statement(self, name: str) -> bool:
-        """The notebook's latest import, definition or constant of that name, if there is one."""
+        """Copy the notebook's latest import, definition or constant of a name. Return whether it has one."""
         cells = sorted(frames.sources.values(), key=lambda source: -(source.cell or 0))
         statements = (node for cell in cells for node in reversed(parse(cell.text).body))
         found = next(filter(None, (_statement_for(name, node) for node in statements)), None)
@@ -237,7 +237,7 @@ class Script:
 
 
 def _statement_for(name: str, node: ast.stmt) -> ast.stmt | None:
-    """The part of a statement that binds the name, if it can stand in a script."""
+    """Return the part of a statement that binds the name, if it can stand in a script."""
     if isinstance(node, ast.Import | ast.ImportFrom):
         node.names = [alias for alias in node.names if bound_by(alias) == name]
         return node if node.names else None

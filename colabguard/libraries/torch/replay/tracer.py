@@ -61,7 +61,8 @@ class TorchTracer(Tracer):
         self._modes: contextlib.ExitStack | None = None
 
     def start(self) -> None:
-        self._modes = modes = contextlib.ExitStack()
+        modes = contextlib.ExitStack()
+        self._modes = modes
         if self._capture:
             modes.enter_context(self._capture)
         modes.enter_context(self._lines)

@@ -54,7 +54,10 @@ class GivenBatch:
                 room -= tensor.nbytes
 
     def row_with(self, value: float, failing: Any, size: int) -> int | None:
-        """A `RowFinder`. None unless the answer is clear."""
+        """Return the row of this batch that holds a value, or None unless the answer is clear.
+
+        This is a `RowFinder`.
+        """
         if not is_dense(failing):
             return None
         collate = getattr(self._loader(), "collate_fn", None)
@@ -76,7 +79,10 @@ class GivenBatch:
 
 
 def _may_have_become(given: torch.Tensor, failing: torch.Tensor) -> bool:
-    """A sequence may have been flattened, or shifted by one. Plain labels may only have been reordered."""
+    """Return whether the failing tensor may have been made from one that the loader gave.
+
+    A sequence may have been flattened, or shifted by one. Plain labels may only have been reordered.
+    """
     if given.dim() == 1 and not failing.is_floating_point():
         return sorted(given.tolist()) == sorted(failing.flatten().tolist())
     return failing.numel() <= given.numel() <= 2 * failing.numel()
@@ -94,12 +100,13 @@ def _tensors_in(batch: Any, depth: int) -> Iterator[torch.Tensor]:
 
 
 def install() -> list[Any]:
-    """Returns our wrappers."""
+    """Wrap the methods of loaders' iterators to follow their batches, and return the wrappers."""
     wrappers: list[Any] = []
 
     def noted(wrap: Any) -> Any:
         def make(real: Any) -> Any:
-            wrappers.append(wrapper := wrap(real))
+            wrapper = wrap(real)
+            wrappers.append(wrapper)
             return functools.wraps(real)(wrapper)
 
         return make

@@ -20,7 +20,7 @@ Named = dict[str, torch.Tensor]  # the failing call's tensors by parameter name,
 
 
 def modules_in(root: Any, name: str) -> Iterator[tuple[str, Any]]:
-    """It and all within it, nearest first."""
+    """Yield a module and all within it, each with its path, nearest first."""
     pending = [(name, root)]
     seen = set[int]()
     for path, module in pending:
@@ -37,7 +37,7 @@ def tensors_in(root: Any, name: str) -> Iterator[tuple[str, Any]]:
 
 
 def being_called(stack: list[FrameType]) -> list[tuple[str, Any]]:
-    """The modules on a stack, each with its path."""
+    """Return the modules on a stack, each with its path."""
     called = [
         variables_of(frame).get("self") for frame in stack if frame.f_code.co_name == compat.MODULE_CALL
     ]
@@ -52,7 +52,7 @@ def being_called(stack: list[FrameType]) -> list[tuple[str, Any]]:
 
 
 def element(name: str, tensor: torch.Tensor, where: torch.Tensor) -> str:
-    """`y[11] is 5`, for the first place at which `where` holds."""
+    """Describe the first element at which `where` holds, as in `y[11] is 5`."""
     index = where.nonzero()[0].tolist()
     value = tensor[tuple(index)].item()
     text = "NaN" if value != value else f"{value:g}" if isinstance(value, float) else str(value)
@@ -104,7 +104,10 @@ def explain(message: str, tensors: Named, scopes: list[FrameType]) -> Culprit | 
 
 
 def _length_of_positions(ids: torch.Tensor | None, scopes: list[FrameType]) -> int | None:
-    """They count up by one from near 0, and come in a batch or on a line that speaks of positions."""
+    """Return the sequence's length if the ids look like positions, or else None.
+
+    Positions count up by one from near 0, and come in a batch or on a line that speaks of positions.
+    """
     if ids is None or not ids.dim() or ids.shape[-1] < 4:
         return None
     lines = (
@@ -125,7 +128,10 @@ def _too_long(length: int, positions: int) -> Culprit:
 
 
 def _mismatch_with_positions(message: str, stack: list[FrameType]) -> Culprit | None:
-    """Where a model slices its table, a long sequence shows as two sizes that differ."""
+    """Return the culprit if a size mismatch comes from a sequence longer than the table of positions.
+
+    Where a model slices its table, a long sequence shows as two sizes that differ.
+    """
     if sizes := re.search(r"size of (?:the )?tensor (?:a )?\((\d+)\) must match[^(]*\((\d+)\)", message):
         positions, length = sorted(map(int, sizes.groups()))
         for path, module in being_called(stack)[-1:]:
@@ -136,13 +142,16 @@ def _mismatch_with_positions(message: str, stack: list[FrameType]) -> Culprit | 
 
 
 def changed_tensor(message: str) -> tuple[list[int], int] | None:
-    """From autograd's complaint about a change in place: the tensor's sizes, sorted, and its version."""
+    """Return the tensor's sorted sizes and its version, from autograd's error about a change in place."""
     found = re.search(r"inplace operation: \[\S+ \[([\d, ]*)\]\].{0,200}? is at version (\d+)", message)
     return found and (sorted(map(int, re.findall(r"\d+", found[1]))), int(found[2]))
 
 
 def _changed_in_place(message: str, stack: list[FrameType]) -> Culprit | None:
-    """A linear layer saves its weight transposed, so only the sizes are compared."""
+    """Return the culprit for autograd's error about a change in place, or None.
+
+    A linear layer saves its weight transposed, so only the sizes are compared.
+    """
     if (changed := changed_tensor(message)) is None:
         return None
     named = list(names_around(stack))
@@ -175,7 +184,7 @@ def _changed_in_place(message: str, stack: list[FrameType]) -> Culprit | None:
 
 
 def _odd_entry(message: str, stack: list[FrameType]) -> Culprit | None:
-    """Of a batch whose samples cannot be stacked."""
+    """Return the sample with an odd shape, as the culprit in a batch whose samples cannot be stacked."""
     batch = variables_of(stack[-1]).get("batch")
     if "stack expects each tensor to be equal size" not in message or not isinstance(batch, list | tuple):
         return None
@@ -187,7 +196,10 @@ def _odd_entry(message: str, stack: list[FrameType]) -> Culprit | None:
 
 
 def _users_name(role: str, tensor: torch.Tensor, scopes: list[FrameType]) -> tuple[str, torch.Tensor]:
-    """The variable that holds the tensor, or the same elements in another shape."""
+    """Return the name and value of the variable that holds the tensor, or its elements in another shape.
+
+    If there is none, return the role and the tensor.
+    """
     if name := frames.name_of(tensor, scopes):
         return name, tensor
     for scope in scopes:

@@ -73,7 +73,10 @@ class _Tally:
 
 
 def survey(error: BaseException, free_ours: Callable[[], None]) -> FullDevice:
-    """While the exception's frames still hold what the step had made."""
+    """Return what holds the memory of the full device.
+
+    Call this while the exception's frames still hold what the step had made.
+    """
     device = _device_of(error)
     with_ours = ask(device, "memory_allocated", device) or 0
     free_ours()
@@ -121,7 +124,7 @@ def _device_of(error: BaseException) -> torch.device:
 
 
 def _users_scopes(error: BaseException) -> list[tuple[str, Any]]:
-    """The variables of the user's frames, those of the notebook first."""
+    """Return the variables of the user's frames, those of the notebook first."""
     own = [entry.tb_frame for entry in frames.walk(error.__traceback__) if frames.is_users(entry.tb_frame)]
     return [
         item
@@ -153,7 +156,10 @@ def _tensors_in(root: object) -> list[torch.Tensor]:
 
 
 def _holder(name: str, value: Any, tally: _Tally) -> Holder | None:
-    """A lone result of the failing step is one of its activations, and is not named."""
+    """Return the device memory that a variable holds, or None if it holds none.
+
+    A lone result of the failing step is one of its activations, and is not named.
+    """
     tensors = _tensors_in(value)
     computed = [tensor for tensor in tensors if tensor.grad_fn is not None]
     is_collection = issubclass(type(value), (*_CONTAINERS, dict))
@@ -166,9 +172,10 @@ def _holder(name: str, value: Any, tally: _Tally) -> Holder | None:
 
 
 def free_failed_step(error: BaseException, first_node: int) -> None:
-    """In a plain notebook, the traceback and the variables keep its activations until a restart.
+    """Free the activations of the step that failed.
 
-    Graphs from earlier cells, whose nodes are numbered below `first_node`, are left as they are.
+    In a plain notebook, the traceback and the variables keep them until a restart. Graphs from earlier cells,
+    whose nodes are numbered below `first_node`, are left as they are.
     """
     for each in _chain(error):
         innermost = [entry.tb_frame for entry in frames.walk(each.__traceback__)][-1:]

@@ -1,4 +1,4 @@
-"""Child process: describe tensors."""
+"""Child process: describe tensors, running modules and a loader's failures."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _PER_NODE = 500  # bytes
 
 
 def _graph(tensor: Any) -> tuple[int, int]:
-    """The nodes of a tensor's autograd graph, and the bytes that they keep."""
+    """Return the number of nodes in a tensor's autograd graph, and the bytes that they keep."""
     nodes = list(nodes_behind([tensor], _MOST_NODES))
     kept = (
         saved for node in nodes for saved in kept_by(node) if type(saved) is torch.Tensor and is_dense(saved)
@@ -31,7 +31,7 @@ def _graph(tensor: Any) -> tuple[int, int]:
 
 
 def is_dense(value: object) -> TypeGuard[torch.Tensor]:
-    """Is it a tensor whose values lie in one block of memory?"""
+    """Return whether the value is a tensor whose elements lie in one block of memory."""
     tensor: Any = value
     return (
         issubclass(type(value), torch.Tensor)

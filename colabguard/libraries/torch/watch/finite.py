@@ -60,7 +60,10 @@ class _Totals:
 
 
 def _read(loss: torch.Tensor | None, *all_totals: _Totals) -> float | None:
-    """Returns the loss. All comes to the host in one copy, as each copy waits for the device."""
+    """Bring the totals to the host, and return the loss's value.
+
+    All comes in one copy, as each copy waits for the device.
+    """
     parts = [part for totals in all_totals for part in totals.parts]
     if not parts:
         return None if loss is None else float(loss.item())
@@ -72,12 +75,13 @@ def _read(loss: torch.Tensor | None, *all_totals: _Totals) -> float | None:
 
 
 def _nonfinite(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    _read(None, totals := _Totals(tensors))
+    totals = _Totals(tensors)
+    _read(None, totals)
     return _confirmed(totals)
 
 
 def _confirmed(totals: _Totals) -> list[torch.Tensor]:
-    """A total can overflow."""
+    """Return the suspects that really are not finite. A total can overflow although its tensor is finite."""
     return [tensor for tensor in totals.suspects() if not tensor.isfinite().all()]
 
 
@@ -86,7 +90,7 @@ def _is_nonfinite(value: Any) -> bool:
 
 
 def _is_ruined(tensor: torch.Tensor) -> bool:
-    """Masks hold -inf on purpose."""
+    """Return whether the tensor holds NaN or +inf. Masks hold -inf on purpose."""
     return bool(tensor.isnan().any() or (tensor.is_floating_point() and tensor.isposinf().any()))
 
 
@@ -155,7 +159,7 @@ class FiniteCheck:
             self._watch(parameter for group in optimizer.param_groups for parameter in group["params"])
 
     def watch_variables(self) -> None:
-        """For a loop that updates its tensors by hand."""
+        """Watch the variables that require gradients, for a loop that updates its tensors by hand."""
         values = [*self._namespace.globals.values(), *frames.users_locals().values()]
         found = [item for value in values for item in (value[:64] if type(value) is list else (value,))]
         found += [p for value in values if isinstance(value, torch.nn.ParameterDict) for p in value.values()]
@@ -164,7 +168,10 @@ class FiniteCheck:
         )
 
     def note_gradients(self) -> None:
-        """Such a loop clears its gradients before the step is seen to end."""
+        """Record the totals of the gradients, for a loop that updates its tensors by hand.
+
+        Such a loop clears its gradients before the step is seen to end.
+        """
         owners = {id(p.grad): p for p in self._parameters.values() if _checkable(p.grad)}
         gradients: list[Any] = [parameter.grad for parameter in owners.values()]
         totals = _Totals(list(filter(self._may_be_nonfinite, gradients)))
@@ -177,7 +184,10 @@ class FiniteCheck:
             self._gradients.append(totals)
 
     def _follow_successors(self, names: Iterable[str | None]) -> list[torch.Tensor]:
-        """`w = (w - lr * w.grad).detach().requires_grad_()` updates a parameter by replacing it."""
+        """Watch and return the parameters that these variables hold now.
+
+        `w = (w - lr * w.grad).detach().requires_grad_()` updates a parameter by replacing it.
+        """
         variables = self._namespace.globals | frames.users_locals()
         found: list[Any] = list(filter(_checkable, (variables.get(name) for name in names if name)))
         successors = {id(t): t for t in found if t.requires_grad and t.is_leaf and id(t) not in self._exempt}
@@ -209,7 +219,10 @@ class FiniteCheck:
         )
 
     def check(self, loss: torch.Tensor | None, batch: Iterable[Any]) -> tuple[float | None, Hit | None]:
-        """The loss's value, and the first hit. `batch` has the loop's own variables, for after a hit."""
+        """Check the weights after a step, and return the loss's value and the first hit.
+
+        `batch` has the loop's own variables, which are read only after a hit.
+        """
         inputs = list(self._inputs)
         self._inputs.clear()
         suspects = self._suspects()
@@ -219,7 +232,8 @@ class FiniteCheck:
             self.suspect_inputs = inputs if value is not None and not math.isfinite(value) else []
             return value, None
         self._gradients.clear()
-        value = _read(loss, totals := _Totals(suspects), *gradients)
+        totals = _Totals(suspects)
+        value = _read(loss, totals, *gradients)
         bad = dict(suspect for each in gradients for suspect in each.suspects())
         successors = self._follow_successors(bad.values()) if bad else []
         ruined = _confirmed(totals) + _nonfinite(successors)

@@ -27,7 +27,10 @@ from colabguard.watch.framework import Framework, Training
 
 
 def failing_ops(error: BaseException, memory: mmap.mmap) -> list[Op]:
-    """The ring keeps the ops that the last C++ exception unwound, which may not be this one."""
+    """Return the ops that were running when the error was raised, or else the modules in its traceback.
+
+    The ring keeps the ops that the last C++ exception unwound, which may not be this one.
+    """
     entries = list(frames.walk(error.__traceback__))
     last = entries[-1]
     by_statement = dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] in ("RAISE_VARARGS", "RERAISE")
@@ -54,7 +57,8 @@ def _module_call(entry: TracebackType) -> Op | None:
     for value in (*scope["args"], *scope["kwargs"].values()):
         if isinstance(value, torch.Tensor) and not value.is_nested:
             op.shapes.append(list(value.shape))
-            op.dtypes.append(ring.DTYPES.get(name := str(value.dtype).removeprefix("torch."), name))
+            dtype = str(value.dtype).removeprefix("torch.")
+            op.dtypes.append(ring.DTYPES.get(dtype, dtype))
             op.devices.append(str(value.device))
     return op
 

@@ -30,7 +30,7 @@ Recorder = NativeRecorder | PythonRecorder
 
 
 class TrainingListener(Protocol):
-    """What the hooks call while a cell runs. Each method gets the arguments of torch's own call."""
+    """The methods that the hooks call while a cell runs. Each gets the arguments of torch's own call."""
 
     def before_module(self, module: Any, args: Any, kwargs: Any, depth: int) -> None: ...
     def before_scale(self, scaler: Any, loss: Any, *_: Any) -> None: ...
@@ -43,9 +43,9 @@ class TrainingListener(Protocol):
 
 
 class Unrecorded:
-    """For our own tensor work in the middle of a cell, unseen by the ring and by the user's modes.
+    """A block for our own tensor work in the middle of a cell, unseen by the ring and the user's modes.
 
-    A class, because a generator would cost a fast training step several percent.
+    It is a class, because a generator would cost a fast training step several percent.
     """
 
     _local = threading.local()
@@ -114,7 +114,7 @@ class TorchHooks:
 
     @contextlib.contextmanager
     def listened_to_by(self, listener: TrainingListener) -> Iterator[None]:
-        """Around a cell's code."""
+        """Record ops and tell the listener of torch's events, within a block around a cell's code."""
         self._listener = listener
         self.recorder.start_cell()
         try:
@@ -151,7 +151,7 @@ class TorchHooks:
         return _call_impl
 
     def _telling(self, event: str) -> Any:
-        """A function that calls the method `event` of the running cell's listener."""
+        """Return a function that calls the method `event` of the running cell's listener."""
         set_eval_frame = self._set_compiler
 
         def tell(*args: Any) -> None:

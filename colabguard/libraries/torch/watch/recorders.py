@@ -50,14 +50,16 @@ class NativeRecorder:
         self._enter.argtypes = [pointer, ctypes.c_char_p, pointer, pointer, pointer, pointer]
         self.exit.argtypes = [pointer]
         self.enable.argtypes = [ctypes.c_bool]
-        self._enter.restype = self.exit.restype = self.enable.restype = None
+        self._enter.restype = None
+        self.exit.restype = None
+        self.enable.restype = None
         self._scan = library.colabguard_may_be_nonfinite
         self._scan.argtypes = [pointer]
         self._scan.restype = ctypes.c_bool
         library.colabguard_start(pointer(ctypes.addressof(ctypes.c_char.from_buffer(memory))))
 
     def enter(self, module: Any, inputs: tuple[Any, ...]) -> None:
-        """Pair with `exit(id(module))`."""
+        """Record the start of a module's call. Pair this with `exit(id(module))`."""
         name = type(module).__name__.encode()
         if len(inputs) == 1 and type(inputs[0]) is torch.Tensor:  # most calls, at half the cost
             self._enter(id(module), name, address_of(inputs[0]), None, None, None)
@@ -66,14 +68,14 @@ class NativeRecorder:
             self._enter(id(module), name, *(*found, None, None, None, None)[:4])
 
     def may_be_nonfinite(self, tensor: torch.Tensor) -> bool:
-        """False for a small float32 tensor on the CPU that is finite, at a tenth of an op's cost."""
+        """Return False for a small float32 tensor on the CPU that is finite, at a tenth of an op's cost."""
         return bool(self._scan(address_of(tensor)))
 
     def start_cell(self) -> None:
         self.enable(True)
 
     def end_cell(self) -> None:
-        """Our own work on the variables is none of the cell's."""
+        """Stop recording, as our own work on the variables is none of the cell's."""
         self.enable(False)
 
     def before_backward(self, roots: Any) -> None:
@@ -81,7 +83,10 @@ class NativeRecorder:
 
 
 def trial() -> None:
-    """Run in a throwaway process: a build that disagrees with torch crashes here, not in a cell."""
+    """Test a build of the native recorder, in a throwaway process.
+
+    A build that disagrees with torch crashes here, not in a cell.
+    """
     memory = mmap.mmap(-1, ring.SIZE)
     memory.write(ring.MAGIC)
     recorder = NativeRecorder(sys.argv[1], memory)
@@ -92,7 +97,7 @@ def trial() -> None:
 
 
 def build_recorder(fallback: Path) -> Path:
-    """Raises `Unavailable` if this machine cannot build it."""
+    """Build the native recorder and return its path. Raise `Unavailable` if this machine cannot."""
     home = Path(torch.__file__).resolve().parent
     flags = [
         "-O3",

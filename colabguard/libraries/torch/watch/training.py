@@ -36,7 +36,8 @@ if TYPE_CHECKING:  # a replay needs more of torch, and is the only thing lost if
 
 _STEP_WRAPPER = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
 _FIRST_STEPS = 2
-_PROVEN, _FAST_STEP = 100, 0.002  # steps, seconds
+_PROVEN = 100  # steps
+_FAST_STEP = 0.002  # seconds
 
 
 def circumstances_of(
@@ -87,7 +88,8 @@ class TorchTraining(Training):
         self._unscaled: Any = None  # what a scaler has been given for the next backward pass
         self._root: Any = None  # the last part of that loss, as the step computed it
         self._bad_loss: tuple[Any, float] | None = None
-        self._stepped = self._was_skipped = False
+        self._stepped = False
+        self._was_skipped = False
         self._as_one: tuple[int, int] | None = None  # ids of the thread and the optimizer, while unrecorded
         self._tracer: TorchTracer | None = None
 
@@ -100,7 +102,9 @@ class TorchTraining(Training):
             finally:
                 self._record_each_op()
                 self._finite.forget_step()
-                self._loss = self._root = self._bad_loss = None
+                self._loss = None
+                self._root = None
+                self._bad_loss = None
 
     def unrecorded(self) -> Unrecorded:
         return Unrecorded(self._hooks.recorder)
@@ -174,7 +178,10 @@ class TorchTraining(Training):
         self._unscaled = loss
 
     def _note_loss(self, loss: Any) -> None:
-        """A library that accumulates gradients divides each loss, so their sum is the one that it logs."""
+        """Keep the loss of a backward pass. In a library's loop, add it to the step's earlier ones.
+
+        A library that accumulates gradients divides each loss, so their sum is the one that it logs.
+        """
         self._root = loss
         adds_up = self._steps.library and type(self._loss) is type(loss) is torch.Tensor
         if adds_up and self._loss.shape == loss.shape and self._loss.device == loss.device:
@@ -215,7 +222,10 @@ class TorchTraining(Training):
             self._as_one = threading.get_ident(), id(optimizer)
 
     def _may_record_as_one(self, optimizer: Any) -> bool:
-        """Most of a tiny model's ops are its optimizer's. Once they prove sound, one record will do."""
+        """Return whether this optimizer's step may be recorded as one op.
+
+        Most of a tiny model's ops are its optimizer's. Once they prove sound, one record will do.
+        """
         count = self._steps.own_count
         return (
             count > _PROVEN
@@ -227,7 +237,10 @@ class TorchTraining(Training):
         )
 
     def _record_each_op(self) -> None:
-        """Also called at the next module and at the cell's end, as a step may raise."""
+        """Go back to recording each op, after an optimizer's step that was recorded as one.
+
+        This is also called at the next module and at the cell's end, as a step may raise.
+        """
         if self._as_one and self._as_one[0] == threading.get_ident():
             self._hooks.recorder.enable(True)
             self._hooks.recorder.exit(self._as_one[1])
@@ -258,7 +271,10 @@ class TorchTraining(Training):
 
 @contextlib.contextmanager
 def _without_what_a_scaler_lends(optimizer: Any) -> Iterator[None]:
-    """A fused optimizer has these for one step. Restored from a snapshot, they would unscale twice."""
+    """Take a scaler's `grad_scale` and `found_inf` off the optimizer, within a block.
+
+    A fused optimizer has these for one step. Restored from a snapshot, they would unscale twice.
+    """
     attributes = vars(optimizer)
     lent = {name: attributes.pop(name) for name in ("grad_scale", "found_inf") if name in attributes}
     try:
@@ -268,7 +284,7 @@ def _without_what_a_scaler_lends(optimizer: Any) -> Iterator[None]:
 
 
 def _optimizers_named_in(stack: list[FrameType]) -> set[int]:
-    """The ids of those that the user's innermost code uses."""
+    """Return the ids of the optimizers that the user's innermost code uses."""
     for frame in filter(frames.is_users, stack):
         own = variables_of(frame).values() if is_function(frame) else ()
         values = [*own, *map(frame.f_globals.get, frame.f_code.co_names)]
@@ -277,7 +293,10 @@ def _optimizers_named_in(stack: list[FrameType]) -> set[int]:
 
 
 def _readable(loss: torch.Tensor) -> torch.Tensor | None:
-    """A loss of a subclass, or from inside `vmap`, may have no value to read."""
+    """Return a loss as a plain tensor on the CPU, or None if it cannot be read.
+
+    A loss of a subclass, or from inside `vmap`, may have no value to read.
+    """
     try:
         return torch.tensor(loss.item(), dtype=torch.float64, device="cpu")
     except (RuntimeError, TypeError):

@@ -26,7 +26,10 @@ def _prepare(process: Any) -> None:
 
 
 def _noting_samples(real: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    """A worker that dies cannot say what it was loading."""
+    """Wrap a worker's `fetch` to note which samples it is loading.
+
+    A worker that dies cannot say what it was loading.
+    """
 
     def one_by_one(indices: list[int]) -> Iterator[int]:
         for index in indices:
@@ -47,7 +50,10 @@ def _noting_samples(real: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any
 
 
 def _describe_exceptions(wrapper_class: Any) -> None:
-    """torch sends only the text of a worker's exception. Its frames are described while they exist."""
+    """Have a worker send a description with each exception.
+
+    torch sends only the text of a worker's exception, so its frames are described while they exist.
+    """
     real = wrapper_class.__init__
 
     @functools.wraps(real)
@@ -62,7 +68,10 @@ def _describe_exceptions(wrapper_class: Any) -> None:
 
 
 def _outranked(install: Callable[[], None]) -> Callable[[], None]:
-    """A worker replaces faulthandler with handlers that print one fixed line."""
+    """Wrap the installing of a worker's signal handlers, so that ours are installed after them.
+
+    A worker replaces faulthandler with handlers that print one fixed line.
+    """
 
     def install_ours_last() -> None:
         faulthandler.disable()
