@@ -67,7 +67,11 @@ def _announced() -> Iterator[None]:
 def _compiler() -> list[str]:
     if sys.platform != "linux":
         raise Unavailable("the native recorder needs Linux")
-    choices = [shlex.split(os.environ["CXX"])] if os.environ.get("CXX") else [["g++"], ["c++"], ["clang++"]]
+    try:
+        chosen = shlex.split(os.environ.get("CXX", ""))
+    except ValueError as error:
+        raise Unavailable(f"CXX is not a command ({error})") from None
+    choices = [chosen] if chosen else [["g++"], ["c++"], ["clang++"]]
     for program, *options in choices:
         if found := shutil.which(program):
             return [found, *options]

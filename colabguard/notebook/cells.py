@@ -102,15 +102,18 @@ def prepare(shell: Any, body: str, sources: Sources, *, is_marked: bool, transfo
     With `transforms`, this shell's own input transformers apply. A resident child has its own.
     """
     lines = body.replace("\r\n", "\n").split("\n")
-    transform = shell.transform_cell if transforms else transformed
+
+    def transform(text: str) -> str:
+        try:
+            return str(shell.transform_cell(text)) if transforms else transformed(text)
+        except SyntaxError:  # the child raises it again, as a plain cell would
+            return text
+
     # The lines above the code are kept as comments, so that line numbers match the editor's.
     first = next((at for at, line in enumerate(lines) if has_code(line)), len(lines) - 1)
     above = [*["# %%guarded"] * is_marked, *(line.strip() for line in lines[:first])]
     code = "\n".join(lines[first:])
-    try:
-        python = "\n".join([*above, transform(code)])
-    except SyntaxError:  # the child raises it again, as a plain cell would
-        python = "\n".join([*above, code])
+    python = "\n".join([*above, transform(code)])
     if above[:1] == [""]:  # or the child's shell would drop the blank lines
         python = f"#{python}"
     program = python

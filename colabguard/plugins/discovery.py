@@ -2,7 +2,7 @@
 
 A library is one file or one folder. It provides something by assigning a constant, such as `SETTINGS`,
 at the top level of any of its files. Those constants are found in the source text, so that a file is
-imported only once its constant is needed. Three constants are literals, and are only ever read:
+imported only once its constant is needed. Three constants are literals of one line, only ever read:
 
     PACKAGES      the packages whose import makes the library active; by default, its own name
     PRELOAD       whether a child imports them before any cell does

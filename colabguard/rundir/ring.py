@@ -12,7 +12,6 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from colabguard.model.report import Op
-from colabguard.rundir import ring
 
 MAGIC = b"CGRING\x00\x01"
 LANES = 32
@@ -192,4 +191,4 @@ class LaneWriter:
 
 def short_dtype(name: str) -> str:
     """Return the short name of a dtype, such as `f32` for `float32`."""
-    return ring.DTYPES.get(name, name)
+    return DTYPES.get(name, name)

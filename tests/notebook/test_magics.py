@@ -65,6 +65,11 @@ def test_lines_above_the_magic_and_windows_line_ends(light, above, newline):
     assert frame["line"] == 4 + above.count("\n")
 
 
+def test_bad_indentation_under_time_is_the_cells_own_error(light):
+    output = light.guarded("%%time\nif True:\n        x = 1\n    y = 2")
+    assert (output.error, "colabguard/" in output.traceback) == ("IndentationError", False)
+
+
 def test_time_under_guarded(light):
     light.ok("n = 3")
     output = light.guarded("%%time\ntotal = 0\nfor i in range(n):\n    total += i\ntotal")

@@ -121,6 +121,23 @@ def test_recover_brings_the_order_of_the_lost_runtime(start):
     assert "the order of `labels` has changed" in second.ok("%guard off").text
 
 
+@pytest.mark.parametrize("resident", [False, True])
+def test_a_snapshot_keeps_the_order_of_a_set(start, resident):
+    notebook = start(resident=resident)
+    notebook.guarded(
+        f"""
+        left = set(range(0, 4000, 7))
+        left -= set(range(3900))
+        order = list(left)
+        for step in range(5):
+            if step == 3: {SEGFAULT}
+        """,
+        "--snapshot-every 1",
+    )
+    notebook.ok("%guard restore")
+    assert notebook.value("list(left) == order != list(set(order))")
+
+
 def test_a_nan_is_still_the_librarys_own(start):
     notebook = start()
     notebook.ok("import math, numpy as np; rows = ['a', np.nan, {'x': math.nan}, float('nan')]")

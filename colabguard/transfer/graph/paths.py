@@ -14,7 +14,6 @@ from colabguard.compat.bytecode import scan
 from colabguard.log import BestEffort
 from colabguard.model.units import as_sentence, listed
 from colabguard.transfer.adapters.registry import AdapterCache
-from colabguard.transfer.graph import paths
 from colabguard.transfer.namespace import Namespace
 from colabguard.transfer.pickling.components import KEYS, Edge, Link, StateComponent
 from colabguard.transfer.pickling.placeholder import Placeholder
@@ -155,7 +154,7 @@ def is_worth_naming(path: str) -> bool:
 
 def name_failures(namespace: Namespace, roots: dict[str, Any], failures: list[Failure]) -> list[str]:
     """Return a sentence for each cause, and let each placeholder say what it stands for."""
-    found = paths.find(namespace, roots, {id(each.stand_in) for each in failures}) if failures else {}
+    found = find(namespace, roots, {id(each.stand_in) for each in failures}) if failures else {}
     by_cause: dict[str, list[str]] = {failure.why: [] for failure in failures}
     for failure in failures:
         if path := found.get(id(failure.stand_in)):

@@ -114,6 +114,7 @@ class GroupWriter(SnapshotWriter):
                 writer = self._writer(file, routes)
                 writer.dump([])
                 writer.dump((bound, deleted, [], state.to_stored(), generators))
+                file.write(writer.trailer())
             writer.outbox.write(folder, Store(store.folder, digests), meter)
         write_anchors(folder, writer.anchors.values())
         self.in_every_snapshot = (
