@@ -35,7 +35,7 @@ def runs_users_code(thread: threading.Thread) -> bool:
 def outward(frame: FrameType | None = None) -> Iterator[FrameType]:
     """Yield the frames from this one, or else the caller's, up to the cell's own."""
     frame = frame or sys._getframe(1)
-    while frame is not None and frame.f_code.co_name != "run_code":
+    while frame is not None and (frame.f_code.co_name != "run_code" or is_users(frame)):
         yield frame
         frame = frame.f_back
 

@@ -33,16 +33,24 @@ class LaunchBlocking:
     def __init__(self) -> None:
         self.is_on = os.environ.get(_BLOCKING) == "1"  # for this process's own driver
         self._is_automatic = False
-        real = os.putenv
+        real_putenv = os.putenv
+        real_unsetenv = os.unsetenv
 
-        @functools.wraps(real)
+        @functools.wraps(real_putenv)
         def putenv(name: Any, value: Any) -> None:
-            real(name, value)
+            real_putenv(name, value)
             if os.fsdecode(name) == _VISIBLE:
                 self._follow(os.fsdecode(value))
 
-        putenv.__module__ = "os"
-        os.putenv = putenv  # which `os.environ` calls
+        @functools.wraps(real_unsetenv)
+        def unsetenv(name: Any) -> None:
+            real_unsetenv(name)
+            if os.fsdecode(name) == _VISIBLE:
+                self._follow(None)
+
+        for function in (putenv, unsetenv):  # which `os.environ` calls
+            function.__module__ = "os"
+            setattr(os, function.__name__, function)
 
     def choose(self, blocking: bool | None) -> None:
         """Take the option that this child was started with."""

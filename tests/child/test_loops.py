@@ -128,3 +128,8 @@ def test_the_position_counts_the_passes_of_each_loop():
     cell.scope["note"] = lambda: seen.append([loop.done for loop in cell.counter.loops])
     cell.run()
     assert seen == [[0, 0], [0, 1], [0, 2], [1, 0], [1, 1], [1, 2]]
+
+
+def test_a_function_of_the_users_named_like_ipythons_does_not_hide_its_callers():
+    cell = Watched("def run_code():\n    step()\nfor epoch in range(3):\n    run_code()").run()
+    assert (cell.counter.last.count, cell.counter.last.variables) == (3, {"epoch": 2})

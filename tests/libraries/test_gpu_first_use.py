@@ -120,6 +120,8 @@ def test_with_several_gpus_no_subprocess_blocks_even_without_torch(start):
     notebook, echo = start(resident=True), "import os; os.system('echo $CUDA_LAUNCH_BLOCKING');"
     assert notebook.ok(f"import os; os.environ['CUDA_VISIBLE_DEVICES'] = '0'\n{echo}").stdout == "1\n"
     assert notebook.ok(f"os.environ['CUDA_VISIBLE_DEVICES'] = '0,1'\n{echo}").stdout == "0\n"
+    for_all_gpus = start(resident=True).ok(echo).stdout
+    assert notebook.ok(f"del os.environ['CUDA_VISIBLE_DEVICES']\n{echo}").stdout == for_all_gpus
     assert start(resident=True, env={"CUDA_VISIBLE_DEVICES": "0,1"}).ok(echo).stdout == "0\n"
 
 

@@ -86,7 +86,7 @@ class Capture(TorchFunctionMode):
             if torch.is_autocast_enabled(device):
                 lines = [
                     f"with torch.autocast({device!r}, {torch.get_autocast_dtype(device)}):",
-                    f"    {lines[0]}",
+                    *(f"    {line}" for line in lines),
                 ]
         if self._replay.backward:
             lines += ["out = out[0] if isinstance(out, tuple) else out", "out.backward(torch.ones_like(out))"]
