@@ -130,7 +130,7 @@ class CellLog:
             del self._by_variable[name]
 
     def adopt(self, first_cells: Iterable[str], records: Iterable[CellRecord]) -> None:
-        """Take over what an earlier kernel knew of the variables that have been recovered from it."""
+        """Take over the first cells of a kernel whose variables are recovered, and what its functions reach."""
         self._first_cells |= dict.fromkeys(first_cells)
         definitions = {name: reads for record in records for name, reads in record.definitions.items()}
         self.add(CellRecord(0.0, 0, "", definitions=definitions))

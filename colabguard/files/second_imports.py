@@ -61,7 +61,7 @@ def _protect_files_from(loader: Any) -> None:
     real = loader.exec_module
 
     def exec_module(module: ModuleType) -> None:
-        del loader.exec_module
+        vars(loader).pop("exec_module", None)  # another hook may have wrapped the same loader
         with _files_put_back():
             real(module)
 

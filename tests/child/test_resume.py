@@ -344,3 +344,16 @@ def test_one_snapshot_is_kept_over_a_limit_that_nobody_set(start):
     )
     notebook.guarded("for i in range(3): pass", "--snapshot-every 1")
     assert "snapshot of step 6" in notebook.ok("%guard restore").stdout
+
+
+def test_a_snapshot_may_be_the_first_to_import_one_of_the_users_modules(start):
+    notebook = start()
+    (notebook.folder / "totals.py").write_text("class Total:\n    value = 0\n")
+    (notebook.folder / "factory.py").write_text(
+        "def make():\n    from totals import Total\n    return Total()\n"
+    )
+    notebook.ok("from factory import make\nmake()\nNone")
+    cell = "total = make()\nfor i in range(10):\n    if i == 6: {}\n    total.value += i"
+    notebook.guarded(cell.format(SEGFAULT), "--snapshot-every 2")
+    assert notebook.guarded(cell.format("pass"), "--resume").error is None
+    assert notebook.value("total.value") == 45

@@ -1,5 +1,6 @@
 """Whose a stored run or checkpoint is."""
 
+import dataclasses
 import itertools
 
 import pytest
@@ -65,6 +66,12 @@ def test_the_folder_alone_will_do_if_one_notebook_has_worked_in_it():
     stored["rival"] = run({"model": "other"})
     assert sort_by_owner(stored, notebook(), shares_folder=False) == ([], ["new", "old", "rival"])
     assert sort_by_owner(stored, notebook(SET_UP), shares_folder=True) == (["new", "old"], ["rival"])
+
+
+def test_runs_after_different_set_up_cells_are_listed_even_if_one_kernel_made_them():
+    first = run({"model": "a1"})
+    stored = {"new": dataclasses.replace(first, made_by={"model": "b2"}), "old": first}
+    assert sort_by_owner(stored, notebook(), shares_folder=False) == ([], ["new", "old"])
 
 
 def test_a_checkpoint_is_recognised_by_first_cells_that_only_one_notebook_has():

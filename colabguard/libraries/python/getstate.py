@@ -143,7 +143,10 @@ def _remainder(state: Any, attributes: dict[str, Any]) -> list[Any]:
 
 def _is_same_or_copy(entry: Any, value: Any) -> bool:
     if type(entry) is type(value) and type(entry) in (list, dict) and len(entry) == len(value):
-        return all(map(operator.is_, entry, value))
+        has_same_members = all(map(operator.is_, entry, value))
+        if type(entry) is list or not has_same_members:
+            return has_same_members
+        return all(held is value[key] or is_blank(held) for key, held in entry.items())
     return entry is value
 
 

@@ -115,7 +115,7 @@ class Catalogue:
         part = text.lower()
         found = [each for each in candidates if each.name.startswith(part) or each.name.endswith(part)]
         if part.isdecimal() and len(part) < 4:
-            problem = f"{noun.upper()} is a {noun}'s name, not a cell's number ({text})"
+            problem = f"Give a {noun}'s name, not a cell's number ({text})"
         elif not found:
             problem = f"{text!r} is not a {noun} in {self.folder}"
         elif len(found) > 1:

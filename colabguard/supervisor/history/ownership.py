@@ -42,6 +42,10 @@ class Provenance:
     uses: frozenset[str] = frozenset()  # of a run: the variables that its cell works on
     first_cells: frozenset[str] | None = None  # of a checkpoint: their checksums
 
+    @property
+    def is_checkpoint(self) -> bool:
+        return self.made_by is None and self.first_cells is not None
+
 
 def ownership(stored: Provenance, notebook: Provenance) -> Ownership:
     """Return how sure it is that something was stored by this notebook."""
@@ -63,7 +67,7 @@ def _by_variables(theirs: Mapping[str, str], used: frozenset[str], ours: Mapping
     shared = ours.keys() & theirs.keys()
     only_ours = ours.keys() - shared
     only_theirs = theirs.keys() - shared
-    if any(ours[name] != theirs[name] for name in shared):
+    if _conflict(ours, theirs):
         return Ownership.DOUBTFUL
     # Either kernel may have run a few more cells, as long as the run's cell does not depend on them.
     if len(shared) > len(only_ours) and used.isdisjoint(only_ours | only_theirs):
@@ -91,27 +95,36 @@ def sort_by_owner(
     `shares_folder` says that all notebooks have this working folder, as on Colab.
     """
     levels = {key: ownership(provenance, notebook) for key, provenance in stored.items()}
-    unproved = [
-        (stored[key], level) for key, level in levels.items() if Ownership.OTHER < level < Ownership.LIKELY
-    ]
-    is_unrivalled = _is_unrivalled(unproved, notebook, shares_folder)
+    unproved = [stored[key] for key, level in levels.items() if Ownership.OTHER < level < Ownership.LIKELY]
+    if any(each.is_checkpoint for each in unproved):
+        is_unrivalled = _only_one_notebook_began_so(unproved, notebook, shares_folder)
+    else:
+        is_unrivalled = _only_one_notebook_ran(unproved, shares_folder)
     least = Ownership.POSSIBLE if is_unrivalled else Ownership.LIKELY
     own = [key for key, level in levels.items() if level >= least]
     unsure = [key for key, level in levels.items() if Ownership.OTHER < level < least]
     return own, unsure
 
 
-def _is_unrivalled(
-    unproved: list[tuple[Provenance, Ownership]], notebook: Provenance, shares_folder: bool
+def _only_one_notebook_ran(runs: list[Provenance], shares_folder: bool) -> bool:
+    """Return whether the folder alone identifies these runs, as no other notebook has worked in it."""
+    return not shares_folder and all(
+        run.made_by is not None and not _conflict(run.made_by, runs[0].made_by or {}) for run in runs
+    )
+
+
+def _only_one_notebook_began_so(
+    checkpoints: list[Provenance], notebook: Provenance, shares_folder: bool
 ) -> bool:
-    """Return whether what is possibly this notebook's can be taken for its own, as no other could claim it.
+    """Return whether the cells that have run so far identify these checkpoints.
 
     A checkpoint is wanted before the set-up cells have run again, so the first of them must do as proof.
     """
-    if all(stored.first_cells is not None for stored, _ in unproved):
-        has_proof = bool(notebook.first_cells) or not shares_folder
-        rivals = [stored for stored, level in unproved if level is Ownership.POSSIBLE]
-    else:
-        has_proof = not shares_folder
-        rivals = [stored for stored, _ in unproved]
-    return has_proof and all(is_same_notebook(rival, rivals[0]) for rival in rivals)
+    has_proof = bool(notebook.first_cells) or not shares_folder
+    fitting = [each for each in checkpoints if ownership(each, notebook) is Ownership.POSSIBLE]
+    return has_proof and all(is_same_notebook(each, fitting[0]) for each in fitting)
+
+
+def _conflict(first: Mapping[str, str], second: Mapping[str, str]) -> bool:
+    """Return whether different cells made a variable that both have."""
+    return any(first[name] != second[name] for name in first.keys() & second.keys())
