@@ -130,7 +130,7 @@ class CellLog:
             del self._by_variable[name]
 
     def adopt(self, first_cells: Iterable[str], records: Iterable[CellRecord]) -> None:
-        """Take over the first cells of a kernel whose variables are recovered, and what its functions reach."""
+        """Take over the first cells of a recovered kernel, and what its functions refer to."""
         self._first_cells |= dict.fromkeys(first_cells)
         definitions = {name: reads for record in records for name, reads in record.definitions.items()}
         self.add(CellRecord(0.0, 0, "", definitions=definitions))
