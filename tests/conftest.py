@@ -1,4 +1,5 @@
 import inspect
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -61,6 +62,8 @@ class Shared:
         for path in self._folder.iterdir():
             if path.is_file() and not path.suffix:  # what an earlier test's cells left as a signal
                 path.unlink()
+        for run in self._folder.glob("runs/[0-9]*"):  # or `--resume` would find an earlier test's like cell
+            shutil.rmtree(run, ignore_errors=True)
         return self._notebook
 
     def close(self):
