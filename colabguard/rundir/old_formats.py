@@ -6,6 +6,7 @@ Old data is brought into today's form as it is loaded, so that no other file kno
 from __future__ import annotations
 
 import ast
+import sys
 from typing import Any
 
 from colabguard.code.cells import checksum
@@ -71,6 +72,8 @@ _NAMES = {
 
 def present_name(module: str, name: str) -> tuple[str, str]:
     """Return the module and the name under which to find what a pickle names."""
+    if (module, name) == ("_thread", "lock") and sys.version_info < (3, 13):  # which made it a class
+        return module, "allocate_lock"
     if not module.startswith(_PREFIX):
         return module, name
     module = module.removeprefix(_PREFIX)

@@ -123,6 +123,13 @@ class Lab:
         self.command("notebook:run-cell")
         return self.cell(number)
 
+    def wait_for_end(self, number):
+        """A report shows before its cell ends, and the kernel drops a cell that is sent in between."""
+        expect(self.cell(number).locator(".jp-InputPrompt")).to_have_text(re.compile(r"\[\d+\]:"))
+        self.page.wait_for_function(
+            "jupyterapp.shell.currentWidget.sessionContext.session.kernel.status === 'idle'"
+        )
+
 
 @pytest.fixture
 def open_lab(server, tmp_path):
@@ -194,6 +201,7 @@ def test_a_nan_a_stop_that_is_not_obeyed_and_a_slider_after_a_crash(open_lab):
     lab.command("notebook:interrupt-kernel")
     expect(training.locator("div.cg-failed")).to_contain_text("Interrupted in step 6")
     shoot(training, "nan-report")
+    lab.wait_for_end(2)
 
     fitting = lab.run(3)
     expect(fitting.locator(".jp-OutputArea")).to_contain_text("fitting")
@@ -390,13 +398,14 @@ def test_each_kind_of_report_fits_in_light_and_dark(open_lab):
     lab = open_lab([
         CELLS[0] + "\nkept = []",
         "%%guarded\n" + loop.format("step == 40 and F.pdist(model(x[:0])).sum().backward()"),
-        "%%guarded\n" + loop.format("x[3, 2] = torch.nan if step == 40 else 0"),
+        "%%guarded --nan stop\n" + loop.format("x[3, 2] = torch.nan if step == 40 else 0"),
         "%%guarded --max-memory 900M\n" + loop.format("kept.append(torch.ones(2_000_000))"),
     ])  # fmt: skip
     lab.run(0)
     kinds = {"crash": "SIGSEGV", "nan": "x[3, 2] is NaN", "memory": "RAM"}
     for number, said in enumerate(kinds.values(), 1):
         expect(lab.run(number).locator("div.cg-failed")).to_contain_text(said)
+        lab.wait_for_end(number)
     for theme in ("Light", "Dark"):
         lab.command("apputils:change-theme", {"theme": f"JupyterLab {theme}"})
         expect(lab.page.locator("body")).to_have_attribute("data-jp-theme-name", f"JupyterLab {theme}")

@@ -35,10 +35,8 @@ def test_a_variable_viewer_sees_the_variables_and_makes_no_run(start):
     count = notebook.ok("rows = [1, 2]").reply["execution_count"]
     notebook.ok("pass")
     files = sorted(notebook.folder.rglob("*.json"))
-    asked = {"code": "rows[9]", "silent": True, "store_history": False, "user_expressions": {}}
-    assert request(notebook, "execute", **asked)["ename"] == "IndexError"
     for silent in (True, False):
-        asked |= {
+        asked = {
             "code": "",
             "silent": silent,
             "store_history": not silent,
@@ -46,6 +44,10 @@ def test_a_variable_viewer_sees_the_variables_and_makes_no_run(start):
         }
         assert request(notebook, "execute", **asked)["user_expressions"]["n"]["data"]["text/plain"] == "2"
     assert sorted(notebook.folder.rglob("*.json")) == files
+    # Code that reads a variable may have changed it, and so may get a checkpoint.
+    asked = {"code": "rows[9]", "silent": True, "store_history": False, "user_expressions": {}}
+    assert request(notebook, "execute", **asked)["ename"] == "IndexError"
+    assert Runs(notebook.folder / "runs").all() == []
     assert notebook.ok("pass").reply["execution_count"] == count + 2
 
 

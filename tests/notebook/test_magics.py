@@ -98,7 +98,10 @@ def test_a_timed_cell_that_raises_has_failed_and_is_resumed(request, mode):
 
 def test_a_timed_line_that_raises_ends_the_cell_only_if_it_ends_a_plain_one(light, plain):
     cell = "%time 1 / 0\nprint('went on')"
-    assert light.guarded(cell).stdout == plain.run(cell).stdout
+    guarded, unguarded = (
+        re.sub(r".*time.*\n", "", each.stdout) for each in (light.guarded(cell), plain.run(cell))
+    )
+    assert guarded == unguarded
 
 
 def test_loading_leaves_torch_alone(start):

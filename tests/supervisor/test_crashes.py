@@ -190,8 +190,8 @@ def test_an_exception_that_ipython_cannot_format_is_still_the_cells_own(light):
         done = 5
         raise KeyError("mine")
         """)
-    assert (output.error, light.value("done")) == ("KeyError", 5)
-    assert "KeyError: 'mine'" in output.traceback
+    assert (output.reply["ename"], light.value("done")) == ("KeyError", 5)
+    assert "KeyError: 'mine'" in (output.traceback or output.stderr)  # IPython 9 has a fallback of its own
 
 
 def test_secrets_stay_out_of_reports(start):

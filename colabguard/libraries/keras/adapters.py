@@ -29,12 +29,12 @@ class KerasAttributes(Attributes):
     """
 
     def local(self, obj: Any) -> dict[str, Any]:
-        return {name: None for name in (*compat.COMPILED, *compat.BY_ID) if name in own_dict(obj)}
+        return {
+            name: None for name in (*compat.COMPILED, *compat.BY_ID, compat.LOSSES) if name in own_dict(obj)
+        }
 
     def content(self, obj: Any) -> Any:
         content = super().content(obj)
-        if any(type(loss).__name__.endswith(_TRACED) for loss in content.get(compat.LOSSES, ())):
-            content[compat.LOSSES] = []  # they belong to a compiled function
         return content | compat.without_compiled_dependencies(content)
 
     def apply(self, obj: Any, content: Any) -> None:
@@ -44,8 +44,23 @@ class KerasAttributes(Attributes):
         attributes.update((name, None) for name in compat.COMPILED if name in attributes)
         if compat.IS_DECAYED in attributes:
             attributes[compat.IS_DECAYED] = {}
-        if compat.LOSS_IDS in attributes:
-            attributes[compat.LOSS_IDS] = set(map(id, attributes[compat.LOSSES]))
+
+
+class AddedLosses(StateComponent):
+    """The losses that a layer has added in its last call, but for those of a compiled function.
+
+    Their list does not cross itself: Keras fills it in place, also with values that cannot.
+    """
+
+    order = 2
+
+    def view(self, obj: Any) -> Collection[Any]:
+        losses = own_dict(obj).get(compat.LOSSES) or ()
+        return [loss for loss in losses if not type(loss).__name__.endswith(_TRACED)]
+
+    def apply(self, obj: Any, content: Any) -> None:
+        if compat.LOSSES in own_dict(obj):
+            own_dict(obj).update({compat.LOSSES: list(content), compat.LOSS_IDS: set(map(id, content))})
 
 
 class TrackedIds(StateComponent):
@@ -140,8 +155,8 @@ class SavedLayer(State):
 _ATTRIBUTES = KerasAttributes()
 ADAPTERS = TypeSupport(
     {
-        compat.GRAPH_CLASS: raw_unless_customised(_ATTRIBUTES, more=(GraphNodes(),)),
-        compat.LAYER_CLASS: raw_unless_customised(_ATTRIBUTES),
+        compat.GRAPH_CLASS: raw_unless_customised(_ATTRIBUTES, more=(GraphNodes(), AddedLosses())),
+        compat.LAYER_CLASS: raw_unless_customised(_ATTRIBUTES, more=(AddedLosses(),)),
         compat.OPTIMIZER_CLASS: raw_unless_customised(
             _ATTRIBUTES, more=(VariableIndices(), UndecayedVariables())
         ),
