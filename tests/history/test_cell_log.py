@@ -1,9 +1,10 @@
 """The log of the cells that have run."""
 
 import dataclasses
+import time
 
 from colabguard.code.cell_log import CellLog, CellRecord
-from colabguard.rundir.checkpoints import Checkpoints
+from colabguard.rundir.checkpoints import Checkpoints, all_checkpoints
 from tests.folders import STORED
 
 CELLS = (
@@ -59,6 +60,19 @@ def test_what_is_stored_has_no_code_and_no_unknown_word(tmp_path):
     stored = (tmp_path / "cells.json").read_text()
     assert [word for word in ("in_a_string", "pasted_word", "undefined") if word in stored] == []
     assert numbers(Checkpoints(tmp_path).cells()) == [1, 2, 3, 4, 5, 6, 7]
+
+
+def test_a_kernel_stores_its_log_beside_its_checkpoints(start):
+    notebook = start(resident=True)
+    notebook.ok("rate = 0.1")
+    notebook.ok("def step():\n    return rate")
+    (checkpoints,) = all_checkpoints(notebook.folder / "runs")
+    while not any(record.definitions for record in checkpoints.cells()):  # a thread writes it
+        time.sleep(0.05)
+    assert [(record.assigns, record.definitions) for record in checkpoints.cells()[-2:]] == [
+        (["rate"], {}),
+        (["step"], {"step": ["rate"]}),
+    ]
 
 
 def test_a_stored_log_of_version_1_tells_a_later_kernel_what_functions_reach():

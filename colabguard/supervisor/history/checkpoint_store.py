@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import queue
 import threading
 import time
@@ -27,6 +28,7 @@ from colabguard.supervisor.history.retention import Limits
 from colabguard.supervisor.process.scratch import Scratch
 from colabguard.supervisor.waiting import unless_stalled
 
+_BETWEEN_LOGS = 2.0  # seconds: writing the log after each of many quick cells would slow them by a fifth
 _GROWTH = 1.1  # by which this kernel's checkpoint must grow before older ones are looked at again
 
 
@@ -50,6 +52,8 @@ class CheckpointStore:
         self._notes: list[str] = []
         self._told: set[str] = set()
         self._made_room_at: tuple[Path, float] | None = None
+        self._log_target: Checkpoints | None = None  # while the stored log of cells is out of date
+        self._log_written = -math.inf
         threading.Thread(target=self._work, name="colabguard checkpoints", daemon=True).start()
 
     def note_origin(self) -> None:
@@ -70,7 +74,13 @@ class CheckpointStore:
 
     def _work(self) -> None:
         while True:
-            folder, size, disk_limit = self._wanted.get()
+            try:
+                folder, size, disk_limit = self._wanted.get(
+                    timeout=_BETWEEN_LOGS if self._log_target else None
+                )
+            except queue.Empty:
+                self._write_log()
+                continue
             if self._wanted.empty():
                 try:
                     self._publish(folder, size, disk_limit)
@@ -79,6 +89,14 @@ class CheckpointStore:
                     self._tell_once(
                         f"Checkpoints are not reaching {folder}, so a lost runtime would cost them", error
                     )
+
+    def _write_log(self) -> None:
+        """Store the log of cells beside the checkpoint that was published last."""
+        assert self._log_target is not None
+        with BestEffort("storing the log of cells"):
+            self._log_target.write_cells(self._catalogue.identity.cells.to_store())
+        self._log_target = None
+        self._log_written = time.monotonic()
 
     def _tell_once(self, problem: str, error: Exception) -> None:
         if problem not in self._told and self._wanted.empty():  # else its files may just have been replaced
@@ -91,8 +109,9 @@ class CheckpointStore:
         target = Checkpoints(folder / CHECKPOINTS / self.local.name)
         if target != self.local and (manifest := self.local.newest()):
             _copy(self.local, target, manifest, disk_limit)
-        with BestEffort("storing the log of cells"):
-            target.write_cells(self._catalogue.identity.cells.to_store())
+        self._log_target = target
+        if time.monotonic() > self._log_written + _BETWEEN_LOGS:
+            self._write_log()
         last = self._made_room_at
         if last is None or last[0] != folder or size > last[1]:
             self._made_room_at = folder, _GROWTH * size + MIB

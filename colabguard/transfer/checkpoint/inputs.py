@@ -75,8 +75,7 @@ class CellInputs:
     ) -> dict[str, list[Input]]:
         """Return the inputs of the cells that made what is lost, and forget those that nothing needs."""
         makers = {str(cell.time) for each in lost for cell in each.made_in}
-        variables = self._tracker.cells.variables()
-        alive = makers | {str(cell.time) for name in variables for cell in self._tracker.made_in(name)}
+        alive = makers.union(map(str, self._tracker.times_of_makers()))
         by_name = {name: group for group in groups for name in group.names}
 
         def settled(each: Input) -> list[Input]:

@@ -110,9 +110,16 @@ class Tracker:
 
     def made_in(self, name: str) -> list[PastCell]:
         """Return the cells that would make a variable again: the one that built it, and the last others."""
+        return [PastCell(record.time, record.number, record.python) for record in self._makers(name)]
+
+    def times_of_makers(self) -> set[float]:
+        """Return the time of each cell that `made_in` gives for some variable."""
+        return {record.time for name in self.cells.variables() for record in self._makers(name)}
+
+    def _makers(self, name: str) -> list[CellRecord]:
         makers = self.cells.makers_of(name, with_temporaries=True)
-        makers = makers[:1] + makers[1:][-_MOST_MAKERS:]
-        return [PastCell(record.time, record.number, record.python) for record in makers]
+        del makers[1:-_MOST_MAKERS]
+        return makers
 
     def set_made_in(self, names: Iterable[str], cells: Sequence[PastCell]) -> None:
         records = list(map(_record_of, cells))
