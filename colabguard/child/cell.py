@@ -29,9 +29,7 @@ from colabguard.model.events import CommandDied, Described, Event, Warned
 from colabguard.rundir.process_dir import ChildDir
 from colabguard.rundir.scoreboard import LINE
 from colabguard.rundir.snapshots import read_info
-from colabguard.transfer.snapshots.format import (
-    SnapshotWriter,
-)
+from colabguard.transfer.snapshots.format import SnapshotWriter
 from colabguard.watch.framework import Tracer
 from colabguard.watch.scene.describe import describe_early
 from colabguard.watch.steps import StepObserver

@@ -93,7 +93,7 @@ class CellLog:
         """
         makers = []
         for record in reversed(self._by_variable.get(name, ())):
-            if name in record.assigns if with_temporaries else record.makes(name):
+            if record.makes(name) or (with_temporaries and name in record.assigns):
                 makers.append(record)
                 if name not in record.reads:
                     break

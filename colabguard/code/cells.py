@@ -23,7 +23,7 @@ from colabguard.code.names import (
 from colabguard.compat.bytecode import scan
 
 _OUR_OPTION = re.compile(r"\s*ColabGuard\b")
-
+# Wider than `is_our_magic`, and it must stay so: stored runs hold checksums that were made with it.
 _OUR_MAGICS = re.compile(r"get_ipython\(\)\.run_line_magic\('(guard|config|(re)?load_ext)'")
 
 
@@ -129,7 +129,8 @@ def variables_used(source: str, namespace: dict[str, Any]) -> set[str]:
         own = vars(cls).values() if getattr(cls, "__module__", "") == "__main__" else ()
         for function in (value, *own):
             if type(function) is types.FunctionType and function.__globals__ is namespace:
-                more = (scan(function.__code__).read | scan(function.__code__).written) - found
+                inner = scan(function.__code__)
+                more = (inner.read | inner.written) - found
                 found |= more
                 pending += more
     return {name for name in found if name in namespace or name in uses.written or name not in vars(builtins)}

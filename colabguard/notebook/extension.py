@@ -35,9 +35,7 @@ from colabguard.supervisor.evidence.sources import Sources
 from colabguard.supervisor.failure import LastFailure
 from colabguard.supervisor.guard import Guard
 from colabguard.supervisor.history.archive import Archive
-from colabguard.supervisor.history.catalogue import (
-    Catalogue,
-)
+from colabguard.supervisor.history.catalogue import Catalogue
 from colabguard.supervisor.history.checkpoint_store import CheckpointStore
 from colabguard.supervisor.history.identity import NotebookIdentity
 from colabguard.supervisor.history.secrets import NotebookSecrets

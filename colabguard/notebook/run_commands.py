@@ -22,10 +22,7 @@ from colabguard.rundir.runs import Run, this_notebook
 from colabguard.supervisor.failure import LastFailure
 from colabguard.supervisor.history import choosing
 from colabguard.supervisor.history.archive import read_report
-from colabguard.supervisor.history.catalogue import (
-    Catalogue,
-    notebook_of,
-)
+from colabguard.supervisor.history.catalogue import Catalogue, notebook_of
 from colabguard.supervisor.history.snapshots import use_last_snapshot, with_snapshots
 from colabguard.supervisor.listener import Listener, ProgressOnly
 from colabguard.supervisor.replay.replayer import Replayer

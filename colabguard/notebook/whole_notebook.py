@@ -21,9 +21,7 @@ from colabguard.notebook.routing import Routing
 from colabguard.notebook.view import Views
 from colabguard.supervisor.evidence.sources import Sources
 from colabguard.supervisor.history import choosing
-from colabguard.supervisor.history.catalogue import (
-    Catalogue,
-)
+from colabguard.supervisor.history.catalogue import Catalogue
 from colabguard.supervisor.history.secrets import NotebookSecrets
 from colabguard.supervisor.variables.switch import VariablesSwitch
 from colabguard.supervisor.waiting import unless_stalled

@@ -1,6 +1,6 @@
 """All that it takes to open what earlier releases have stored. docs/formats.md lists the versions.
 
-Old data is brought into today's form as it is loaded, so that no other file knows of old formats.
+Old data is brought into today's form as it is loaded, so that the code which uses it sees one format.
 """
 
 from __future__ import annotations

@@ -25,9 +25,7 @@ from colabguard.supervisor.evidence.sources import Sources
 from colabguard.supervisor.failure import Failure, LastFailure
 from colabguard.supervisor.history import choosing
 from colabguard.supervisor.history.archive import Archive, PendingRun
-from colabguard.supervisor.history.catalogue import (
-    Catalogue,
-)
+from colabguard.supervisor.history.catalogue import Catalogue
 from colabguard.supervisor.history.secrets import NotebookSecrets
 from colabguard.supervisor.history.snapshots import Resumed, resumable_snapshot, with_snapshots
 from colabguard.supervisor.listener import Listener

@@ -24,9 +24,7 @@ from colabguard.rundir.runs import Run, RunInfo, Runs, this_notebook
 from colabguard.supervisor.evidence.collect import collect_lost
 from colabguard.supervisor.evidence.progress import Curves
 from colabguard.supervisor.evidence.transcript import Asserts, Transcript
-from colabguard.supervisor.history.catalogue import (
-    prune_runs,
-)
+from colabguard.supervisor.history.catalogue import prune_runs
 from colabguard.supervisor.history.retention import Limits
 from tests.cells import ASSERT
 

@@ -36,10 +36,7 @@ from colabguard.transfer.adapters.registry import trial
 from colabguard.transfer.namespace import Namespace
 from colabguard.transfer.pickling.placeholder import Placeholder
 from colabguard.transfer.process_settings import Stage, services
-from colabguard.transfer.snapshots.format import (
-    LoadedSnapshot,
-    ResumePoint,
-)
+from colabguard.transfer.snapshots.format import LoadedSnapshot, ResumePoint
 
 _STAGES = (Stage.EARLY, Stage.LATE)
 

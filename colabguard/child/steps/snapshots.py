@@ -39,10 +39,7 @@ from colabguard.rundir.scoreboard import (
 )
 from colabguard.transfer.buffers.store import Store
 from colabguard.transfer.namespace import Namespace
-from colabguard.transfer.snapshots.format import (
-    SnapshotState,
-    SnapshotWriter,
-)
+from colabguard.transfer.snapshots.format import SnapshotState, SnapshotWriter
 from colabguard.watch.steps import StepObserver
 from colabguard.watch.watcher import StepWatch
 

@@ -35,9 +35,7 @@ from colabguard.transfer.namespace import Namespace
 from colabguard.transfer.offload import Offload
 from colabguard.transfer.receive import Received
 from colabguard.transfer.snapshots.applying import apply_snapshot
-from colabguard.transfer.snapshots.format import (
-    LoadedSnapshot,
-)
+from colabguard.transfer.snapshots.format import LoadedSnapshot
 from colabguard.transfer.snapshots.patch_writer import PatchWriter
 from colabguard.transfer.snapshots.undo import Undo
 

@@ -12,10 +12,7 @@ from colabguard.model.events import Event, ResultsKept, ResultsWritten
 from colabguard.rundir.scoreboard import MOVED, TO_MOVE, Scoreboard
 from colabguard.transfer.buffers.mailboxes import Meter
 from colabguard.transfer.namespace import Namespace
-from colabguard.transfer.snapshots.format import (
-    LoadedSnapshot,
-    SnapshotWriter,
-)
+from colabguard.transfer.snapshots.format import LoadedSnapshot, SnapshotWriter
 
 
 class Variables(ABC):

@@ -47,9 +47,7 @@ from colabguard.transfer.receive import CODE
 from colabguard.transfer.snapshots.anchors import variables_needed
 from colabguard.transfer.snapshots.applying import apply_snapshot, restore_snapshot
 from colabguard.transfer.snapshots.export import export_snapshot
-from colabguard.transfer.snapshots.format import (
-    LoadedSnapshot,
-)
+from colabguard.transfer.snapshots.format import LoadedSnapshot
 from colabguard.transfer.snapshots.group_writer import GroupWriter
 from colabguard.transfer.snapshots.undo import Undo, changed_since, note_on_later_changes, undo_of_groups
 

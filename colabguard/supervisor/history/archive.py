@@ -17,10 +17,7 @@ from colabguard.render.text import report_text
 from colabguard.rundir.runs import Run, RunInfo, Runs
 from colabguard.secrets.mask import redact
 from colabguard.supervisor.evidence.collect import collect_lost
-from colabguard.supervisor.history.catalogue import (
-    Catalogue,
-    prune_runs,
-)
+from colabguard.supervisor.history.catalogue import Catalogue, prune_runs
 from colabguard.supervisor.history.retention import Limits
 from colabguard.supervisor.history.secrets import NotebookSecrets
 from colabguard.supervisor.listener import Listener

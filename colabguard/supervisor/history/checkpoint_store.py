@@ -20,10 +20,7 @@ from colabguard.model.units import MIB
 from colabguard.rundir.checkpoints import CHECKPOINTS, Checkpoints, Origin
 from colabguard.rundir.disk import is_on_drive, mount_advice, unmounted_drive
 from colabguard.rundir.runs import new_name
-from colabguard.supervisor.history.catalogue import (
-    Catalogue,
-    prune_checkpoints,
-)
+from colabguard.supervisor.history.catalogue import Catalogue, prune_checkpoints
 from colabguard.supervisor.history.retention import Limits
 from colabguard.supervisor.process.scratch import Scratch
 from colabguard.supervisor.waiting import unless_stalled

@@ -15,10 +15,7 @@ from colabguard.code.cells import analyse
 from colabguard.model.errors import GuardError
 from colabguard.rundir.disk import listing
 from colabguard.rundir.runs import Run, this_notebook
-from colabguard.supervisor.history.catalogue import (
-    Catalogue,
-    EarlierCheckpoint,
-)
+from colabguard.supervisor.history.catalogue import Catalogue, EarlierCheckpoint
 from colabguard.supervisor.history.snapshots import no_snapshot, with_snapshots
 
 _FARTHEST_EDIT = 0.4  # the share of its words in which a cell may differ from its edited self

@@ -45,10 +45,7 @@ from colabguard.transfer.send import SendPlan, Sent, send
 from colabguard.transfer.snapshots.anchors import variables_needed
 from colabguard.transfer.snapshots.applying import restore_snapshot
 from colabguard.transfer.snapshots.export import export_snapshot
-from colabguard.transfer.snapshots.undo import (
-    Undo,
-    undo_of_patches,
-)
+from colabguard.transfer.snapshots.undo import Undo, undo_of_patches
 
 _MOST_UNDOS = 4
 

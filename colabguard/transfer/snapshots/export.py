@@ -19,12 +19,8 @@ from colabguard.transfer.namespace import Namespace
 from colabguard.transfer.offload import Offload
 from colabguard.transfer.pickling.components import Link
 from colabguard.transfer.snapshots.applying import apply_snapshot
-from colabguard.transfer.snapshots.format import (
-    LoadedSnapshot,
-)
-from colabguard.transfer.snapshots.undo import (
-    Undo,
-)
+from colabguard.transfer.snapshots.format import LoadedSnapshot
+from colabguard.transfer.snapshots.undo import Undo
 
 _DEEPEST = 4
 _MOST_OBJECTS = 50_000

@@ -29,12 +29,7 @@ from colabguard.transfer.pickling.placeholder import Placeholder, kind_of
 from colabguard.transfer.receive import CODE
 from colabguard.transfer.send import OBJECTS
 from colabguard.transfer.snapshots.anchors import Anchor, buffers_needed, write_anchors
-from colabguard.transfer.snapshots.format import (
-    LoadedSnapshot,
-    SnapshotState,
-    SnapshotWriter,
-    Written,
-)
+from colabguard.transfer.snapshots.format import LoadedSnapshot, SnapshotState, SnapshotWriter, Written
 
 Routes = dict[int, tuple[object, list[Link]]]  # by id: an object, and the links that find it again
 

@@ -27,12 +27,7 @@ from colabguard.transfer.pickling.writer import Writer
 from colabguard.transfer.receive import CODE, Received
 from colabguard.transfer.send import OBJECTS
 from colabguard.transfer.snapshots.anchors import Anchor, memory_size, write_anchors
-from colabguard.transfer.snapshots.format import (
-    LoadedSnapshot,
-    SnapshotState,
-    SnapshotWriter,
-    Written,
-)
+from colabguard.transfer.snapshots.format import LoadedSnapshot, SnapshotState, SnapshotWriter, Written
 
 _SMALL_BYTES = 4096
 _SMALL_OBJECTS = 64

@@ -25,10 +25,7 @@ from colabguard.transfer.pickling.placeholder import Placeholder
 from colabguard.transfer.pickling.reader import Reader
 from colabguard.transfer.send import OBJECTS
 from colabguard.transfer.snapshots.anchors import Anchor, find_anchored, path_to, read_anchors
-from colabguard.transfer.snapshots.format import (
-    LoadedSnapshot,
-    SnapshotState,
-)
+from colabguard.transfer.snapshots.format import LoadedSnapshot, SnapshotState
 
 
 def _is_librarys(anchors: list[Anchor], objects: list[Any], index: int) -> bool:

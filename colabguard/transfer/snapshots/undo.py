@@ -28,9 +28,7 @@ from colabguard.transfer.namespace import Namespace
 from colabguard.transfer.pickling.components import Patch
 from colabguard.transfer.send import Sent
 from colabguard.transfer.snapshots.anchors import buffers_needed, read_anchors
-from colabguard.transfer.snapshots.format import (
-    LoadedSnapshot,
-)
+from colabguard.transfer.snapshots.format import LoadedSnapshot
 from colabguard.transfer.snapshots.group_writer import GroupWriter
 
 _LARGEST_GROUP = GIB  # a larger one would be loaded beside the one in use
@@ -41,9 +39,8 @@ class Undo:
     """What takes back the end of a cell that raised. An empty one takes back nothing."""
 
     kept: Changes = field(default_factory=Changes)  # the earlier values, as far as they are in memory
-    left: dict[str, Any] = field(
-        default_factory=dict
-    )  # the variables that it relies on, as the cell left them
+    # The variables that it relies on, as the cell left them.
+    left: dict[str, Any] = field(default_factory=dict)
     earlier_groups: EarlierGroups | None = None  # the other earlier values, if a checkpoint has them
 
     def is_current(self, namespace: Namespace) -> bool:

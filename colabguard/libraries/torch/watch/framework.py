@@ -57,8 +57,7 @@ def _module_call(entry: TracebackType) -> Op | None:
     for value in (*scope["args"], *scope["kwargs"].values()):
         if isinstance(value, torch.Tensor) and not value.is_nested:
             op.shapes.append(list(value.shape))
-            dtype = str(value.dtype).removeprefix("torch.")
-            op.dtypes.append(ring.DTYPES.get(dtype, dtype))
+            op.dtypes.append(ring.short_dtype(str(value.dtype).removeprefix("torch.")))
             op.devices.append(str(value.device))
     return op
 
